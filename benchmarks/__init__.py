@@ -1,0 +1,1 @@
+"""jhmm beside its peers. Run `python -m benchmarks --help` from the project's root."""

@@ -1,0 +1,149 @@
+"""The chain's queries for scores from anywhere, such as a neural network."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain import queries
+from jhmm.chain.definition import Chain, check_labels, restrict
+from jhmm.chain.operators import Matrix, Varying
+from jhmm.chain.results import Backward, Filtered, Path, Smoothed
+from jhmm.data.arrays import to_array
+from jhmm.data.containers import Batch
+from jhmm.data.lanes import pack
+from jhmm.data.reading import read_lengths
+from jhmm.data.table import cast_labels
+from jhmm.numerics import finite_max, float_dtype
+
+
+class _Inputs(NamedTuple):
+    scores: Any
+    labels: Any
+    log_transition: Any  # into this step, where it varies
+
+
+def _score(inputs: _Inputs) -> Array:
+    return restrict(inputs.scores, inputs.labels)
+
+
+def _transition(inputs: _Inputs) -> Array:
+    return inputs.log_transition
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(query: Callable[..., Any], weights: list[Any], length: Any, labels: Any) -> Any:
+    log_initial, log_transition, scores, log_final = jax.tree.map(lambda x: x.astype(float_dtype()), weights)
+    num_steps, num_states = scores.shape
+
+    # The recursions take weights of at most 1, so any excess moves into the scores.
+    initial_shift, transition_shift = finite_max(log_initial), finite_max(log_transition, (-2, -1))
+    log_initial, log_transition = log_initial - initial_shift, log_transition - transition_shift
+    shifts = jnp.concatenate([initial_shift, jnp.broadcast_to(transition_shift.ravel(), max(num_steps - 1, 0))])
+    scores += shifts[:num_steps, None]
+
+    if length is not None:
+        valid = (length >= 0) & (length <= num_steps) & (length == jnp.floor(length))
+        scores, length = jnp.where(valid, scores, jnp.nan), jnp.where(valid, length, num_steps)[None]
+    inputs = _Inputs(scores, cast_labels(labels), None)
+    chain = Chain(log_initial, Matrix(log_transition), Partial(_score), log_final)
+    if log_transition.ndim == 3:
+        inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
+        chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
+    lanes = pack(inputs, jax.tree.map(lambda _: 0, inputs), np.array([num_steps]), length)
+    return query(chain, Batch(lanes, None, jnp.array(False), num_steps, single=True))
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Check shapes, and concrete labels and lengths, then run a query."""
+
+    def convert(value: Any, name: str) -> Any:
+        return value if value is None or isinstance(value, jax.Array) else to_array(value, name)
+
+    names = ("log_initial", "log_transition", "scores", "log_final", "length", "labels")
+    arrays = {name: convert(value, name) for name, value in zip(names, arguments, strict=True)}
+    *weights, length, labels = arrays.values()
+    if arrays["scores"].ndim != 2 or arrays["scores"].shape[1] == 0:
+        raise ValueError(f"scores has shape {arrays['scores'].shape}, but must be [T, K]; use jax.vmap for a batch.")
+    steps, states = arrays["scores"].shape
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "log_initial": [(states,)],
+        "log_transition": [(states, states), (max(steps - 1, 0), states, states)],
+        "log_final": [(states,)],
+        "labels": [(steps,)],
+        "length": [()],
+    }
+    for name, allowed in shapes.items():
+        if arrays[name] is not None and arrays[name].shape not in allowed:
+            raise ValueError(
+                f"{name} has shape {arrays[name].shape}, but scores of shape {(steps, states)} "
+                f"need {' or '.join(map(str, allowed))}."
+            )
+    real = steps if length is None else read_lengths([length], 1, steps)[0]
+    if labels is not None and not isinstance(real, jax.core.Tracer):
+        check_labels(to_array(labels, "labels")[:real], states, lambda index: f"step {index[0]}")
+    return _run(query, weights, length, labels)
+
+
+def log_partition(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Array:
+    """Return the log of the total weight of all paths.
+
+    Its derivative by `scores` is the marginals, and by `log_transition` the expected counts. Nothing
+    need be normalised, -inf forbids, and a NaN gives NaN. Use `jax.vmap` for a batch.
+
+    Args:
+        log_initial: [K].
+        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left.
+        scores: [T, K].
+        length: The number of real steps, where the rest is padding. It may be traced.
+        labels: Known states, [T], with -1 where unknown. Only paths through them count.
+        log_final: A log weight on the last state, [K].
+
+    >>> import jhmm, numpy as np
+    >>> total = jhmm.chain.log_partition(np.zeros(2), np.zeros((2, 2)), np.zeros((3, 2)))
+    >>> round(float(np.exp(total)))
+    8
+    """
+    return _ask(queries.log_partition, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def forward(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Filtered:
+    """Return the filtered distributions, [T, K], which ignore `log_final`. Arguments as for `log_partition`."""
+    return _ask(queries.forward, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def backward(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Backward:
+    """Return beta, [T, K], normalised at each step. Arguments as for `log_partition`."""
+    return _ask(queries.backward, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def smooth(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Smoothed:
+    """Return marginals [T, K], expected counts [K, K] and the log-partition. Arguments as for `log_partition`."""
+    return _ask(queries.smooth, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def pair_marginals(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Array:
+    """Return xi, the posterior of each pair of steps, [T - 1, K, K]. Arguments as for `log_partition`."""
+    return _ask(queries.pair_marginals, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def viterbi(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Path:
+    """Return the best path, [T], and its unnormalised log weight. Arguments as for `log_partition`."""
+    return _ask(queries.viterbi, log_initial, log_transition, scores, log_final, length, labels)

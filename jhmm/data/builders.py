@@ -1,0 +1,156 @@
+"""The public ways to describe data: `sequence`, `batch`, `stack` and `split`."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhmm.data.arrays import refuse, to_array
+from jhmm.data.containers import Batch, Sequence
+from jhmm.data.lanes import slots_of
+from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
+from jhmm.data.table import Table, cast
+from jhmm.numerics import is_traced, namespace
+
+
+def sequence(
+    x: Any, *, length: Any = None, labels: Any = None, covariates: Any = None, observed: Any = None
+) -> Sequence:
+    """Describe one sequence.
+
+    Args:
+        x: The observations, [T] or [T, D], or a dict or tuple of channels. NaN marks a missing value.
+        length: The number of real steps, where the rest is padding. It may be traced.
+        labels: Known states, [T], with -1 where unknown.
+        covariates: Inputs that the model conditions on, [T, P], a dict or a DataFrame.
+        observed: A mask, [T] or the shape of `x`, that is false where a value is missing.
+
+    >>> import jhmm
+    >>> model = jhmm.HMM([1.0], [[1.0]], jhmm.emissions.Categorical([[0.5, 0.5]]))
+    >>> gappy = jhmm.sequence([0, 99, 1], observed=[True, False, True])
+    >>> print(f"{jhmm.log_likelihood(model, gappy):.4f}")
+    -1.3863
+    """
+    steps = read_steps(x, labels, covariates, "x")
+    if observed is not None:
+        mask = to_array(observed, "observed")
+        if not is_traced(mask):
+            refuse((mask != 0) & (mask != 1), mask, "observed", "but must be true or false", lambda i: f"step {i[0]}")
+
+        def hide(values: Any) -> Any:
+            if mask.shape not in (values.shape, values.shape[:1]):
+                raise ValueError(f"observed has shape {mask.shape}, but x has {values.shape}; give that, or [T].")
+            shown = mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)) != 0
+            return namespace(values, mask).where(shown, values, np.nan)
+
+        steps = steps.replace(observations=jax.tree.map(hide, steps.observations))
+    if length is not None:
+        length = to_array(length, "length")
+        if length.ndim:
+            raise ValueError(f"length has shape {length.shape}, but is one number; for many, use jhmm.batch.")
+    result = jax.tree.map(lambda array: array if is_traced(array) else array.copy(), Sequence(steps, length))
+    from_sequence(result).checked()
+    return result
+
+
+def batch(data: Any, lengths: Any = None, *, labels: Any = None, covariates: Any = None, weights: Any = None) -> Batch:
+    """Pack many sequences, once, for one model of all of them. The result passes through `jit`.
+
+    Args:
+        data: A list of sequences of any lengths, or an array [N, T, ...] (or a dict of such arrays).
+        lengths: For an array, the number of real steps of each sequence, [N]. It may be traced.
+        labels: Known states, in the form of `data`, with -1 where unknown.
+        covariates: Inputs that the model conditions on, in the form of `data`.
+        weights: How many times each sequence counts in training, [N].
+
+    >>> import jhmm
+    >>> jhmm.batch([[0, 2, 1], [2]]).lengths.tolist()
+    [3, 1]
+    """
+    if isinstance(data, list) and lengths is None:
+        table = from_list(data, labels, covariates)
+    else:
+        steps = read_steps(data, labels, covariates, axes=2)
+        if any(array.ndim < 2 for array in jax.tree.leaves(steps)) or hasattr(data, "iloc"):
+            raise ValueError("data must be a list of sequences or an array [N, T, ...]; for one table, use jhmm.split.")
+        table = from_padded(steps, lengths)
+    return dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack()
+
+
+def stack(sequences: list[Any]) -> Sequence:
+    """Pad sequences along a new leading axis, for `jax.vmap` and a model each.
+
+    >>> import jax, jhmm
+    >>> model = jhmm.HMM([1.0], [[1.0]], jhmm.emissions.Poisson([2.0]))
+    >>> jax.vmap(jhmm.log_likelihood, (None, 0))(model, jhmm.stack([[0, 0, 0], [0]])).tolist()
+    [-6.0, -2.0]
+    """
+    table = from_list(sequences).checked()
+    count, width = len(table.sizes), table.longest
+    source = np.full(count * width, table.sizes.sum())  # padding reads a blank row put at the end
+    source[slots_of(np.arange(count) * width, table.sizes)] = np.arange(table.sizes.sum())
+
+    def pad(rows: Any, blank: Any) -> Any:
+        xp = namespace(rows)
+        rows = xp.concatenate([rows, xp.full((1, *rows.shape[1:]), blank, rows.dtype)])
+        return rows[source].reshape(count, width, *rows.shape[1:])
+
+    steps = jax.tree.map(pad, cast(table.steps), table.steps.blanks())
+    return jax.device_put(Sequence(steps, table.sizes if table.lengths is None else table.lengths))
+
+
+def split(
+    rows: Any, lengths: Any = None, *, by: Any = None, labels: Any = None, covariates: Any = None, weights: Any = None
+) -> Batch:
+    """Make a batch from one long table. `.to_rows()` on a per-step result then follows the table's rows.
+
+    Args:
+        rows: The observations of all sequences, [R, ...].
+        lengths: The length of each sequence, [N], where they lie one after another.
+        by: In place of `lengths`, an id for each row, [R]. Rows of one id need not be adjacent, and
+            keep their order. The batch's `.ids` lists the ids in order of first appearance.
+        labels: Known states, [R], with -1 where unknown.
+        covariates: Inputs that the model conditions on, [R, ...].
+        weights: How many times each sequence counts in training, [N].
+
+    >>> import jhmm
+    >>> data = jhmm.split([1.0, 2.0, 3.0], by=["b", "a", "b"])
+    >>> data.ids, data.lengths.tolist()
+    (('b', 'a'), [2, 1])
+    """
+    if (lengths is None) == (by is None):
+        raise ValueError("split needs exactly one of lengths= and by=.")
+    if is_traced(lengths, by):
+        raise ValueError("split needs concrete lengths or ids; call it outside jit, or use jhmm.batch(lengths=).")
+    steps = read_steps(rows, labels, covariates, "rows")
+    ids, order = None, None
+    if by is None:
+        sizes = read_lengths(lengths, None, steps.num_rows)
+        if sizes.sum() != steps.num_rows:
+            raise ValueError(f"lengths add up to {sizes.sum()}, but there are {steps.num_rows} rows.")
+    else:
+        ids, numbers = number_in_order(by, "by", "row")
+        if len(numbers) != steps.num_rows:
+            raise ValueError(f"by has {len(numbers)} ids, but there are {steps.num_rows} rows.")
+        sizes, order = np.bincount(numbers), np.argsort(numbers, kind="stable")
+        steps = jax.tree.map(lambda array: array[order], steps)
+    if len(sizes) == 0:
+        raise ValueError("There is no data: the table has no rows.")
+    weights = read_weights(weights, len(sizes))
+    return Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack()
+
+
+def number_in_order(values: Any, name: str, unit: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
+    """Return the distinct values in order of first appearance, and the number of each entry among them."""
+    if isinstance(values, str) or getattr(values, "ndim", 1) != 1:
+        raise ValueError(f"{name} must be a flat list or column with one entry for each {unit}.")
+    entries = values.tolist() if hasattr(values, "tolist") else list(values)
+    seen: dict[Hashable, int] = {}
+    numbers = np.array([seen.setdefault(entry, len(seen)) for entry in entries], int)
+    for entry, number in seen.items():
+        # NaN and NaT differ from themselves, and pandas' NA will not say.
+        if entry is None or not isinstance(same := entry == entry, bool | np.bool_) or not same:
+            raise ValueError(f"{name} is missing ({entry!r}) at {unit} {np.argmax(numbers == number)}.")
+    return tuple(seen), numbers

@@ -1,0 +1,80 @@
+"""The pytrees that hold users' data."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jhmm.data.lanes import Lanes
+from jhmm.data.ragged import Ragged, take
+from jhmm.struct import Struct, static
+
+
+class Steps(Struct):
+    """What is known at each step. Every leaf has one row a step."""
+
+    observations: Any  # NaN where missing
+    labels: Any = None  # known states, -1 where unknown
+    covariates: Any = None
+
+    def blanks(self) -> "Steps":
+        """Return, for each leaf, the value that says nothing."""
+        return Steps(
+            jax.tree.map(lambda _: np.nan, self.observations),
+            jax.tree.map(lambda _: -1, self.labels),
+            jax.tree.map(lambda _: 0, self.covariates),
+        )
+
+    @property
+    def num_rows(self) -> int:
+        """The size of the leading axis."""
+        return len(jax.tree.leaves(self.observations)[0])
+
+
+class Sequence(Struct):
+    """One sequence, from `jhmm.sequence`, or several along a leading axis, from `jhmm.stack`."""
+
+    steps: Steps
+    length: Any = None  # the number of real steps, where the rest is padding
+
+
+class Batch(Struct):
+    """Many sequences packed for one model, from `jhmm.batch` or `jhmm.split`."""
+
+    lanes: Lanes
+    table_rows: Array | None  # [R], the row of the split table that each step came from
+    use_jhmm_stack_for_vmap: Array  # a scalar, so that mapping over a batch fails, and with this name
+    longest: int = static()
+    ids: tuple[Hashable, ...] | None = static(default=None)
+    single: bool = static(default=False)  # holds what was given as one sequence
+
+    @property
+    def lengths(self) -> Array:
+        """The length of each sequence, [N]."""
+        return self.lanes.lengths
+
+    @property
+    def weights(self) -> Array | None:
+        """The weight of each sequence in training, [N], if any were given."""
+        return self.lanes.weights
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def per_sequence(self, values: Array) -> Array:
+        """Shape a result [N, ...] as the caller gave the data."""
+        return values[0] if self.single else values
+
+    def per_step(self, slots: Array, skip: int = 0) -> Any:
+        """Shape a result in slot order as the caller gave the data, without the first `skip` steps."""
+        if self.single:
+            return take(slots, slice(skip, self.longest))
+        if skip == 0:
+            return Ragged(slots, self.lanes.offsets, self.lengths, self.table_rows, self.longest)
+        lengths = (self.lengths - skip).clip(0)
+        return Ragged(slots, self.lanes.offsets + skip, lengths, None, max(self.longest - skip, 0))
+
+    def __repr__(self) -> str:
+        return f"Batch(lengths={self.lengths})"

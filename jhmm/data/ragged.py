@@ -1,0 +1,76 @@
+"""Per-step results for many sequences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.data.lanes import slots_of
+from jhmm.numerics import is_traced
+from jhmm.struct import Struct, static
+
+
+def take(values: Any, index: Any) -> Array:
+    """Index on the host where values are concrete: on the device, each new length would compile."""
+    return values[index] if is_traced(values, index) else jax.device_put(np.asarray(values)[index])
+
+
+class Ragged(Struct):
+    """One array per sequence, each at its own length, as a pytree.
+
+    `padded()`, `mask` and `lengths` work anywhere. Indexing, iteration and `to_rows()` need concrete lengths.
+
+    >>> import jhmm, numpy as np
+    >>> model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jhmm.emissions.Normal([0, 5], [1, 1]))
+    >>> states = jhmm.viterbi(model, [np.array([0.0, 5.0, 5.0]), np.array([0.0])]).states
+    >>> states[0].tolist(), states.padded().tolist()
+    ([0, 1, 1], [[0, 1, 1], [0, -1, -1]])
+    """
+
+    slots: Array  # [number of slots, ...]; sequence i starts at offsets[i]
+    offsets: Array  # [N]
+    lengths: Array  # [N]
+    table_rows: Array | None  # [R], the row of the split table that each step came from
+    longest: int = static()
+
+    @property
+    def mask(self) -> Array:
+        """Which entries of `padded()` are real, [N, longest]."""
+        return jnp.vectorize(lambda length: jnp.arange(self.longest) < length, signature="()->(t)")(self.lengths)
+
+    def padded(self) -> Array:
+        """Return one array, [N, longest, ...], padded with 0, or with -1 for states."""
+        if self.lengths.ndim > 1:  # the result of a vmap
+            return jax.vmap(Ragged.padded)(self)
+        index = self.offsets[:, None] + jnp.arange(self.longest)[None]
+        blank = -1 if jnp.issubdtype(self.slots.dtype, jnp.signedinteger) else 0
+        return self.slots.at[jnp.where(self.mask, index, len(self.slots))].get(mode="fill", fill_value=blank)
+
+    def to_rows(self) -> Array:
+        """Return all steps, [R, ...], in the order of the table that was split, or else sequence by sequence."""
+        slots = slots_of(*self._extents())
+        return take(self.slots, slots if self.table_rows is None else slots[np.argsort(self.table_rows)])
+
+    def _extents(self) -> tuple[np.ndarray, np.ndarray]:
+        if is_traced(self.lengths) or self.lengths.ndim > 1:
+            raise ValueError("A Ragged under a transform, or from a vmap, has no one shape; use .padded() and .mask.")
+        return np.asarray(self.offsets), np.asarray(self.lengths)
+
+    def __len__(self) -> int:
+        return self.lengths.shape[-1]
+
+    def __getitem__(self, sequence: int) -> Array:
+        offsets, lengths = self._extents()
+        return take(self.slots, slice(offsets[sequence], offsets[sequence] + lengths[sequence]))
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[i] for i in range(len(self)))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise ValueError("A Ragged is not one array; use .padded(), .to_rows() or an index.")
+
+    def __repr__(self) -> str:
+        return f"Ragged(lengths={self.lengths})"

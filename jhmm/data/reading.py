@@ -1,0 +1,152 @@
+"""Read one sequence or many, in any accepted form, into a `Table`."""
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhmm.data.arrays import Columns, is_frame, is_number, refuse, to_array, to_channels
+from jhmm.data.containers import Sequence, Steps
+from jhmm.data.table import Table
+from jhmm.numerics import is_traced, namespace
+
+
+def read_steps(x: Any, labels: Any = None, covariates: Any = None, name: str = "data", axes: int = 1) -> Steps:
+    """Convert the parts of a sequence, and check that they agree on their first `axes` axes."""
+    steps = Steps(
+        to_channels(x, name),
+        None if labels is None else to_array(labels, f"labels of {name}"),
+        None if covariates is None else to_channels(covariates, f"covariates of {name}"),
+    )
+    if not jax.tree.leaves(steps.observations):
+        raise ValueError(f"{name} holds no data: it has no channels.")
+    shape = jax.tree.leaves(steps.observations)[0].shape[:axes]
+    for path, array in jax.tree.leaves_with_path(steps):
+        if (array.shape if array is steps.labels else array.shape[:axes]) != shape:
+            raise ValueError(
+                f"In {name}, {jax.tree_util.keystr(path)[1:]} has shape {array.shape}, but the observations "
+                f"have {' x '.join(map(str, shape))} steps; give every part one entry a step."
+            )
+    return steps
+
+
+def read_lengths(lengths: Any, count: int | None, most: int) -> Any:
+    """Convert `count` lengths, each at most `most`."""
+    lengths = to_array(lengths, "lengths")
+    if lengths.ndim != 1 or count not in (None, len(lengths)):
+        raise ValueError(f"lengths has shape {lengths.shape}; give one length for each sequence.")
+    if is_traced(lengths):
+        return lengths
+    valid = (lengths >= 0) & (lengths <= most) & (lengths == np.floor(lengths))
+    cause = f"but must be a whole number from 0 to {most}, the number of steps given"
+    refuse(~valid, lengths, "length", cause, lambda index: f"sequence {index[0]}")
+    return lengths.astype(int)
+
+
+def read_weights(weights: Any, count: int) -> Any:
+    """Convert one weight a sequence. A traced weight that is negative becomes NaN."""
+    if weights is None:
+        return None
+    weights = to_array(weights, "weights")
+    if weights.shape != (count,):
+        raise ValueError(f"weights has shape {weights.shape}; give one weight for each of the {count} sequences.")
+    valid = (weights >= 0) & (weights < np.inf)
+    if not is_traced(weights):
+        refuse(~valid, weights, "weights", "but must be finite and not negative", lambda i: f"sequence {i[0]}")
+    return namespace(weights).where(valid, weights, np.nan)
+
+
+def from_padded(steps: Steps, lengths: Any, single: bool = False) -> Table:
+    """Read arrays [N, T, ...], of which the first `lengths` steps are real."""
+    count, width = jax.tree.leaves(steps)[0].shape[:2]
+    if count == 0:
+        raise ValueError("There is no data: the batch holds no sequences.")
+    rows = jax.tree.map(lambda array: array.reshape(count * width, *array.shape[2:]), steps)
+    lengths = None if lengths is None else read_lengths(lengths, count, width)
+    if lengths is None or is_traced(lengths):
+        return Table(rows, np.full(count, width), width, lengths, single=single)
+    real = np.flatnonzero(np.arange(width) < lengths[:, None])
+    return Table(jax.tree.map(lambda array: array[real], rows), lengths, width, single=single)
+
+
+def from_sequence(sequence: Sequence) -> Table:
+    """Read the result of `jhmm.sequence`, or of `jhmm.stack` as many sequences."""
+    steps = jax.tree.map(lambda array: to_array(array, "data"), sequence.steps)
+    if np.ndim(sequence.length) > 0:
+        return from_padded(steps, sequence.length)
+    lengths = None if sequence.length is None else to_array(sequence.length, "length")[None]
+    return from_padded(jax.tree.map(lambda array: array[None], steps), lengths, single=True)
+
+
+def _aligned(items: list[Steps]) -> list[Steps]:
+    """Make sequences agree: in having labels, in the order of named columns, and in shape where empty."""
+    if any(item.labels is not None for item in items):
+        items = [item.replace(labels=np.full(item.num_rows, -1)) if item.labels is None else item for item in items]
+    first = next((i for i, item in enumerate(items) if item.num_rows), 0)
+
+    def align(like: Any, part: Any, name: str) -> Any:
+        if isinstance(like, Columns) and isinstance(part, Columns) and set(like.names) == set(part.names):
+            return Columns(part.select(like.names, name), like.names)
+        if not isinstance(like, Columns) and not isinstance(part, Columns):
+            if {like.shape[1:], part.shape[1:]} == {(), (1,)}:
+                return part.reshape(len(part), *like.shape[1:])
+            if like.shape[1:] == part.shape[1:]:
+                return part
+        expected, found = (getattr(p, "names", None) or f"shape {p.shape}" for p in (like, part))
+        raise ValueError(f"{name} has {found}, but sequence {first} has {expected}; their features must agree.")
+
+    likes, structure = jax.tree.flatten(items[first], is_leaf=lambda node: isinstance(node, Columns))
+    aligned = []
+    for i, item in enumerate(items):
+        if item.num_rows == 0:
+            aligned.append(jax.tree.map(lambda array: array[:0], items[first]))
+            continue
+        parts, found = jax.tree.flatten(item, is_leaf=lambda node: isinstance(node, Columns))
+        if not operator.eq(found, structure):
+            raise ValueError(f"sequence {i} does not have the same channels and covariates as sequence {first}.")
+        pairs = zip(likes, parts, strict=True)
+        aligned.append(jax.tree.unflatten(structure, [align(like, part, f"sequence {i}") for like, part in pairs]))
+    return aligned
+
+
+def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
+    """Read a list of sequences, with lists of their labels and covariates."""
+    if len(items) == 0:
+        raise ValueError("There is no data: the list holds no sequences.")
+    for name, extra in (("labels", labels), ("covariates", covariates)):
+        if extra is not None and (is_frame(extra) or len(extra) != len(items)):
+            raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} sequences.")
+    labels, covariates = ([None] * len(items) if extra is None else extra for extra in (labels, covariates))
+    sequences, lengths = [], []
+    for i, (item, known, given) in enumerate(zip(items, labels, covariates, strict=True)):
+        if not isinstance(item, Sequence):
+            sequences.append(read_steps(item, known, given, f"sequence {i}"))
+            lengths.append(sequences[-1].num_rows)
+            continue
+        table = from_sequence(item)
+        if not table.single or known is not None or given is not None:
+            raise ValueError(f"sequence {i} must be one sequence, and hold its own labels and covariates.")
+        sequences.append(table.steps)
+        lengths.append(table.sizes[0] if table.lengths is None else table.lengths[0])
+    sizes = np.array([steps.num_rows for steps in sequences])
+    rows = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *_aligned(sequences))
+    return Table(rows, sizes, int(sizes.max()), to_array(lengths, "lengths") if is_traced(lengths) else None)
+
+
+def read(data: Any) -> Table:
+    """Read whatever a query takes, other than a batch. Type decides between one and many, never rank."""
+    if isinstance(data, Sequence):
+        return from_sequence(data).checked()
+    if not isinstance(data, list) or all(map(is_number, data)):
+        return from_sequence(Sequence(read_steps(data))).checked()
+    if all(isinstance(item, list | tuple) and all(map(_is_plain, item)) for item in data):
+        raise ValueError(
+            "data is a list of lists, which is ambiguous. For one sequence with a row a step, pass "
+            "np.array(data) or jhmm.sequence(data); for many sequences, pass jhmm.batch(data)."
+        )
+    return from_list(data).checked()
+
+
+def _is_plain(value: Any) -> bool:
+    return is_number(value) or isinstance(value, list)

@@ -1,0 +1,94 @@
+"""Sequences one after another, in the caller's own precision: the form in which data are checked."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jhmm.data.arrays import check_representable, refuse, to_float
+from jhmm.data.containers import Batch, Steps
+from jhmm.data.lanes import pack, slots_of, to_slots
+from jhmm.numerics import float_dtype, is_traced, namespace
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows [R, ...] of N sequences, with what it takes to name a row's place."""
+
+    steps: Steps
+    sizes: np.ndarray  # [N], the rows that each sequence has here
+    longest: int  # the width of padded results
+    lengths: Any = None  # [N], where traced lengths leave some of those rows as padding
+    weights: Any = None
+    table_rows: np.ndarray | None = None
+    ids: tuple[Hashable, ...] | None = None
+    single: bool = False
+
+    def place(self, index: tuple[int, ...]) -> str:
+        """Name the place of an index into the rows."""
+        ends = np.cumsum(self.sizes)
+        sequence = int(np.searchsorted(ends, index[0], side="right"))
+        words = [f"step {index[0] - ends[sequence] + self.sizes[sequence]}"]
+        if not self.single:
+            words.insert(0, f"sequence {sequence}" + (f" (id {self.ids[sequence]!r})" if self.ids else ""))
+        if self.table_rows is not None:
+            words.insert(0, f"row {self.table_rows[index[0]]}")
+        return ", ".join(words + [f"feature {feature}" for feature in index[1:]])
+
+    def checked(self) -> "Table":
+        """Refuse values that no model could take, and return the table."""
+        for name in ("observations", "covariates"):
+            for path, array in jax.tree.leaves_with_path(getattr(self.steps, name)):
+                channel = jax.tree_util.keystr(path).removesuffix(".values")
+                check_representable(array, name + channel, self.place)
+        labels = self.steps.labels
+        if labels is not None and not is_traced(labels):
+            cause = "but a label is a state, counted from 0, or -1 where unknown"
+            refuse(cast_labels(labels) < -1, labels, "labels", cause, self.place)
+        return self
+
+    def pack(self) -> Batch:
+        """Cast to the working precision and lay out in lanes."""
+        steps, lengths = cast(self.steps), self.lengths
+        if lengths is not None:
+            # A traced length cannot be refused. An infinite observation makes its results NaN.
+            bad = (lengths < 0) | (lengths > self.sizes) | (lengths != jnp.floor(lengths))
+            rows = jnp.repeat(bad, self.sizes)
+
+            def spoil(values: Any) -> Any:
+                return jnp.where(jnp.expand_dims(rows, tuple(range(1, values.ndim))), jnp.inf, values)
+
+            steps = steps.replace(observations=jax.tree.map(spoil, steps.observations))
+            lengths = jnp.where(bad, self.sizes, lengths)
+        weights = None if self.weights is None else to_float(self.weights)
+        lanes = pack(steps, steps.blanks(), self.sizes, lengths, weights)
+        table_rows = None if self.table_rows is None else jax.device_put(self.table_rows.astype(np.int32))
+        return Batch(lanes, table_rows, jax.device_put(False), self.longest, self.ids, self.single)
+
+
+def cast_labels(labels: Any) -> Any:
+    """Cast to int32, with -1 for NaN and -2 for what can be no state."""
+    if labels is None:
+        return None
+    xp = namespace(labels)
+    labels = labels.astype(float if xp is np else float_dtype())
+    valid = (labels == xp.floor(labels)) & (labels >= -1) & (labels < 2.0**31)
+    return xp.where(xp.isnan(labels), -1, xp.where(valid, labels, -2)).astype(np.int32)
+
+
+def cast(steps: Steps) -> Steps:
+    """Cast values to the working precision, and labels to int32."""
+    observations, covariates = jax.tree.map(to_float, (steps.observations, steps.covariates))
+    return Steps(observations, cast_labels(steps.labels), covariates)
+
+
+def unpack(batch: Batch) -> Table:
+    """Return the table of a batch whose layout is concrete."""
+    sizes = np.asarray(batch.lengths)
+    slots = slots_of(np.asarray(batch.lanes.offsets), sizes)
+    steps = jax.tree.map(lambda values: to_slots(values)[slots], batch.lanes.inputs)
+    table_rows = None if batch.table_rows is None else np.asarray(batch.table_rows)
+    return Table(steps, sizes, batch.longest, None, batch.weights, table_rows, batch.ids, batch.single)

@@ -1,0 +1,107 @@
+"""Symbols from a finite alphabet."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.emissions.base import Emission, not_whole
+from jhmm.numerics import einsum, is_traced, safe_divide
+from jhmm.parameters.checks import read_count, read_probabilities, stored
+from jhmm.parameters.constraints import Constraint, Simplex
+from jhmm.parameters.part import Rules
+from jhmm.parameters.tables import estimate_probabilities, log_probabilities, read_pseudo_counts, weighted_log
+
+MAX_SYMBOLS = 1 << 24  # float32 holds every whole number up to here
+
+
+class Categorical(Emission):
+    """Symbols 0 to V - 1: `probs[k, v]`, [K, V], is the probability of symbol v in state k.
+
+    In `fit`, V is the largest symbol plus one unless `num_symbols=` declares it.
+    """
+
+    probs: Array
+    takes_pseudo_counts = True
+
+    def __init__(self, probs: Any) -> None:
+        self._assign(probs=stored(read_probabilities(probs, "probs", "K, V")))
+
+    @classmethod
+    def template(cls, x: Any, num_states: int, num_symbols: int | None = None) -> Self:
+        if num_symbols is None:
+            if is_traced(x):
+                raise ValueError("Traced symbols do not show the size of the alphabet; pass num_symbols=.")
+            num_symbols = int(np.nanmax(x, initial=0)) + 1
+        num_symbols = read_count(num_symbols, "num_symbols")
+        if num_symbols > MAX_SYMBOLS:
+            raise ValueError(
+                f"The symbol {num_symbols - 1} needs a table beyond the limit of {MAX_SYMBOLS} symbols. "
+                "Number them from 0, as np.unique(x, return_inverse=True) does."
+            )
+        return cls(np.full((num_states, num_symbols), 1 / num_symbols))
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-2]
+
+    @property
+    def num_symbols(self) -> int:
+        """V."""
+        return self.probs.shape[-1]
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        beyond = f"beyond the alphabet of symbols 0 to {self.num_symbols - 1}; declare more with num_symbols= in fit"
+        return not_whole(x, "symbol") | {beyond: x >= np.int32(self.num_symbols)}
+
+    def _codes(self, x: Array) -> Array:
+        """Return symbols as integers, with V for a missing one."""
+        return jnp.where(jnp.isnan(x), self.num_symbols, x).astype(jnp.int32).clip(0, self.num_symbols)
+
+    def log_density(self, x: Array) -> Array:
+        return jnp.pad(log_probabilities(self.probs).T, ((0, 1), (0, 0)))[self._codes(x)]
+
+    def statistics(self, x: Array, weights: Array) -> Array:
+        if self.num_symbols <= 32:  # a product is faster than a scatter, and sums more accurately
+            return einsum("nk,vn->kv", weights, jax.nn.one_hot(self._codes(x), self.num_symbols, axis=0))
+        return jax.ops.segment_sum(weights, self._codes(x), self.num_symbols).T
+
+    def update(self, statistics: Array, rules: Rules) -> Self:
+        return self.replace_unchecked(probs=estimate_probabilities(statistics, self.probs, rules.prior))
+
+    def read_prior(self, prior: Any, name: str) -> Array:
+        return read_pseudo_counts(prior, self.probs.shape, name)
+
+    def log_prior(self, prior: Array | None) -> Array:
+        return weighted_log(prior, self.probs)
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"probs": Simplex(self.probs)}
+
+    def coordinates(self, key: Array, x: Array) -> Array:
+        # Symbols have no order, so each gets a random position.
+        positions = jax.random.normal(key, (self.num_symbols, 8))
+        return positions.at[self._codes(x)].get(mode="fill", fill_value=np.nan)
+
+    def start(self, x: Array, weights: Array) -> Self:
+        counts = self.statistics(x, weights)
+        overall = counts.sum(0, keepdims=True) + 0.1
+        mixed = safe_divide(counts, counts.sum(1, keepdims=True)) + overall / overall.sum(1, keepdims=True)
+        return self.replace_unchecked(probs=mixed / mixed.sum(1, keepdims=True))
+
+    def sample(self, key: Array, states: Array) -> Array:
+        # Bisection on each state's own row: a draw through Gumbel noise would take [n, V] memory.
+        cumulative = jnp.cumsum(self.probs, 1)
+        # A parallel cumsum may rise by a rounding at a zero, which would give it a chance.
+        cumulative = jax.lax.cummax(jnp.where(self.probs > 0, cumulative, 0), 1)
+        targets = cumulative[states, -1] * (1 - jax.random.uniform(key, states.shape))
+        symbols = jnp.zeros(states.shape, jnp.int32)
+        for bit in reversed(range(self.num_symbols.bit_length())):
+            below = cumulative[states, jnp.minimum(symbols + (1 << bit), self.num_symbols) - 1] < targets
+            symbols += jnp.where(below, 1 << bit, 0)
+        return symbols
+
+    def mean(self) -> Array:
+        return einsum("kv,v->k", self.probs, jnp.arange(self.num_symbols, dtype=self.probs.dtype))

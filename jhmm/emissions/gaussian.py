@@ -1,0 +1,251 @@
+"""Gaussians with a full covariance."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from jhmm.emissions import spread
+from jhmm.emissions.base import Emission, split_missing
+from jhmm.emissions.diagonal import DiagonalGaussian
+from jhmm.emissions.spread import Moments
+from jhmm.numerics import any_mapped, einsum, limits, namespace, safe_divide
+from jhmm.parameters.checks import read_covariances, read_real, stored
+from jhmm.parameters.constraints import Constraint, Covariance, Real
+from jhmm.parameters.part import Rules
+from jhmm.parameters.tables import visited
+from jhmm.priors import NormalInverseWishart
+from jhmm.struct import static
+
+
+def _outer(left: Array, right: Array) -> Array:
+    return left[..., :, None] * right[..., None, :]
+
+
+def _diagonal(matrices: Array) -> Array:
+    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
+    return jnp.log(_diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
+
+
+def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) -> Any:
+    """Fold `add(total, rows, flags)` over tiles of the rows that miss some features but not all.
+
+    Such a row costs a factorisation for each state, so they are gathered together and the others skipped.
+    `flags` says which of a tile's row numbers are in use.
+    """
+    missing, size = jnp.isnan(x), min(len(x), 64)
+    wanted = missing.any(1) & ~missing.all(1)
+
+    def tile(total: Any, rows: Array) -> tuple[Any, None]:
+        flags = rows < len(x)
+        return lax.cond(any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total), None
+
+    def tiles() -> Any:
+        rows = jnp.nonzero(wanted, size=len(x) + -len(x) % size, fill_value=len(x))[0]
+        return lax.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
+
+    return lax.cond(any_mapped(wanted.any()), tiles, lambda: total) if size else total
+
+
+class Gaussian(Emission):
+    """D correlated features, with `means` [K, D] and `covariances` [K, D, D].
+
+    With `tied=True`, here or in `fit`, all states share one covariance. `features` names the columns to take
+    from a DataFrame; trainers fill it in.
+    """
+
+    means: Array
+    covariances: Array
+    tied: bool = static(default=False)
+    features: tuple[str, ...] | None = static(default=None)
+
+    def __init__(self, means: Any, covariances: Any, tied: bool = False, features: Any = None) -> None:
+        means, covariances = read_real(means, "means", "K, D"), read_covariances(covariances, "covariances", "K, D, D")
+        if covariances.shape[:2] != means.shape:
+            raise ValueError(f"means has shape {means.shape} and covariances {covariances.shape}; K and D must agree.")
+        variances = namespace(covariances).diagonal(covariances, axis1=1, axis2=2)
+        self._assign(
+            means=stored(spread.held_means(means, variances**0.5)),
+            covariances=stored(spread.check_tied(covariances, "covariances", tied)),
+            tied=bool(tied),
+            features=spread.read_features(features, means.shape[1]),
+        )
+
+    @classmethod
+    def template(cls, x: Any, num_states: int, tied: bool = False) -> Self:
+        size = spread.count_features(x)
+        return cls(np.zeros((num_states, size)), np.tile(np.eye(size), (num_states, 1, 1)), tied)
+
+    @property
+    def num_states(self) -> int:
+        return self.means.shape[-2]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.means.shape[-1:]
+
+    def _identity(self) -> Array:
+        return jnp.broadcast_to(jnp.eye(self.means.shape[1]), self.covariances.shape)
+
+    def _in_units(self) -> tuple[Array, Array]:
+        """Return the standard deviations, [K, D], as constants, and the covariances in those units."""
+        scales = lax.stop_gradient(jnp.sqrt(_diagonal(self.covariances)))
+        return scales, self.covariances / scales[:, :, None] / scales[:, None, :]
+
+    def _complete(self, x: Array) -> tuple[Array, Array]:
+        """Return z, [K, D, n], which is 0 for rows with any gap, and which rows have none."""
+        x, seen = split_missing(x.T)
+        complete = seen.all(0)
+        centred = jnp.where(complete[None, None], x[None] - self.means[..., None], 0)
+        return centred * (1 / self._in_units()[0])[..., None], complete
+
+    def _marginal(self, row: Array) -> tuple[Array, Array, Array]:
+        """Return, for one row [D], z, the Cholesky factors of its observed features, and which those are."""
+        scales, correlations = self._in_units()
+        row, seen = split_missing(row[None])
+        factors = jnp.linalg.cholesky(jnp.where(_outer(seen, seen), correlations, self._identity()))
+        return jnp.where(seen, row - self.means, 0) / scales, factors, seen
+
+    def log_density(self, x: Array) -> Array:
+        scales, correlations = self._in_units()
+        factors = jnp.linalg.cholesky(correlations)
+        z, complete = self._complete(x)
+        white = einsum("kij,kjn->kin", solve_triangular(factors, self._identity(), lower=True), z)
+        log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
+        scores = -(0.5 * (white * white).sum(1) + complete[None] * log_norms[:, None]).T
+
+        def with_gaps(row: Array) -> Array:
+            z, factors, seen = self._marginal(row)
+            white = solve_triangular(factors, z[..., None], lower=True)
+            log_norms = _log_normalizer(factors, seen.sum()) + (seen * jnp.log(scales)).sum(1)
+            return -0.5 * (white * white).sum((1, 2)) - log_norms
+
+        def add(scores: Array, rows: Array, flags: Array) -> Array:
+            return scores.at[rows].add(jax.vmap(with_gaps)(jnp.where(flags[:, None], x[rows], jnp.nan)))
+
+        return _fold_gaps(add, scores, x)
+
+    def statistics(self, x: Array, weights: Array) -> Moments:
+        z, complete = self._complete(x)
+        shares = (weights * complete[:, None]).T
+        weighted = shares[:, None] * z
+        moments = Moments(shares.sum(1, keepdims=True), weighted.sum(-1), einsum("kin,kjn->kij", weighted, z))
+
+        def with_gaps(row: Array, weight: Array) -> Moments:
+            """Take the missing features' mean and covariance given the observed ones."""
+            z, factors, seen = self._marginal(row)
+            correlations = self._in_units()[1]
+            slopes = cho_solve((factors, True), seen[..., None] * correlations)
+            z = jnp.where(seen, z, einsum("kij,ki->kj", slopes, z))
+            left = _outer(~seen, ~seen) * (correlations - einsum("kij,kjl->kil", correlations, slopes))
+            weighted = weight[:, None] * z
+            return Moments(weight[:, None], weighted, _outer(weighted, z) + weight[:, None, None] * left)
+
+        def add(moments: Moments, rows: Array, flags: Array) -> Moments:
+            terms = jax.vmap(with_gaps)(x[rows], weights[rows] * flags[:, None])
+            return jax.tree.map(lambda total, term: total + term.sum(0), moments, terms)
+
+        return _fold_gaps(add, moments, x)
+
+    def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array, Array, Array]:
+        """Return the best means, scales and correlations before any floor, and which states have an estimate."""
+        scales = self._in_units()[0]
+        count, first, second = statistics.count, statistics.first, statistics.second
+        extra_squares, extra_count = jnp.zeros(2)
+        if (prior := rules.prior) is not None:
+            z, mean_count = (prior.mean - self.means) / scales, prior.mean_count[:, None]
+            count, first, second = count + mean_count, first + mean_count * z, second + _outer(mean_count * z, z)
+            extra_squares = prior.scale / scales[:, :, None] / scales[:, None, :]
+            extra_count = self._prior_power(prior)[:, None]
+
+        shift = jnp.where(visited(count) & ("means" not in rules.frozen), safe_divide(first, count), 0)
+        squares = second - _outer(shift, first) - _outer(first - count * shift, shift)
+        diagonal = spread.variance_about(shift, count, first, _diagonal(second))
+        squares = jnp.where(self._identity() > 0, diagonal[..., None], squares) + extra_squares
+        count = statistics.count + extra_count
+        if self.tied:
+            squares, count = (jnp.broadcast_to(total.sum(0), total.shape) for total in (squares, count))
+        lengths = jnp.sqrt(_diagonal(squares))
+        correlations = safe_divide(safe_divide(squares, lengths[:, :, None]), lengths[:, None, :])
+        new_scales = jnp.where(visited(count), scales * safe_divide(lengths, jnp.sqrt(count)), scales)
+        correlations = jnp.where(self._identity() > 0, 1, correlations)
+        return self.means + shift * scales, new_scales, correlations, visited(count[:, 0])
+
+    def _spectrum(self, count: Array, means: Array, scales: Array, correlations: Array) -> tuple[Array, ...]:
+        """Return the correlations' eigenvalues and eigenvectors, and each eigenvalue's floor.
+
+        The last result says which eigenvalues are flat in one state though not in the data as a whole.
+        """
+        least = 64 * limits().eps * math.sqrt(means.shape[1])  # any less, and rounding decides the density
+        values, vectors = jnp.linalg.eigh(correlations)
+
+        overall = spread.overall_scale(count, means, scales)
+        shares, relative = safe_divide(count, count.sum()), safe_divide(scales, overall)
+        offsets = means - means[count.argmax()][None]
+        offsets = jnp.where(shares > 0, safe_divide(offsets - (shares * offsets).sum(0, keepdims=True), overall), 0)
+        pooled = _outer(shares * relative, relative) * correlations + _outer(shares * offsets, offsets)
+        directions = safe_divide(vectors * (relative > 0)[..., None], relative[..., None])
+        lengths = (directions**2).sum(1)
+        shared = einsum("kiv,ij,kjv->kv", directions, pooled.sum(0), directions) <= least * lengths
+
+        # Where features are copies of each other, all states get one fixed variance, so it favours none of them.
+        flat = values < least
+        floors = jnp.where(flat & shared, jnp.clip(16 * least * lengths, least, 1), least)
+        return values, vectors, floors, flat & ~shared
+
+    def update(self, statistics: Moments, rules: Rules) -> Self:
+        means, scales, correlations, estimated = self._estimate(statistics, rules)
+        values, vectors, floors, _ = self._spectrum(statistics.count, means, scales, correlations)
+        correlations += einsum("kiv,kv,kjv->kij", vectors, jnp.maximum(floors - values, 0), vectors)
+        scales = spread.floored(statistics.count, means, scales, self._in_units()[0])
+        scales = jnp.maximum(scales, 2 * math.sqrt(limits().tiny))  # its square is stored
+        covariances = (correlations + correlations.mT) / 2 * _outer(scales, scales)
+        if self.tied:
+            covariances = jnp.broadcast_to(covariances[0], covariances.shape)
+        covariances = jnp.where(estimated[:, None, None], covariances, self.covariances)
+        return self.replace_unchecked(means=means, covariances=covariances)
+
+    def collapsed(self, statistics: Moments, rules: Rules) -> Array:
+        means, scales, correlations, estimated = self._estimate(statistics, rules)
+        flat = self._spectrum(statistics.count, means, scales, correlations)[-1] & estimated[:, None]
+        return (flat.any() | spread.on_floor(statistics.count, means, scales)) & ("covariances" not in rules.frozen)
+
+    def read_prior(self, prior: Any, name: str) -> NormalInverseWishart:
+        states = (self.num_states,)
+        shapes = {"mean": self.means.shape, "mean_count": states, "degrees": states, "scale": self.covariances.shape}
+        return NormalInverseWishart.read(prior, name, **shapes)
+
+    def _prior_power(self, prior: NormalInverseWishart) -> Array:
+        return prior.degrees + self.means.shape[1] + 1 + (prior.mean_count > 0)
+
+    def log_prior(self, prior: NormalInverseWishart | None) -> Array:
+        if prior is None:
+            return jnp.zeros(())
+        factors, offsets = jnp.linalg.cholesky(self.covariances), self.means - prior.mean
+        squares = cho_solve((factors, True), prior.scale + _outer(prior.mean_count[:, None] * offsets, offsets))
+        return -jnp.sum(self._prior_power(prior) * _log_normalizer(factors, 0) + 0.5 * _diagonal(squares).sum(1))
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"means": Real(self.means, self._in_units()[0]), "covariances": Covariance(self.covariances, self.tied)}
+
+    def start(self, x: Array, weights: Array) -> Self:
+        diagonal = DiagonalGaussian.template(x, self.num_states, self.tied).start(x, weights)
+        covariances = self._identity() * (diagonal.scales**2)[..., None]
+        return self.replace_unchecked(means=diagonal.means, covariances=covariances)
+
+    def sample(self, key: Array, states: Array) -> Array:
+        factors = jnp.linalg.cholesky(self.covariances)
+        noise = jax.random.normal(key, (len(states), self.means.shape[1]))
+        shaped = lax.map(lambda step: einsum("ij,j->i", factors[step[0]], step[1]), (states, noise), batch_size=1024)
+        return self.means[states] + shaped
+
+    def mean(self) -> Array:
+        return self.means

@@ -1,0 +1,81 @@
+"""How small a Gaussian's spread may get. Every limit is relative to the data, so units never show through."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.numerics import is_traced, limits, safe_divide
+from jhmm.parameters.checks import require
+from jhmm.struct import Struct
+
+
+class Moments(Struct):
+    """Weighted sums of z = (x - mean) / scale, taken about each state's own mean so that nothing cancels."""
+
+    count: Array  # [K, D], or [K, 1] where it is the same for every feature
+    first: Array  # [K, D]
+    second: Array  # [K, D], or [K, D, D] for a full covariance
+
+
+def variance_about(shift: Array, count: Array, first: Array, second: Array) -> Array:
+    """Return the summed squares about a mean moved by `shift`, no smaller than their own rounding."""
+    return jnp.maximum(second - shift * (2 * first - count * shift), 8 * limits().eps * second)
+
+
+def overall_scale(count: Array, means: Array, scales: Array) -> Array:
+    """Return the standard deviation of all states together, [1, D]."""
+    shares = safe_divide(count, count.sum(0, keepdims=True))
+    offsets = means - jnp.take_along_axis(means, jnp.broadcast_to(count, means.shape).argmax(0)[None], 0)
+    distances = jnp.where(shares > 0, jnp.hypot(offsets - (shares * offsets).sum(0, keepdims=True), scales), 0)
+    unit = distances.max(0, keepdims=True)  # keeps the squares in range
+    return unit * jnp.sqrt((shares * safe_divide(distances, unit) ** 2).sum(0, keepdims=True))
+
+
+def least_scale(count: Array, means: Array, scales: Array) -> Array:
+    """Return the floor, [K, D]: the spacing of floats at the mean, or near 0 a sliver of the data's spread."""
+    return limits().eps * jnp.maximum(abs(means), 0.01 * overall_scale(count, means, scales))
+
+
+def floored(count: Array, means: Array, scales: Array, before: Array) -> Array:
+    """Raise scales to the floor, though never above `before`, as that could lower the likelihood."""
+    constant = overall_scale(count, means, scales) == 0
+    floor = jnp.where(constant & (means == 0), before, jnp.minimum(least_scale(count, means, scales), before))
+    return jnp.maximum(scales, floor)
+
+
+def on_floor(count: Array, means: Array, scales: Array) -> Array:
+    """Return whether a visited state has no spread in a feature that does vary over the data."""
+    floor = 1.01 * least_scale(count, means, scales)
+    return jnp.any((count > 0) & (scales <= floor) & (overall_scale(count, means, scales) > floor))
+
+
+def held_means(means: Any, scales: Any) -> Any:
+    """Refuse concrete means that the working precision would move by a good part of their scale."""
+    if is_traced(means, scales):
+        return means
+    ok = np.abs(means.astype(limits().dtype) - means) <= 0.1 * scales
+    cause = "which float32 cannot hold to within its scale; centre the data, or enable float64 with jax_enable_x64"
+    return require(means, ok, "means", cause)
+
+
+def check_tied(values: Any, name: str, tied: bool) -> Any:
+    """Refuse values that are tied but differ between states."""
+    return (
+        require(values, values == values[:1], name, "but with tied=True every state has the same") if tied else values
+    )
+
+
+def read_features(features: Any, size: int) -> tuple[str, ...] | None:
+    """Check the names of D features."""
+    if features is not None and (isinstance(features, str) or not len(features) == len(set(features)) == size):
+        raise ValueError(f"features is {features!r}, but must be {size} different names, one a feature.")
+    return None if features is None else tuple(features)
+
+
+def count_features(x: Any) -> int:
+    """Return D for data to be fitted, refusing shapes that are more likely mistakes."""
+    if x.ndim > 2:
+        raise ValueError(f"data has shape {x.shape}, but must be [T, D]. For many sequences, pass jhmm.batch(data).")
+    return x.shape[1] if x.ndim == 2 else 1

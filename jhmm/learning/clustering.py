@@ -1,0 +1,64 @@
+"""A rough assignment of steps to states, for EM to start from."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm.numerics import einsum, safe_divide
+
+
+def standardize(points: Array, weights: Array) -> Array:
+    """Centre and scale points [n, F], with 0 for a missing value and for a feature that never varies."""
+    weights = jnp.where(jnp.isnan(points), 0, weights[:, None])
+    shares = safe_divide(weights, weights.sum(0, keepdims=True))
+    points = jnp.where(shares > 0, points - jnp.take_along_axis(points, shares.argmax(0)[None], 0), 0)
+    points = safe_divide(points, abs(points).max(0, keepdims=True))  # keeps the squares in range
+    points = jnp.where(shares > 0, points - (shares * points).sum(0, keepdims=True), 0)
+    return safe_divide(points, jnp.sqrt((shares * points**2).sum(0, keepdims=True)))
+
+
+def moving_average(points: Array, weights: Array, reach: Array) -> Array:
+    """Average points [n, F] over the `reach` steps on either side."""
+    steps, real = jnp.arange(len(points)), (weights > 0)[:, None].astype(points.dtype)
+    running = jnp.pad(jnp.cumsum(jnp.concatenate([real, real * points], 1), 0), ((1, 0), (0, 0)))
+    sums = running[jnp.minimum(steps + reach + 1, len(points))] - running[jnp.maximum(steps - reach, 0)]
+    return safe_divide(sums[:, 1:], sums[:, :1])
+
+
+def cluster(key: Array, points: Array, weights: Array, labels: Array, num_clusters: int, rounds: Array) -> Array:
+    """Return each point's cluster, [n], by k-means++ and `rounds` of Lloyd's update. A labelled point keeps its own."""
+
+    def centres_of(assignment: Array, fallback: Array) -> tuple[Array, Array]:
+        members = jax.nn.one_hot(assignment, num_clusters) * weights[:, None]
+        sizes = members.sum(0)[:, None]
+        return jnp.where(sizes > 0, safe_divide(einsum("nk,nf->kf", members, points), sizes), fallback), sizes[:, 0]
+
+    def distances(centre: Array) -> Array:
+        return ((points - centre[None]) ** 2).sum(1)
+
+    def seed(nearest: Array, known: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        key, centre, size = known
+        # Of a few draws by squared distance, keep the one that serves all points best.
+        chances = weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30)
+        drawn = points[jax.random.choice(key, len(points), (2,), p=chances / chances.sum())]
+        costs = jax.vmap(lambda centre: jnp.sum(weights * jnp.minimum(nearest, distances(centre))))(drawn)
+        centre = jnp.where(size > 0, centre, drawn[costs.argmin()])
+        return jnp.minimum(nearest, distances(centre)), centre
+
+    def assign(centres: Array) -> Array:
+        def closer(best: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], None]:
+            distance = distances(centres[k])
+            return (jnp.minimum(distance, best[0]), jnp.where(distance < best[0], k, best[1])), None
+
+        nearest = lax.scan(closer, (far, jnp.zeros_like(labels)), jnp.arange(num_clusters, dtype=labels.dtype))[0][1]
+        return jnp.where(labels >= 0, labels, nearest)
+
+    def lloyd(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        assignment = assign(state[0])
+        return centres_of(assignment, state[0])[0], assignment
+
+    far = jnp.full(len(points), jnp.inf)
+    known, sizes = centres_of(labels, jnp.zeros(()))
+    order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
+    seeds = lax.scan(seed, far, (jax.random.split(key, num_clusters), known[order], sizes[order]))[1]
+    return lax.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]

@@ -1,0 +1,142 @@
+"""Expectation-maximisation (Baum-Welch)."""
+
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain.partition import log_partitions
+from jhmm.chain.paths import best_path
+from jhmm.chain.smoothing import expectations
+from jhmm.data.lanes import Lanes
+from jhmm.learning.loop import Evaluation, Run, climb
+from jhmm.learning.outcome import Fit
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    Plan,
+    count_observations,
+    read_plan,
+    require_observations,
+    require_possible,
+    weighted_total,
+)
+from jhmm.models.base import Model, Statistics, prepare
+from jhmm.numerics import in_working_precision
+from jhmm.parameters.part import Rules
+
+M = TypeVar("M", bound=Model)
+
+
+@jax.jit
+def expect(model: Model, lanes: Lanes, plan: Plan) -> Statistics:
+    """The E-step on packed data."""
+    model, lanes = in_working_precision((model, lanes))
+    chain = model.chain()
+    if plan.hard:
+        lanes = lanes.replace(inputs=lanes.inputs.replace(labels=best_path(chain, lanes)[0]))
+    expected = expectations(chain, lanes, Partial(type(model).summarize, model))
+    total = weighted_total(expected.log_partitions, lanes)
+    return Statistics(expected.initial, expected.transition, expected.summary, total)
+
+
+@jax.jit
+def maximize(model: M, statistics: Statistics, rules: Rules) -> M:
+    """The M-step."""
+    model, statistics, rules = in_working_precision((model, statistics, rules))
+    frozen = {path: constraint.current for path, constraint in model.constraints().items() if path in rules.frozen}
+    return model.update(statistics, rules).with_fields(frozen)
+
+
+@jax.jit
+def _em_step(model: M, lanes: Lanes, plan: Plan) -> tuple[M, Array]:
+    statistics = expect(model, lanes, plan)
+    return maximize(model, statistics, plan.rules), statistics.log_likelihood
+
+
+def run_em(model: Model, lanes: Lanes, plan: Plan, rivals: str | None = None) -> Run:
+    """Run EM on packed data. For `rivals`, see `climb`."""
+    model, rules = in_working_precision((model, plan.rules))
+
+    def advance(model: Model) -> tuple[Evaluation, Model]:
+        statistics = expect(model, lanes, plan)
+        objective = statistics.log_likelihood + model.log_prior(rules.prior)
+        evaluation = Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules))
+        return evaluation, maximize(model, statistics, rules)
+
+    return climb(advance, model, plan.max_steps, plan.tol, count_observations(lanes), rivals=rivals)
+
+
+def to_fit(run: Run, lanes: Lanes, plan: Plan) -> Fit:
+    """Return the result of a run whose points are models."""
+    model, total = run.point, run.evaluation.log_likelihood
+    if plan.hard:  # the run knows only the best path's share
+        total = weighted_total(log_partitions(model.chain(), in_working_precision(lanes)), lanes)
+    return Fit(model.named_after(lanes.inputs), total, run.history, run.num_steps, run.status)
+
+
+@jax.jit
+def _fit_em(model: Model, lanes: Lanes, plan: Plan) -> Fit:
+    return to_fit(run_em(model, lanes, plan), lanes, plan)
+
+
+def e_step(model: Model, data: Any, *, hard: bool = False) -> Statistics:
+    """Return the expected sufficient statistics, summed over sequences. Those of two calls under one model add.
+
+    With `hard=True` they are the counts along the best path.
+    """
+    batch = prepare(model, data)
+    statistics = expect(model, batch.lanes, read_plan(model, (), None, hard))
+    require_possible(statistics.log_likelihood, model, batch)
+    return statistics
+
+
+def m_step(model: M, statistics: Statistics, *, freeze: Any = (), prior: Any = None) -> M:
+    """Return the model that best fits statistics which `e_step` gathered under `model`. Options as for `fit_em`."""
+    return maximize(model, statistics, read_plan(model, freeze, prior).rules)
+
+
+def em_step(model: M, data: Any, *, hard: bool = False, freeze: Any = (), prior: Any = None) -> tuple[M, Array]:
+    """Take one step of EM. Return the new model and the old one's total log-likelihood. Options as for `fit_em`.
+
+    With `hard=True` the second result is the best path's joint log-probability.
+
+    >>> import jhmm
+    >>> model, _ = jhmm.em_step(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1])), [2, 4])
+    >>> print(f"{model.emission.rates[0]:.3f}")
+    3.000
+    """
+    batch = prepare(model, data)
+    new_model, total = _em_step(model, batch.lanes, read_plan(model, freeze, prior, hard))
+    require_possible(total, model, batch)
+    return new_model, total
+
+
+def fit_em(
+    model: Model,
+    data: Any,
+    *,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    hard: bool = False,
+    freeze: Any = (),
+    prior: Any = None,
+) -> Fit:
+    """Run EM from a given model. A probability that is zero stays zero, and a state never visited keeps its values.
+
+    Args:
+        max_steps: The most steps to take.
+        tol: Stop when the objective gains less than this per observation and step. `-inf` never stops early.
+        hard: Count along the best path (Viterbi EM). The objective is then that path's joint log-probability.
+        freeze: Fields to keep as they are, such as `("transition", "emission.means")`.
+        prior: For a MAP estimate: a pseudo-count for every table of probabilities, a prior from `jhmm.priors`
+            for the emission, or a dict of such by `"initial"`, `"transition"` and `"emission"`. The objective
+            then includes its log density.
+    """
+    batch = prepare(model, data)
+    plan = read_plan(model, freeze, prior, hard, max_steps, tol)
+    require_observations(batch)
+    fit = _fit_em(model, batch.lanes, plan)
+    require_possible(fit.log_likelihood, model, batch)
+    return fit

@@ -1,0 +1,65 @@
+"""What a trainer returns."""
+
+import enum
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jhmm.numerics import is_traced
+from jhmm.struct import Struct, describe
+
+
+class Status(enum.IntEnum):
+    """Why a fit ended."""
+
+    CONVERGED = 0
+    OUT_OF_STEPS = 1
+    COLLAPSED = 2  # a state shrank onto repeated values, where the likelihood has no maximum
+    FAILED = 3  # the objective was NaN or infinite
+
+    def __repr__(self) -> str:
+        return f"Status.{self.name}"
+
+    __str__ = __repr__
+
+
+class _Statuses(np.ndarray):
+    """Integers that print as names."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()]
+
+    def __repr__(self) -> str:
+        names = np.array([status.name for status in Status])[np.asarray(self)]
+        return np.array2string(names, separator=", ")
+
+    __str__ = __repr__
+
+
+class Fit(Struct):
+    """A trained model, and how its training went."""
+
+    model: Any
+    log_likelihood: Array  # of that very model, summed over sequences by their weights
+    history: Array  # [max_steps + 1], the objective at the start and after each step, then NaN
+    num_steps: Array
+    status_code: Array
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or under or after a transform integers that compare with one."""
+        if is_traced(self.status_code):
+            return self.status_code
+        codes = np.asarray(self.status_code)
+        return codes.view(_Statuses) if codes.ndim else Status(int(codes))
+
+    @property
+    def converged(self) -> Array:
+        """Whether the status is `Status.CONVERGED`."""
+        return self.status_code == Status.CONVERGED.value
+
+    def __repr__(self) -> str:
+        status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code
+        fields = {"log_likelihood": self.log_likelihood, "num_steps": self.num_steps, "model": self.model}
+        return describe("Fit", {"status": status} | fields)

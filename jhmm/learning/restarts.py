@@ -1,0 +1,86 @@
+"""From raw data to the best model."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.data.lanes import Lanes
+from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.loop import Run
+from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, read_plan, require_possible
+from jhmm.learning.starts import Blueprint, draw_start, read_blueprint
+from jhmm.models.hmm import HMM
+from jhmm.numerics import limits
+from jhmm.parameters.checks import read_count
+
+
+def _in_order(model: HMM, prior: Any) -> HMM:
+    """Order states by the mean of the first feature, unless the prior tells them apart."""
+    ordered = model.permute(jnp.argsort(model.emission.mean().reshape(model.num_states, -1)[:, 0]))
+    same = jnp.isclose(ordered.log_prior(prior), model.log_prior(prior), rtol=64 * limits().eps, atol=1e-5)
+    return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan, num_restarts: int) -> Fit:
+    """Run all restarts side by side, and keep the best of those that neither failed nor collapsed."""
+
+    def restart(key: Array, attempt: Array) -> Run:
+        return run_em(draw_start(key, attempt, blueprint, lanes), lanes, plan, rivals="restarts")
+
+    runs = jax.vmap(restart, axis_name="restarts")(jax.random.split(key, num_restarts), jnp.arange(num_restarts))
+    trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
+    best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
+    run = jax.tree.map(lambda values: values[best], runs)
+    if blueprint.exchangeable:
+        run = run._replace(point=_in_order(run.point, plan.rules.prior))
+    return to_fit(run, lanes, plan)
+
+
+def fit(
+    key: Array,
+    family: Any,
+    data: Any,
+    num_states: int | None = None,
+    *,
+    initial: Any = None,
+    transition: Any = None,
+    final: Any = None,
+    num_restarts: int = 10,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    hard: bool = False,
+    freeze: Any = (),
+    prior: Any = None,
+    **options: Any,
+) -> Fit:
+    """Fit an HMM to data: draw starts from the data, run EM from all of them at once, and keep the best.
+
+    States come in ascending order of the mean of the first feature, unless labels, a structure or given
+    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze` and `prior`, see `fit_em`.
+
+    Args:
+        key: A JAX random key.
+        family: An emission class, a `Family.spec(...)`, or an instance to start from.
+        data: One sequence or many.
+        num_states: K. It may be left out if an instance shows it.
+        initial: Probabilities [K] to start from, or `jhmm.Stationary()`.
+        transition: A structure to learn (`Dense`, the default, or `Switch`), or an instance to start from.
+        final: Fixed weights on the last state, [K].
+        num_restarts: The number of starts. Time and memory grow with it.
+        options: The family's own, such as `num_symbols=` or `tied=`.
+
+    >>> import jax, jhmm
+    >>> fit = jhmm.fit(jax.random.key(0), jhmm.emissions.Poisson, [30, 32, 31, 1, 2, 0], num_states=2)
+    >>> fit.status, [round(rate) for rate in fit.model.emission.rates.tolist()]
+    (Status.CONVERGED, [1, 31])
+    """
+    blueprint, batch = read_blueprint(family, data, num_states, initial, transition, final, **options)
+    plan = read_plan(blueprint.model, freeze, prior, hard, max_steps, tol)
+    result = fit_packed(key, blueprint, batch.lanes, plan, read_count(num_restarts, "num_restarts"))
+    require_possible(result.log_likelihood, result.model, batch)
+    return result

@@ -1,0 +1,157 @@
+"""Starting models, made from the data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.data.containers import Batch
+from jhmm.data.lanes import Lanes, to_slots
+from jhmm.data.reading import read
+from jhmm.data.table import unpack
+from jhmm.emissions.base import Emission, Spec
+from jhmm.learning.clustering import cluster, moving_average, standardize
+from jhmm.learning.setup import require_observations
+from jhmm.models.hmm import HMM
+from jhmm.numerics import in_working_precision, is_traced
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.part import Part
+from jhmm.struct import Struct, static
+from jhmm.transitions.base import Transition
+from jhmm.transitions.dense import Dense
+from jhmm.transitions.stationary import Stationary
+
+
+class Blueprint(Struct):
+    """A model of the right shape, and which of its values are placeholders."""
+
+    model: HMM
+    draw_transition: bool = static()
+    draw_emission: bool = static()
+    exchangeable: bool = static()  # whether nothing given tells one state from another
+
+
+def read_blueprint(
+    family: Any,
+    data: Any,
+    num_states: int | None,
+    initial: Any = None,
+    transition: Any = None,
+    final: Any = None,
+    **options: Any,
+) -> tuple[Blueprint, Batch]:
+    """Check what is to be fitted against the data, and pack them."""
+    table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
+    steps = jax.tree.map(to_slots, data.lanes.inputs) if table is None else table.steps
+    if steps.num_rows == 0:
+        raise ValueError("There is no data to train on: every sequence is empty.")
+
+    transition = Dense if transition is None else transition
+    if not isinstance(transition, type | Transition):
+        transition = Dense(transition)
+    if num_states is None:
+        num_states = next((part.num_states for part in (transition, family) if isinstance(part, Part)), None)
+    num_states = read_count(num_states, "num_states")
+    if table is not None:
+        _check_size(jax.tree.leaves(steps.observations), num_states, table.weights)
+
+    draw_transition, draw_emission = isinstance(transition, type), not isinstance(family, Emission)
+    if draw_transition:
+        transition = transition.template(num_states)
+    if isinstance(family, type) and issubclass(family, Emission):
+        family = family.spec()
+    if isinstance(family, Spec):
+        family = family.template(steps, num_states, **options)
+    elif draw_emission:
+        raise ValueError(f"family is {family!r}, but must be a class from jhmm.emissions, such as Poisson.")
+    elif options:
+        raise ValueError(f"{min(options)}= applies to a family's class, but family is an instance already.")
+    if transition.num_states != num_states:
+        raise ValueError(f"num_states is {num_states}, but transition has {transition.num_states} states.")
+
+    initial = Stationary() if initial is Stationary else initial
+    fixed = [steps.labels, final, None if isinstance(initial, Stationary) else initial]
+    exchangeable = draw_emission and (draw_transition or transition.exchangeable) and all(x is None for x in fixed)
+    model = HMM(transition.default_initial() if initial is None else initial, transition, family, final)
+    if table is not None:
+        model.check(steps, table.place)
+    batch = data if table is None or isinstance(data, Batch) else table.pack()
+    require_observations(batch)
+    return Blueprint(model, draw_transition, draw_emission, exchangeable), batch
+
+
+def _check_size(channels: list[Any], num_states: int, weights: Any) -> None:
+    """Refuse data too small for the model, which most often have their axes the wrong way round."""
+    steps = len(channels[0])
+    for x in channels:
+        if x.ndim == 2 and x.shape[1] > steps:
+            raise ValueError(
+                f"data has more features ({x.shape[1]}) than steps ({steps}). If it is transposed, put time first; "
+                "if each row is a sequence, pass jhmm.batch(data)."
+            )
+    if not is_traced(channels):
+        steps = int(np.any([(x == x).reshape(steps, -1).any(1) for x in channels], axis=0).sum())
+    if 0 < steps < num_states and weights is None:
+        raise ValueError(f"There are more states ({num_states}) than observations ({steps}); lower num_states.")
+
+
+def _assignment(key: Array, attempt: Array, model: HMM, x: Any, lanes: Lanes, weights: Array) -> Array:
+    """Return a rough state for each slot. Attempts differ in kind, as no one kind of start suits all data."""
+    position_key, cluster_key, reach_key, warp_key = jax.random.split(key, 4)
+    labels = jnp.full(len(weights), -1, jnp.int32) if lanes.inputs.labels is None else to_slots(lanes.inputs.labels)
+
+    # Most attempts cluster single steps. Every third clusters stretches of time by their level and spread,
+    # which finds regimes that overlap step by step.
+    points = standardize(model.emission.coordinates(position_key, x), weights)
+    longest_reach = jnp.clip(jnp.sum(weights > 0) / (8 * model.num_states), 2, jnp.maximum(lanes.lengths.max() / 8, 2))
+    reach = (longest_reach ** jax.random.uniform(reach_key)).astype(jnp.int32)
+    points = jnp.concatenate([points, abs(points)], 1)
+    single = jnp.arange(points.shape[1]) < points.shape[1] // 2
+    points = jnp.where(attempt % 3 == 2, moving_average(points, weights, reach), points * single[None])
+    rounds = jnp.where(attempt % 3 == 1, 0, 8)  # seeds left as drawn vary more
+    clusters = cluster(cluster_key, points, weights, labels, model.num_states, rounds)
+
+    # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
+    owners = to_slots(lanes.owners())
+    progress = (jnp.arange(len(owners)) - lanes.offsets[owners] + 0.5) / lanes.lengths[owners]
+    warp = jnp.where(attempt == 0, 1, jnp.exp(0.4 * jax.random.normal(warp_key)))
+    parts = (progress.clip(0, 1) ** warp * model.num_states).astype(jnp.int32).clip(0, model.num_states - 1)
+    in_parts = model.transition.is_left_to_right() & (attempt % 3 != 2)
+    return jnp.where(in_parts & (labels < 0), parts, clusters)
+
+
+def start_emission(model: HMM, lanes: Lanes, assign: Any) -> HMM:
+    """Return the model with its emission started from the states that `assign(x, weights)` gives each slot."""
+    x, weights = model.emission.read(jax.tree.map(to_slots, lanes.inputs)), to_slots(lanes.spread(lanes.weights))
+    members = jax.nn.one_hot(assign(x, weights), model.num_states) * weights[:, None]
+    return model.replace_unchecked(emission=model.emission.start(x, members))
+
+
+@jax.jit
+def draw_start(key: Array, attempt: Array, blueprint: Blueprint, lanes: Lanes) -> HMM:
+    """Return a starting model on packed data."""
+    model, lanes = in_working_precision((blueprint.model, lanes))
+    emission_key, transition_key = jax.random.split(key)
+    if blueprint.draw_transition:
+        model = model.replace_unchecked(transition=model.transition.start(transition_key))
+    if blueprint.draw_emission:
+        model = start_emission(model, lanes, lambda x, w: _assignment(emission_key, attempt, model, x, lanes, w))
+    return model
+
+
+def initialize(
+    key: Array,
+    family: Any,
+    data: Any,
+    num_states: int | None = None,
+    *,
+    initial: Any = None,
+    transition: Any = None,
+    final: Any = None,
+    **options: Any,
+) -> HMM:
+    """Return one starting model, as `fit` makes them, and with its arguments."""
+    blueprint, batch = read_blueprint(family, data, num_states, initial, transition, final, **options)
+    return draw_start(key, 0, blueprint, batch.lanes).named_after(batch.lanes.inputs)

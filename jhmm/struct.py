@@ -1,0 +1,72 @@
+"""The immutable pytree that models, data and results are made of."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+
+def static(**options: Any) -> Any:
+    """Declare a hashable field that belongs to the pytree's structure, not to its leaves."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Struct:
+    """A frozen dataclass that is a pytree. Subclassing is all it takes."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        traced = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(node: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(node, name) for name in traced], tuple(getattr(node, name) for name in fixed)
+
+        def flatten_with_keys(node: Struct) -> tuple[Iterable[Any], tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Struct:
+            # JAX passes placeholders and batched leaves, which a constructor would refuse.
+            node = object.__new__(cls)
+            node._assign(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    def _assign(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a copy with some fields changed, checked as the constructor checks them."""
+        if unknown := fields.keys() - vars(self).keys():
+            raise ValueError(f"{type(self).__name__} has no field {min(unknown)!r}; it has {list(vars(self))}.")
+        return type(self)(**(vars(self) | fields))
+
+    def replace_unchecked(self, **fields: Any) -> Self:
+        """Return a copy with some fields changed, for values that are valid by construction."""
+        node = object.__new__(type(self))
+        node._assign(**(vars(self) | fields))
+        return node
+
+    def __repr__(self) -> str:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        shown = [field.name for field in fields if getattr(self, field.name) is not field.default]
+        return describe(type(self).__name__, {name: getattr(self, name) for name in shown})
+
+
+def describe(title: str, fields: dict[str, Any]) -> str:
+    """Lay out `title(name=value, ...)` with one field a line and arrays abridged."""
+    lines = []
+    for name, value in fields.items():
+        if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+            text = np.array2string(np.asarray(value), precision=4, separator=", ", threshold=100)
+            text = text.replace("\n", "\n" + " " * (len(name) + 1))
+        else:
+            text = repr(value)
+        lines.append(f"\n{name}={text},".replace("\n", "\n    "))
+    return f"{title}({''.join(lines)}\n)" if lines else f"{title}()"

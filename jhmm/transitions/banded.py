@@ -1,0 +1,106 @@
+"""Transitions to nearby states only."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jhmm.chain.operators import Operator, Push
+from jhmm.chain.rings import Ring
+from jhmm.parameters.checks import read_count, read_probabilities, require, stored
+from jhmm.parameters.constraints import Constraint, Simplex
+from jhmm.parameters.tables import log_probabilities
+from jhmm.struct import static
+from jhmm.transitions.base import Transition
+from jhmm.transitions.sparse import Sparse, scatter_rows
+
+
+def _targets(shape: tuple[int, ...], offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the state that each entry of a band [K, width] leads to, clipped, and whether that state exists."""
+    targets = np.arange(shape[-2])[:, None] + offset + np.arange(shape[-1])
+    return targets.clip(0, shape[-2] - 1), (targets >= 0) & (targets < shape[-2])
+
+
+class _Band(Operator):
+    offset: int = static()
+
+    @property
+    def num_states(self) -> int:
+        return len(self.log_weights)
+
+    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+        def shift(values: Array, by: int) -> Array:
+            by = max(-len(values), min(len(values), by))
+            return lax.pad(values, jnp.array(ring.zero, values.dtype), [(by, -by, 0)])
+
+        diagonals = {self.offset + c: weights for c, weights in enumerate(ring.from_log(self.log_weights).T)}
+        if reverse:
+            diagonals = {-move: weights for move, weights in diagonals.items()}
+        else:
+            diagonals = {move: shift(weights, move) for move, weights in diagonals.items()}
+        return lambda values, inputs: ring.add(*(ring.times(shift(values, move), w) for move, w in diagonals.items()))
+
+    def expand(self, counts: Array) -> Array:
+        return scatter_rows(jnp.asarray(_targets(counts.shape, self.offset)[0]), counts)
+
+
+class Banded(Transition):
+    """State i moves to `i + offset + c` with probability `probs[i, c]`, [K, width]. A step costs O(K width).
+
+    Entries that would lead past the first or last state must be 0.
+    """
+
+    probs: Array
+    offset: int = static(default=0)
+
+    def __init__(self, probs: Any, offset: int = 0) -> None:
+        probs = read_probabilities(probs, "probs", "K, width")
+        offset = read_count(offset, "offset", least=-len(probs) - probs.shape[1])
+        inside = _targets(probs.shape, offset)[1]
+        probs = require(
+            probs, inside | (probs == 0), "probs", "but that move leads outside the states, so it must be 0"
+        )
+        self._assign(probs=stored(probs), offset=offset)
+
+    @classmethod
+    def left_to_right(cls, num_states: int, max_jump: int = 1) -> Self:
+        """Return the chain that stays or moves up to `max_jump` states on, each with equal probability.
+
+        >>> import jhmm
+        >>> jhmm.transitions.Banded.left_to_right(3, 1).matrix.tolist()
+        [[0.5, 0.5, 0.0], [0.0, 0.5, 0.5], [0.0, 0.0, 1.0]]
+        """
+        inside = _targets((read_count(num_states, "num_states"), read_count(max_jump, "max_jump", 0) + 1), 0)[1]
+        return cls(inside / inside.sum(1, keepdims=True))
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-2]
+
+    @property
+    def matrix(self) -> Array:
+        """The dense form, [K, K]."""
+        return jnp.vectorize(_Band(None, self.offset).expand, signature="(k,c)->(k,k)")(self.probs)
+
+    def table(self) -> Array:
+        return self.probs
+
+    def with_table(self, table: Array) -> Self:
+        return self.replace_unchecked(probs=table)
+
+    def operator(self) -> Operator:
+        return _Band(log_probabilities(self.probs), self.offset)
+
+    def moves(self) -> Array:
+        return self.offset + jnp.arange(self.probs.shape[1])[None]
+
+    def default_initial(self) -> Array:
+        return jnp.zeros(self.num_states).at[0].set(1) if self.offset >= 0 else super().default_initial()
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"probs": Simplex(self.probs, _targets(self.probs.shape, self.offset)[1])}
+
+    def permute(self, order: Array) -> Sparse:
+        """Return a `Sparse`, as other numbers leave no band."""
+        return Sparse(_targets(self.probs.shape, self.offset)[0], self.probs).permute(order)

@@ -1,0 +1,77 @@
+"""The interface of a transition structure."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.chain.operators import Operator
+from jhmm.parameters.part import Part, Rules
+from jhmm.parameters.tables import estimate_probabilities, read_pseudo_counts, weighted_log
+from jhmm.transitions.stationary import stationary_distribution
+
+
+class Transition(Part):
+    """How the state moves, held as a table whose rows are distributions over the allowed moves.
+
+    Its operator's weights, and so its statistics, have the table's shape. Every structure can give its
+    `.matrix`, [K, K].
+    """
+
+    exchangeable: ClassVar[bool] = False  # whether it has no values that tell one state from another
+
+    @abc.abstractmethod
+    def table(self) -> Array:
+        """Return the probabilities."""
+
+    @abc.abstractmethod
+    def with_table(self, table: Array) -> Self:
+        """Return the same structure with other probabilities."""
+
+    @abc.abstractmethod
+    def operator(self) -> Operator:
+        """Return the form that the recursions apply."""
+
+    @abc.abstractmethod
+    def moves(self) -> Array:
+        """Return by how many states each entry of the table moves."""
+
+    @abc.abstractmethod
+    def permute(self, order: Array) -> "Transition": ...
+
+    @classmethod
+    def template(cls, num_states: int) -> Self:
+        """Return the structure that the bare class stands for in `fit`."""
+        raise ValueError(f"transition={cls.__name__} does not say which moves are allowed; pass an instance.")
+
+    def default_initial(self) -> Array:
+        """Return the initial distribution that `fit` starts from, [K]."""
+        return jnp.full(self.num_states, 1 / self.num_states)
+
+    def is_left_to_right(self) -> Array:
+        """Return whether states can only be left, and only for later ones."""
+        possible = self.table() > 0
+        return jnp.all(~possible | (self.moves() >= 0)) & jnp.any(possible & (self.moves() > 0))
+
+    def stationary(self) -> Array:
+        """Return the distribution that a step leaves unchanged, [K], or NaN if there is more than one."""
+        return stationary_distribution(self.operator())
+
+    def start(self, key: Array) -> Self:
+        """Return random values for EM to start from: staying put, mixed with a rough spread over all moves."""
+        spread_key, stay_key = jax.random.split(key)
+        spread = self.table() * jax.random.uniform(spread_key, self.table().shape, minval=0.5)
+        stay = jax.random.uniform(stay_key, maxval=0.9)
+        table = (1 - stay) * spread / spread.sum(-1, keepdims=True) + jnp.where(self.moves() == 0, stay, 0)
+        return self.with_table(table / table.sum(-1, keepdims=True))
+
+    def update(self, statistics: Array, rules: Rules) -> Self:
+        return self.with_table(estimate_probabilities(statistics, self.table(), rules.prior))
+
+    def read_prior(self, prior: Any, name: str) -> Array:
+        return read_pseudo_counts(prior, self.table().shape, name)
+
+    def log_prior(self, prior: Array | None) -> Array:
+        return weighted_log(prior, self.table())

@@ -1,0 +1,109 @@
+"""Transitions to a few listed successors."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.operators import Operator, Push
+from jhmm.chain.rings import Ring
+from jhmm.numerics import is_traced, namespace
+from jhmm.parameters.checks import read_probabilities, read_real, require, same_shape, stored
+from jhmm.parameters.constraints import Constraint, Simplex
+from jhmm.parameters.tables import log_probabilities
+from jhmm.transitions.base import Transition
+from jhmm.transitions.dense import read_matrix
+
+
+def scatter_rows(successors: Array, values: Array) -> Array:
+    """Return the [K, K] matrix with `values` [K, K'] in the columns `successors`."""
+    size = len(values)
+    return jnp.zeros((size, size), values.dtype).at[jnp.arange(size)[:, None], successors].add(values)
+
+
+class _Edges(Operator):
+    successors: Array
+
+    @property
+    def num_states(self) -> int:
+        return len(self.successors)
+
+    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+        weights, successors = ring.from_log(self.log_weights).T, self.successors.T
+        if reverse:
+            return lambda values, inputs: ring.sum(ring.times(weights, values[successors]))
+        return lambda values, inputs: ring.segment_sum(
+            ring.times(weights, values[None]).ravel(), successors.ravel(), self.num_states
+        )
+
+    def expand(self, counts: Array) -> Array:
+        return scatter_rows(self.successors, counts)
+
+
+class Sparse(Transition):
+    """State i moves to `successors[i, c]` with probability `probs[i, c]`, both [K, K']. A step costs O(K K').
+
+    A state with fewer successors fills its row with repeats of one, at probability 0. `successors` is an
+    integer leaf, so differentiate through `jhmm.unconstrain`, or pass `allow_int=True` to `jax.grad`.
+    """
+
+    successors: Array
+    probs: Array
+
+    def __init__(self, successors: Any, probs: Any) -> None:
+        successors, probs = read_real(successors, "successors", "K, K'"), read_probabilities(probs, "probs", "K, K'")
+        same_shape(successors=successors, probs=probs)
+        xp, size = namespace(successors, probs), len(probs)
+        valid = (successors >= 0) & (successors < size) & (successors == xp.floor(successors))
+        successors = require(successors, valid, "successors", f"but must be a state from 0 to {size - 1}")
+        used = xp.sort(xp.where(probs > 0, successors, -1 - xp.arange(probs.shape[1])[None]), axis=1)
+        repeats = (used[:, 1:] == used[:, :-1]).sum(1)
+        repeats = require(
+            repeats, repeats == 0, "The number of repeated successors", "but a repeat must have probability 0"
+        )
+        self._assign(successors=stored(successors, np.int32), probs=stored(probs + 0 * (successors + repeats[:, None])))
+
+    @classmethod
+    def from_matrix(cls, matrix: Any) -> Self:
+        """Keep the entries of a concrete matrix [K, K] that are not zero.
+
+        >>> import jhmm
+        >>> jhmm.transitions.Sparse.from_matrix([[0, 1, 0], [0, 0, 1], [1, 0, 0]]).successors.tolist()
+        [[1], [2], [0]]
+        """
+        if is_traced(matrix):
+            raise ValueError("from_matrix needs a concrete matrix, since its zeros set the shapes.")
+        matrix = read_matrix(matrix)
+        successors = np.argsort(matrix == 0, axis=1, kind="stable")[:, : (matrix > 0).sum(1).max()]
+        probs = np.take_along_axis(matrix, successors, 1)
+        return cls(np.where(probs > 0, successors, successors[:, :1]), probs)
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-2]
+
+    @property
+    def matrix(self) -> Array:
+        """The dense form, [K, K]."""
+        return jnp.vectorize(scatter_rows, signature="(k,c),(k,c)->(k,k)")(self.successors, self.probs)
+
+    def table(self) -> Array:
+        return self.probs
+
+    def with_table(self, table: Array) -> Self:
+        return self.replace_unchecked(probs=table)
+
+    def operator(self) -> Operator:
+        return _Edges(log_probabilities(self.probs), self.successors)
+
+    def moves(self) -> Array:
+        return self.successors - jnp.arange(self.num_states)[:, None]
+
+    def constraints(self) -> dict[str, Constraint]:
+        distinct = jnp.diff(jnp.sort(self.successors, axis=1), axis=1, prepend=-1) > 0
+        return {"probs": Simplex(self.probs, distinct)}
+
+    def permute(self, order: Array) -> Self:
+        successors = jnp.argsort(order).astype(jnp.int32)[self.successors[order]]
+        return self.replace_unchecked(successors=successors, probs=self.probs[order])

@@ -1,0 +1,86 @@
+"""Transitions with one parameter: the chance of a change."""
+
+import math
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.chain.operators import Operator, Push
+from jhmm.chain.rings import Ring
+from jhmm.numerics import safe_log
+from jhmm.parameters.checks import read_count, read_nonnegative, require, stored
+from jhmm.parameters.constraints import Constraint, Probability
+from jhmm.struct import static
+from jhmm.transitions.base import Transition
+
+
+def _sum_of_others(ring: Ring, values: Array) -> Array:
+    """Return, for each entry, the sum of all others in O(K). The total less the entry would cancel."""
+    size = len(values)
+    if size == 1:
+        return jnp.full_like(values, ring.zero)
+    left, right = jnp.split(jnp.pad(values, (0, size % 2), constant_values=ring.zero), 2)
+    beyond_pair = _sum_of_others(ring, ring.add(left, right))
+    return jnp.concatenate([ring.add(beyond_pair, right), ring.add(beyond_pair, left)])[:size]
+
+
+class _StayOrChange(Operator):
+    size: int = static()
+
+    @property
+    def num_states(self) -> int:
+        return self.size
+
+    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+        stay, move = ring.from_log(self.log_weights[0] - jnp.array([0, math.log(max(self.size - 1, 1))]))
+        return lambda values, inputs: ring.add(ring.times(values, stay), ring.times(_sum_of_others(ring, values), move))
+
+
+class Switch(Transition):
+    """Stay with probability 1 - `rate`, or else move to any other state with equal probability. A step costs O(K).
+
+    Its pseudo-counts are one number, or a pair for staying and changing.
+    """
+
+    rate: Array
+    num_states: int = static(default=1)
+    exchangeable = True
+
+    def __init__(self, num_states: int, rate: Any) -> None:
+        num_states, rate = read_count(num_states, "num_states"), read_nonnegative(rate, "rate", "")
+        most = min(num_states - 1, 1)
+        rate = require(rate, rate <= most, "rate", f"but with {num_states} states it is at most {most}")
+        self._assign(rate=stored(rate), num_states=num_states)
+
+    @classmethod
+    def template(cls, num_states: int) -> Self:
+        return cls(num_states, 1 - 1 / num_states)
+
+    @property
+    def matrix(self) -> Array:
+        """The dense form, [K, K]."""
+        rate = self.rate[..., None, None]
+        stays = jnp.eye(self.num_states, dtype=bool).reshape((1,) * self.rate.ndim + (self.num_states,) * 2)
+        return jnp.where(stays, 1 - rate, rate / max(self.num_states - 1, 1))
+
+    def table(self) -> Array:
+        return jnp.stack([1 - self.rate, self.rate])[None]
+
+    def with_table(self, table: Array) -> Self:
+        return self.replace_unchecked(rate=table[0, 1])
+
+    def operator(self) -> Operator:
+        return _StayOrChange(safe_log(self.table()), self.num_states)
+
+    def moves(self) -> Array:
+        return jnp.array([[0, -1]])  # a change may lead back
+
+    def stationary(self) -> Array:
+        return self.default_initial() + jnp.where((self.rate > 0) | (self.num_states == 1), 0, jnp.nan)
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"rate": Probability(self.rate)} if self.num_states > 1 else {}
+
+    def permute(self, order: Array) -> Self:
+        return self
