@@ -13,25 +13,42 @@ from jax import Array, lax
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.rings import LOG, Ring
-from jhmm.data.lanes import Lanes
-from jhmm.numerics import finite_max
+from jhmm.data.lanes import Lanes, Marks
+from jhmm.data.layout import wanted_lanes
+from jhmm.numerics import add_compensated, any_mapped
 
-BLOCK_ELEMENTS = 1 << 17
-MAX_BLOCK_STEPS = 256  # bounds the drift of the posterior's sum, which is corrected once a block
+MAX_BLOCK_STEPS = 128  # bounds the drift of the posterior's sum, which is corrected once a block
+WARM_UP_STEPS = 96
 
 
 class Block(NamedTuple):
     """B steps of all L lanes."""
 
     inputs: Any  # [B, ..., L]
-    starts: Array  # [B, L]
-    ends: Array  # [B, L]
-    real: Array  # [B, L], false on padding
+    marks: Marks
+    number: Array
 
 
-def over_lanes(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Map a function of one lane over the last axis."""
-    return jax.vmap(step, in_axes=-1, out_axes=-1)
+Body = Callable[[Any, Block, Any], tuple[Any, Any, Any]]
+"""Maps (carry, block, the block's part of `extra`) to (carry, terms to be summed, outputs to be stacked)."""
+
+
+class Walk(NamedTuple):
+    """The result of a walk through all blocks."""
+
+    carry: Any
+    sums: Any
+    outputs: Any  # [number of blocks, ...]
+    agreed: Array  # whether every lane began as its neighbour ended
+
+
+class Join(NamedTuple):
+    """How lanes that continue a neighbour get their first carry."""
+
+    guess: Callable[[int], Any]  # from a number of blocks, any carry that could lie after them
+    adopt: Callable[[Any], Any]  # from the carries that lanes ended on, those to begin with
+    agree: Callable[[Any, Any], Array]  # whether lanes began, [L], as the carries that they ended on require
+    max_passes: int
 
 
 def to_rows(tree: Any) -> Any:
@@ -39,18 +56,18 @@ def to_rows(tree: Any) -> Any:
     return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, -1, 1), 0, 2), tree)
 
 
+def blocks_to_slots(tree: Any) -> Any:
+    """Put a walk's outputs in slot order, [number of blocks, B, ..., L] -> [L * S, ...]."""
+    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, -1, 0), 0, 3), tree)
+
+
 def block_scores(chain: Chain, block: Block) -> Array:
     """Return a block's scores, [B, K, L], with final weights added and 0 on padding."""
-    scores = jnp.moveaxis(chain.scorer(to_rows(block.inputs)).reshape(*block.real.shape, -1), 1, -1)
+    marks = block.marks
+    scores = jnp.moveaxis(chain.scorer(to_rows(block.inputs)).T.reshape(-1, *marks.real.shape), 0, 1)
     if chain.log_final is not None:
-        scores += jnp.where(block.ends[:, None], chain.log_final[None, :, None], 0)
-    return jnp.where(block.real[:, None], scores, 0)
-
-
-def shifted(scores: Array) -> tuple[Array, Array]:
-    """Split one step's scores [K] into a part that is at most 0 and a common shift."""
-    shift = finite_max(scores)
-    return scores - shift, shift[0]
+        scores += jnp.where(marks.ends[:, None], chain.log_final[None, :, None], 0)
+    return jnp.where(marks.real[:, None], scores, 0)
 
 
 def block_length(ring: Ring, chain: Chain, lanes: Lanes) -> int:
@@ -64,26 +81,81 @@ def block_length(ring: Ring, chain: Chain, lanes: Lanes) -> int:
     per_row = chain.num_states * max(1, features // 16)
     if ring is LOG:  # its derivatives hold a number for each transition
         per_row = max(per_row, size(chain.transition) // 8)
-    # Each block also does work in proportion to the parameters, such as clearing a table of counts.
-    most = min(MAX_BLOCK_STEPS, max(BLOCK_ELEMENTS, 2 * size(chain)) // (per_row * num_lanes))
+    # Each block also does some work for each parameter and sequence, such as adding to a table of counts.
+    elements = max(256 * wanted_lanes(), 2 * size(chain), size(lanes.lengths))
+    most = min(WARM_UP_STEPS if lanes.joined else MAX_BLOCK_STEPS, elements // (per_row * num_lanes))
     return max(length for length in range(1, max(most, 1) + 1) if num_steps % length == 0)
 
 
-def scan_blocks(
-    body: Callable[[Any, Block, Any], tuple[Any, Any]],
+def walk(
+    body: Body,
     carry: Any,
     lanes: Lanes,
     length: int,
     extra: Any = None,
     reverse: bool = False,
-) -> tuple[Any, Any]:
-    """Scan `body(carry, block, extra)` over blocks. `extra` and the outputs have a leading axis of steps.
+    join: Join | None = None,
+) -> Walk:
+    """Run `body` over blocks of `length` steps. `extra` has a leading axis of blocks.
 
-    Reverse-mode derivatives recompute each block, so their memory is that of the outputs and one block.
+    Joined lanes need a `join`, and cannot be differentiated. Otherwise reverse-mode derivatives recompute
+    each block, so their memory is that of the outputs and one block.
     """
-    steps = (Block(lanes.inputs, *lanes.edges(), lanes.owners() >= 0), extra)
     count = lanes.shape[0] // length
-    blocks = jax.tree.map(lambda values: values.reshape(count, length, *values.shape[1:]), steps)
-    step = jax.checkpoint(lambda carry, block: body(carry, *block), prevent_cse=False)
-    carry, outputs = lax.scan(step, carry, blocks, reverse=reverse)
-    return carry, jax.tree.map(lambda values: lax.collapse(values, 0, 2), outputs)
+    inputs = jax.tree.map(lambda values: values.reshape(count, length, *values.shape[1:]), lanes.inputs)
+    blocks = (jnp.arange(count, dtype=jnp.int32), inputs, extra)
+
+    @jax.jit  # traced once, though called again for its shapes
+    def visit(carry: Any, number: Array, inputs: Any, extra: Any) -> tuple[Any, Any, Any]:
+        return body(carry, Block(inputs, lanes.marks(number * length, length), number), extra)
+
+    def step(state: tuple[Any, Any, Any], block: Any) -> tuple[tuple[Any, Any, Any], Any]:
+        carry, terms, outputs = visit(state[0], *block)
+        if count <= 32:
+            return (carry, jax.tree.map(jnp.add, state[1], terms), state[2]), outputs
+        pairs = jax.tree.map(add_compensated, state[1], state[2], terms)
+        return (carry, *(jax.tree.map(lambda _, pair, i=i: pair[i], terms, pairs) for i in (0, 1))), outputs
+
+    one_block = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[1:], values.dtype), blocks)
+    _, terms, outputs = visit.eval_shape(carry, *one_block)
+    zeros = jax.tree.map(jnp.zeros_like, terms)
+    if lanes.joined:
+        assert join is not None
+        outputs = jax.tree.map(lambda shape: jnp.zeros((count, *shape.shape), shape.dtype), outputs)
+        return _walk_joined(step, zeros, outputs, blocks, min(count, -(-WARM_UP_STEPS // length)), reverse, join)
+    step = jax.checkpoint(step, prevent_cse=False)
+    (carry, sums, _), outputs = lax.scan(step, (carry, zeros, zeros), blocks, reverse=reverse)
+    return Walk(carry, sums, outputs, jnp.array(True))
+
+
+def _walk_joined(
+    step: Callable[..., Any], zeros: Any, outputs: Any, blocks: Any, warm_up: int, reverse: bool, join: Join
+) -> Walk:
+    """Run all pieces of a long sequence side by side, each from what its neighbour ended on the time before.
+
+    Pass 0 covers only the last few blocks. Most chains forget their past within those, so that pass 1 agrees.
+    """
+    count = len(blocks[0])
+
+    def one_block(turn: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        number = count - 1 - turn if reverse else turn
+        carry, new = step(state[0], jax.tree.map(lambda values: values[number], blocks))
+        return carry, jax.tree.map(lambda old, new: lax.dynamic_update_index_in_dim(old, new, number, 0), state[1], new)
+
+    def one_pass(state: tuple[Array, Any, Walk]) -> tuple[Array, Any, Walk]:
+        number, first, before = state
+        turns = jnp.where(number == 0, count - warm_up, 0)
+        (last, sums, _), outputs = lax.fori_loop(turns, count, one_block, ((first, zeros, zeros), before.outputs))
+        return number + 1, join.adopt(last), Walk(last, sums, outputs, (number > 0) & join.agree(first, last).all())
+
+    def unsettled(state: tuple[Array, Any, Walk]) -> Array:
+        return any_mapped(~state[2].agreed) & (state[0] <= join.max_passes)
+
+    guess = join.guess(warm_up if reverse else count - warm_up)
+    return lax.while_loop(unsettled, one_pass, (jnp.int32(0), guess, Walk(guess, zeros, outputs, jnp.array(False))))[2]
+
+
+def from_next_lane(lanes: Lanes, handed_back: Array, own: Array) -> Array:
+    """Return, [..., L], what the next lane hands back where it continues this one, and elsewhere `own`."""
+    ends = lanes.marks(lanes.shape[0] - 1, 1).ends[0]
+    return jnp.where(jnp.broadcast_to(ends, own.shape), own, jnp.roll(handed_back, -1, -1))

@@ -31,9 +31,9 @@ class Chain(Struct):
         return self
 
     def predictor(self, ring: Ring) -> Callable[[Array, Array, Any], Array]:
-        """Return one lane's step from the previous state's distribution, or from a fresh start, to the next."""
-        initial, push = ring.from_log(self.log_initial), self.transition.pusher(ring)
-        return lambda previous, start, inputs: jnp.where(start, initial, push(previous, inputs))
+        """Return the step, [K, L], to the next state from the one before, or from a fresh start."""
+        initial, push = ring.from_log(self.log_initial)[:, None], self.transition.pusher(ring)
+        return lambda previous, start, inputs: jnp.where(start[None], initial, push(previous, inputs))
 
 
 def restrict(scores: Array, labels: Array | None) -> Array:

@@ -13,28 +13,36 @@ from jhmm.data.lanes import Lanes
 from jhmm.numerics import any_mapped
 
 Result = TypeVar("Result")
+Finish = Callable[..., Result]
+"""Maps (filter, chain, lanes, more arguments) to a result that does not depend on the lanes' shape."""
 
 
-def settle(finish: Callable[[Filter], Result], attempt: Filter, chain: Chain, lanes: Lanes, keep: Keep) -> Result:
+def in_logs(finish: Finish[Result], keep: Keep, chain: Chain, lanes: Lanes, *args: Any) -> Result:
+    """Finish from a forward pass in log space, step after step. That needs no proof, and has all derivatives."""
+    lanes = lanes.unjoined()
+    return finish(run_filter(LOG, chain, lanes, keep), chain, lanes, *args)
+
+
+def settle(attempt: Filter, finish: Finish[Result], keep: Keep, chain: Chain, lanes: Lanes, *args: Any) -> Result:
     """Finish from a linear forward pass if its proof holds, and from a new one in log space if not."""
     return lax.cond(
-        any_mapped(~attempt.proved), lambda: finish(run_filter(LOG, chain, lanes, keep)), lambda: finish(attempt)
+        any_mapped(~attempt.proved),
+        lambda: in_logs(finish, keep, chain, lanes, *args),
+        lambda: finish(attempt, chain, lanes, *args),
     )
 
 
-def exactly(finish: Callable[..., Result], keep: Keep, chain: Chain, lanes: Lanes, *args: Any) -> Result:
-    """Return `finish(filter, chain, lanes, *args)` for an exact filter.
+def with_derivatives_of(plain: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:
+    """Return `fast`, to be differentiated as `plain`, which gives the same values."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function
 
-    Derivatives always come from log space: the proof covers values only.
-    """
 
-    def in_logs(chain: Chain, lanes: Lanes, *args: Any) -> Result:
-        return finish(run_filter(LOG, chain, lanes, keep), chain, lanes, *args)
+def exactly(finish: Finish[Result], keep: Keep, *args: Any) -> Result:
+    """Return `finish(filter, chain, lanes, ...)` for an exact filter. Its derivatives come from log space."""
 
-    @jax.custom_jvp
-    def fast(chain: Chain, lanes: Lanes, *args: Any) -> Result:
-        attempt = run_filter(LINEAR, chain, lanes, keep)
-        return settle(lambda filter_: finish(filter_, chain, lanes, *args), attempt, chain, lanes, keep)
+    def fast(chain: Chain, lanes: Lanes, *rest: Any) -> Result:
+        return settle(run_filter(LINEAR, chain, lanes, keep), finish, keep, chain, lanes, *rest)
 
-    fast.defjvp(lambda primals, tangents: jax.jvp(in_logs, primals, tangents))
-    return fast(chain, lanes, *args)
+    return with_derivatives_of(lambda *args: in_logs(finish, keep, *args), fast)(*args)

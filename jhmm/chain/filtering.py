@@ -1,87 +1,89 @@
-"""The forward recursion, alpha, in any ring, with the proof that plain probabilities lost nothing.
+"""The forward recursion, alpha, in any ring."""
 
-Underflow only ever drops weight, and at most a few times `tiny` (the smallest normal number) for each
-state and step. So beside the filter runs a second vector, `lost`, that gains one unit for every state at
-every step and otherwise moves as the filter does. It bounds, in those units, what the dropped paths
-would weigh by now. Where it stays small they never mattered, and the result is the log-space result.
-"""
-
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.chain.blocks import Block, block_length, block_scores, over_lanes, scan_blocks, shifted
+from jhmm.chain import proof
+from jhmm.chain.blocks import Block, block_length, block_scores, walk
 from jhmm.chain.definition import Chain
+from jhmm.chain.proof import Carry
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
-from jhmm.numerics import limits
+from jhmm.numerics import finite_max, limits
 from jhmm.struct import Struct, static
 
+MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
+
 Keep = Literal["nothing", "previous", "logs"]
-"""What to store for each step: nothing, the distribution before it, or (log predicted, log filtered)."""
-
-
-class Carry(NamedTuple):
-    """All that one step hands to the next, [K, L]."""
-
-    filtered: Array
-    lost: Array | None  # in the linear ring only
+"""What to store of each step: nothing, the distribution before it, or its log predicted, filtered and normaliser."""
 
 
 class Filter(Struct):
-    """The result of a forward pass."""
+    """The result of a forward pass. Arrays of steps have the axes [number of blocks, B, ..., L]."""
 
-    log_normalizers: Array  # [S, L]
-    kept: Any  # [S, K, L]
-    last: Carry
-    proved: Array  # whether underflow did no harm
+    log_partitions: Array  # [N]
+    checkpoints: Any  # the distribution before each block, [number of blocks, K, L]
+    kept: Any
+    last: Array  # [K, L]
+    proved: Array  # whether neither underflow nor the joins did any harm
     ring: Ring = static()
 
+    def after(self, num_blocks: int) -> Array:
+        """Return the distribution after so many blocks, [K, L]."""
+        return self.checkpoints[num_blocks] if num_blocks < len(self.checkpoints) else self.last
 
-def _tolerable_loss(num_states: int) -> float:
-    """Return the most units of `lost` that a state may hold, if all together are to weigh under one rounding."""
-    unit = 8 * num_states * float(limits().tiny)
-    return float(limits().eps) / (unit * num_states)
+    def previous(self, chain: Chain, block: Block, stored: tuple[Array, Array | None]) -> Array:
+        """Return the distribution before each step of a block, [B, K, L], from its (checkpoint, kept)."""
+        checkpoint, kept = stored
+        return _filter_block(self.ring, chain, Carry(checkpoint, None), block, "previous")[2] if kept is None else kept
+
+
+def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Keep) -> tuple[Carry, Array, Any]:
+    """Run alpha_t = (alpha_{t-1} A) * b_t, normalised at each step. Return the log normalisers and what is kept."""
+    predict, push = chain.predictor(ring), chain.transition.pusher(ring)
+
+    def step(carry: Carry, inputs: tuple[Array, Array, Any]) -> tuple[Carry, Any]:
+        scores, start, given = inputs
+        shift = finite_max(scores, 0)
+        evidence = ring.from_log(scores - shift)
+        predicted = predict(carry.filtered, start, given)
+        joint = ring.times(predicted, evidence)
+        total = ring.sum(joint)[None]
+
+        lost = carry.lost
+        if lost is not None:
+            moved = jnp.where(start[None], 0, push(lost, given))
+            lost = proof.next_lost(lost, moved, evidence, total, predicted if keep == "logs" else None)
+
+        kept: Any = carry.filtered if keep == "previous" else None
+        if keep == "logs":
+            log_predicted = jnp.where(start[None], chain.log_initial[:, None], ring.to_log(predicted))
+            kept = log_predicted, LOG.divide(log_predicted + (scores - shift), ring.to_log(total))
+        return Carry(ring.divide(joint, total), lost), ((ring.to_log(total) + shift)[0], kept)
+
+    carry, (log_normalizers, kept) = lax.scan(
+        step, carry, (block_scores(chain, block), block.marks.starts, block.inputs)
+    )
+    # A step with nothing observed adds exactly 0, not the rounding of a row's sum.
+    log_normalizers -= lax.stop_gradient(jnp.where(abs(log_normalizers) < 4 * limits().eps, log_normalizers, 0))
+    return carry, log_normalizers, (*kept, log_normalizers) if keep == "logs" else kept
 
 
 def run_filter(ring: Ring, chain: Chain, lanes: Lanes, keep: Keep) -> Filter:
-    """Run alpha_t = (alpha_{t-1} A) * b_t, normalised at each step."""
-    tolerable = _tolerable_loss(chain.num_states)
+    """Filter all lanes."""
+    too_long = keep == "previous" and chain.num_states * lanes.shape[0] * lanes.shape[1] > MAX_KEPT
 
-    def block_step(carry: Carry, block: Block, _: None) -> tuple[Carry, Any]:
-        predict, push = chain.predictor(ring), chain.transition.pusher(ring)
-
-        def step(carry: Carry, inputs: tuple[Array, Array, Any]) -> tuple[Carry, Any]:
-            scores, start, given = inputs
-            scores, shift = shifted(scores)
-            evidence = ring.from_log(scores)
-            predicted = predict(carry.filtered, start, given)
-            joint = ring.times(predicted, evidence)
-            total = ring.sum(joint)
-
-            lost = carry.lost
-            if lost is not None:
-                moved = jnp.where(start, 0, push(lost, given))
-                harmless = lost <= tolerable
-                if keep == "logs":  # a logarithm shows even the smallest entry's relative error
-                    harmless &= moved <= tolerable * predicted
-                lost = jnp.where(harmless, ring.divide(moved * evidence + 1, total), jnp.nan)
-
-            kept: Any = carry.filtered if keep == "previous" else None
-            if keep == "logs":
-                log_predicted = jnp.where(start, chain.log_initial, ring.to_log(predicted))
-                kept = log_predicted, LOG.divide(log_predicted + scores, ring.to_log(total))
-            return Carry(ring.divide(joint, total), lost), (ring.to_log(total) + shift, kept)
-
-        inputs = (block_scores(chain, block), block.starts, block.inputs)
-        carry, (log_normalizers, kept) = lax.scan(over_lanes(step), carry, inputs)
-        # A step with nothing observed adds exactly 0, not the rounding of a row's sum.
-        rounding = lax.stop_gradient(jnp.where(abs(log_normalizers) < 4 * limits().eps, log_normalizers, 0))
-        return carry, (jnp.where(block.real, log_normalizers - rounding, 0), kept)
+    def body(carry: Carry, block: Block, _: None) -> tuple[Carry, Array, Any]:
+        after, log_normalizers, kept = _filter_block(ring, chain, carry, block, "nothing" if too_long else keep)
+        checkpoint = carry.filtered if keep == "previous" else None
+        return after, lanes.totals(log_normalizers, block.marks), (checkpoint, kept)
 
     zeros = jnp.zeros((chain.num_states, lanes.shape[1]))
     first = Carry(ring.from_log(zeros), zeros if ring is LINEAR else None)
-    last, (log_normalizers, kept) = scan_blocks(block_step, first, lanes, block_length(ring, chain, lanes))
-    proved = jnp.array(True) if last.lost is None else jnp.all(last.lost <= tolerable)
-    return Filter(log_normalizers, kept, last, proved, ring)
+    last, totals, outputs, agreed = walk(
+        body, first, lanes, block_length(ring, chain, lanes), join=proof.join(first, lanes)
+    )
+    checkpoints, kept = outputs
+    return Filter(totals, checkpoints, kept, last.filtered, agreed & proof.holds(last), ring)

@@ -4,7 +4,6 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +11,7 @@ from jhmm.chain.rings import MAX, Ring
 from jhmm.struct import Struct
 
 Push = Callable[[Array, Any], Array]
-"""Maps one lane's values [K], and the inputs of the step entered, across a transition."""
+"""Maps values [K, L], given the inputs [..., L] of the step entered, across a transition."""
 
 
 class Operator(Struct, abc.ABC):
@@ -33,24 +32,24 @@ class Operator(Struct, abc.ABC):
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
         """Return the map from v to the sum over i of v[i] A[i, j], or in reverse over j of A[i, j] v[j]."""
 
-    def row(self, state: Array, inputs: Any) -> Array:
-        """Return the log weights of leaving `state`, [K]."""
-        return self.pusher(MAX)(self._only(state), inputs)
+    def rows(self, states: Array, inputs: Any) -> Array:
+        """Return the log weights of leaving each lane's state, [L] -> [K, L]."""
+        return self.pusher(MAX)(self._only(states), inputs)
 
-    def column(self, state: Array, inputs: Any) -> Array:
-        """Return the log weights of entering `state`, [K]."""
-        return self.pusher(MAX, reverse=True)(self._only(state), inputs)
+    def columns(self, states: Array, inputs: Any) -> Array:
+        """Return the log weights of entering each lane's state, [L] -> [K, L]."""
+        return self.pusher(MAX, reverse=True)(self._only(states), inputs)
 
-    def log_matrix(self, inputs: Any) -> Array:
-        """Return all log weights, [K, K]."""
-        return jax.vmap(self.row, (0, None))(jnp.arange(self.num_states), inputs)
+    def log_matrices(self, inputs: Any) -> Array:
+        """Return all log weights, [K, K, L], or [K, K, 1] where they are the same for all lanes."""
+        return self.rows(jnp.arange(self.num_states), None).T[..., None]
 
     def expand(self, counts: Any) -> Array | None:
         """Return expected counts as [K, K], or None if moves that share a weight cannot be told apart."""
         return None
 
-    def _only(self, state: Array) -> Array:
-        return jnp.where(jnp.arange(self.num_states) == state, 0.0, -jnp.inf)
+    def _only(self, states: Array) -> Array:
+        return jnp.where(jnp.arange(self.num_states)[:, None] == states[None], 0.0, -jnp.inf)
 
 
 class Matrix(Operator):
@@ -66,15 +65,15 @@ class Matrix(Operator):
         matrix = ring.from_log(self.log_weights if reverse else self.log_weights.T)
         return lambda values, inputs: ring.matvec(matrix, values)
 
-    def row(self, state: Array, inputs: Any) -> Array:
-        return self.log_weights[state]
+    def rows(self, states: Array, inputs: Any) -> Array:
+        return self.log_weights[states].T
 
-    def column(self, state: Array, inputs: Any) -> Array:
-        return self.log_weights.T[state]
+    def columns(self, states: Array, inputs: Any) -> Array:
+        return self.log_weights[:, states]
 
 
 class Varying(Operator):
-    """A matrix for each step, whose logarithm is `log_weights` [K, K] plus `change(inputs)`."""
+    """A matrix for each step, whose logarithm is `log_weights` [K, K] plus `change(inputs)` [K, K, L]."""
 
     change: Callable[[Any], Array]  # a `jax.tree_util.Partial`
     is_dense = True
@@ -83,14 +82,12 @@ class Varying(Operator):
     def num_states(self) -> int:
         return self.log_weights.shape[-1]
 
-    def _at(self, inputs: Any) -> Matrix:
-        return Matrix(self.log_weights + self.change(inputs))
+    def log_matrices(self, inputs: Any) -> Array:
+        return self.log_weights[..., None] + self.change(inputs)
 
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        return lambda values, inputs: self._at(inputs).pusher(ring, reverse)(values, None)
+        def push(values: Array, inputs: Any) -> Array:
+            weights = ring.from_log(self.log_matrices(inputs))
+            return ring.sum(ring.times(weights.swapaxes(0, 1) if reverse else weights, values[:, None]))
 
-    def row(self, state: Array, inputs: Any) -> Array:
-        return self._at(inputs).row(state, None)
-
-    def column(self, state: Array, inputs: Any) -> Array:
-        return self._at(inputs).column(state, None)
+        return push

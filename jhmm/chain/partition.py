@@ -11,11 +11,11 @@ from jax.custom_derivatives import SymbolicZero
 
 from jhmm.chain.blocks import block_scores
 from jhmm.chain.definition import Chain
-from jhmm.chain.exact import settle
+from jhmm.chain.exact import in_logs, settle
 from jhmm.chain.filtering import Filter, Keep, run_filter
-from jhmm.chain.rings import LINEAR, LOG
+from jhmm.chain.rings import LINEAR
 from jhmm.chain.smoothing import Posterior, sweep
-from jhmm.data.lanes import Lanes
+from jhmm.data.lanes import Lanes, from_slots
 
 
 def log_partitions(chain: Chain, lanes: Lanes) -> Array:
@@ -26,8 +26,11 @@ def log_partitions(chain: Chain, lanes: Lanes) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_partitions(keep: Keep, chain: Chain, lanes: Lanes) -> tuple[Array, Filter | None]:
     attempt = run_filter(LINEAR, chain, lanes, keep)
-    totals = settle(lambda filter_: lanes.totals(filter_.log_normalizers), attempt, chain, lanes, "nothing")
-    return totals, None if keep == "nothing" else attempt
+    return settle(attempt, _totals, "nothing", chain, lanes), None if keep == "nothing" else attempt
+
+
+def _totals(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:
+    return filter_.log_partitions
 
 
 def _varied(tree: Any, tangent: Any) -> tuple[Callable[[Any], list[Array]], Callable[[Any, list[Array]], Any]]:
@@ -52,12 +55,12 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
     get_parameters, put_parameters = _varied(chain, tangents[0])
     get_inputs, put_inputs = _varied(lanes.inputs, tangents[1].inputs)
 
-    def in_logs(parameters: list[Array], inputs: list[Array]) -> Array:
+    def plain(parameters: list[Array], inputs: list[Array]) -> Array:
         varied = lanes.replace(inputs=put_inputs(lanes.inputs, inputs))
-        return lanes.totals(run_filter(LOG, put_parameters(chain, parameters), varied, "nothing").log_normalizers)
+        return in_logs(_totals, "nothing", put_parameters(chain, parameters), varied)
 
     def directional(direction: Any) -> Array:
-        return jax.jvp(in_logs, (get_parameters(chain), get_inputs(lanes.inputs)), direction)[1]
+        return jax.jvp(plain, (get_parameters(chain), get_inputs(lanes.inputs)), direction)[1]
 
     def visit(posterior: Posterior) -> tuple[Any, Any]:
         """Fisher's identity: the gradient is the posterior mean of a path's gradient."""
@@ -71,7 +74,8 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
         return jax.grad(expected_score, (0, 1))(get_parameters(chain), get_inputs(posterior.block.inputs))
 
     def gradient(weights: Array) -> Any:
-        return settle(lambda filter_: sweep(filter_, chain, lanes, weights, visit), attempt, chain, lanes, "previous")
+        parameters, inputs = settle(attempt, sweep, "previous", chain, lanes, weights, visit)
+        return parameters, [from_slots(slots, lanes.shape) for slots in inputs]
 
     direction = (get_parameters(tangents[0]), get_inputs(tangents[1].inputs))
     change = _with_transpose(directional, gradient, direction, totals)
@@ -88,9 +92,13 @@ def _with_transpose(linear: Callable[[Any], Array], transpose: Callable[[Array],
     A `custom_vjp` would break forward mode. JAX's one stable way to give a linear map its own transpose is
     as the solver of a system, here (u, y - linear(u)) = (x, 0).
     """
+    leaves = jax.tree.leaves(x)
+    if not leaves:
+        return jnp.zeros_like(like)
+    zero = jnp.zeros_like(like) + leaves[0].ravel()[:0].sum()  # JAX transposes only what is all linear in x
     return lax.custom_linear_solve(
         lambda pair: (pair[0], pair[1] - linear(pair[0])),
-        (x, jnp.zeros_like(like)),
+        (x, zero),
         solve=lambda _, pair: (pair[0], pair[1] + linear(pair[0])),
         transpose_solve=lambda _, pair: (jax.tree.map(jnp.add, pair[0], transpose(pair[1])), pair[1]),
     )[1]

@@ -6,47 +6,81 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.chain.blocks import over_lanes
+from jhmm.chain import proof
+from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, walk
 from jhmm.chain.definition import Chain
-from jhmm.chain.exact import settle
+from jhmm.chain.exact import settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
 from jhmm.chain.rings import LINEAR, MAX
 from jhmm.data.lanes import Lanes
+from jhmm.numerics import any_mapped
 
 
-def _trace_back(filter_: Filter, chain: Chain, lanes: Lanes, key: Array | None) -> Array:
-    """Return a path, [S, L]: each state the most probable given the next, or with a key a draw given the next."""
-    num_steps = lanes.shape[0]
+def _first_largest(values: Array) -> Array:
+    """Return the argmax over the first axis, as two plain reductions, which a CPU does much faster."""
+    states = jnp.arange(len(values), dtype=values.dtype)[:, None]
+    return jnp.where(values < values.max(0, keepdims=True), len(values), states).min(0).astype(jnp.int32)
 
-    def choose(log_weights: Array, step: Array | int) -> Array:
-        if key is not None:
-            log_weights += jax.random.gumbel(jax.random.fold_in(key, step), log_weights.shape)
-        return jnp.argmax(log_weights, 0).astype(jnp.int32)
 
-    def entering(state: Array, previous: Array, start: Array, inputs: Any) -> Array:
-        return filter_.ring.to_log(previous) + jnp.where(start, 0, chain.transition.column(state, inputs))
+def _trace_back(filter_: Filter, chain: Chain, lanes: Lanes, key: Array | None) -> tuple[Array, Array, Array]:
+    """Choose each state as the most probable given the next, or with a key as a draw given the next.
+
+    Return the path in slot order, the state before each lane, and whether the lanes' paths meet.
+    """
+    ring = filter_.ring
+
+    def noise(number: Array | int, shape: tuple[int, ...]) -> Array | None:
+        return None if key is None else jax.random.gumbel(jax.random.fold_in(key, number), shape)
+
+    def choose(log_weights: Array, noise: Array | None) -> Array:
+        return _first_largest(log_weights if noise is None else log_weights + noise)
 
     def step(states: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
-        return choose(over_lanes(entering)(states, *inputs[1:]), inputs[0]), states
+        previous, start, given, noise = inputs
+        entering = jnp.where(start[None], 0, chain.transition.columns(states, given))
+        return choose(ring.to_log(previous) + entering, noise), states
 
-    last = choose(filter_.ring.to_log(filter_.last.filtered), num_steps)
-    inputs = (jnp.arange(num_steps), filter_.kept, lanes.edges()[0], lanes.inputs)
-    states = lax.scan(step, last, inputs, reverse=True)[1]
-    possible = lanes.totals(filter_.log_normalizers) > -jnp.inf
-    return jnp.where(lanes.spread(possible) > 0, states, -1)
+    def body(states: Array, block: Block, stored: Any) -> tuple[Array, None, Array]:
+        previous, marks = filter_.previous(chain, block, stored), block.marks
+        inputs = (previous, marks.starts, block.inputs, noise(block.number, previous.shape))
+        states, path = lax.scan(step, states, inputs, reverse=True)
+        return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
+
+    last = choose(ring.to_log(filter_.last), noise(lanes.shape[0], filter_.last.shape))
+    join = Join(
+        lambda blocks: _first_largest(filter_.after(blocks)),
+        lambda earliest: from_next_lane(lanes, earliest, last),
+        lambda first, earliest: first == from_next_lane(lanes, earliest, last),
+        proof.MAX_PASSES if key is None else lanes.shape[1],
+    )
+    stored = (filter_.checkpoints, filter_.kept)
+    earliest, _, path, agreed = walk(body, last, lanes, block_length(ring, chain, lanes), stored, True, join)
+    return blocks_to_slots(path), earliest, agreed
+
+
+def _best_path(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
+    filter_ = run_filter(MAX, chain, lanes, "previous")
+    path, earliest, agreed = _trace_back(filter_, chain, lanes, None)
+    if not lanes.joined:
+        return path, filter_.log_partitions
+    # No guess was too low, so no path is better than this one seems. It is the best if it is as good as it seems.
+    overrated = jnp.take_along_axis(proof.overrated(filter_.after(0), filter_.last), earliest[None], 0)
+    proved = filter_.proved & agreed & ~jnp.any(overrated & ~lanes.marks(0, 1).starts)
+    return lax.cond(
+        any_mapped(~proved), lambda: _best_path(chain, lanes.unjoined()), lambda: (path, filter_.log_partitions)
+    )
 
 
 def best_path(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
-    """Return the Viterbi path, [S, L], which is -1 where there is none, and its log weight, [N]."""
-    filter_ = run_filter(MAX, chain, lanes, "previous")
-    return _trace_back(filter_, chain, lanes, None), lanes.totals(filter_.log_normalizers)
+    """Return the Viterbi path in slot order, which is -1 where there is none, and its log weight, [N]."""
+    return with_derivatives_of(lambda chain, lanes: _best_path(chain, lanes.unjoined()), _best_path)(chain, lanes)
 
 
 def draw_paths(chain: Chain, lanes: Lanes, keys: Array) -> Array:
-    """Return one path from the posterior for each key, [S, number of keys, L]."""
+    """Return one path from the posterior for each key, [number of slots, number of keys]."""
     chain, lanes = lax.stop_gradient((chain, lanes))
 
-    def draw(filter_: Filter) -> Array:
-        return jax.vmap(lambda key: _trace_back(filter_, chain, lanes, key), out_axes=1)(keys)
+    def draw(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:
+        return jax.vmap(lambda key: _trace_back(filter_, chain, lanes, key)[0], out_axes=1)(keys)
 
-    return settle(draw, run_filter(LINEAR, chain, lanes, "previous"), chain, lanes, "previous")
+    return settle(run_filter(LINEAR, chain, lanes, "previous"), draw, "previous", chain, lanes)

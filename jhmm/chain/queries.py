@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.beta import run_beta
+from jhmm.chain.blocks import blocks_to_slots
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import exactly
 from jhmm.chain.filtering import Filter
@@ -48,10 +49,10 @@ def log_partition(source: Source, batch: Batch) -> Array:
 
 
 def _filtered(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[list[Array], Array]:
-    log_predicted, log_filtered = filter_.kept
-    real = lanes.owners()[:, None] >= 0
-    per_state = [jnp.where(real, x, 0) for x in (jnp.exp(log_filtered), log_filtered, jnp.exp(log_predicted))]
-    return [to_slots(x) for x in (*per_state, filter_.log_normalizers)], lanes.totals(filter_.log_normalizers)
+    log_predicted, log_filtered, log_normalizers = blocks_to_slots(filter_.kept)
+    real = to_slots(lanes.marks().real)
+    per_state = [jnp.where(real[:, None], x, 0) for x in (jnp.exp(log_filtered), log_filtered, jnp.exp(log_predicted))]
+    return [*per_state, jnp.where(real, log_normalizers, 0)], filter_.log_partitions
 
 
 @compiled
@@ -65,9 +66,7 @@ def forward(source: Source, batch: Batch) -> Filtered:
     return Filtered(filtered, log_filtered, predicted, log_normalizers, batch.per_sequence(totals))
 
 
-@compiled
-def _backward(chain: Chain, lanes: Lanes) -> list[Array]:
-    return [to_slots(x) for x in run_beta(chain, lanes)]
+_backward = compiled(run_beta)
 
 
 def backward(source: Source, batch: Batch) -> Backward:
@@ -79,7 +78,7 @@ def _counts_as_matrix(chain: Chain, lanes: Lanes, counts: Any) -> Array:
     operator: Operator = chain.transition
     matrix = operator.expand(counts)
     if matrix is None:
-        return expectations(chain.replace(transition=Matrix(operator.log_matrix(None))), lanes).transition
+        return expectations(chain.replace(transition=Matrix(operator.log_matrices(None)[..., 0])), lanes).transition
     return matrix
 
 
@@ -89,7 +88,7 @@ def _smooth(chain: Chain, lanes: Lanes) -> tuple[Array, Array, Array | Deferred]
     counts = expected.transition
     if not chain.transition.is_dense:
         counts = Deferred(Partial(_counts_as_matrix, chain, lanes, counts), jnp.zeros(()))
-    return to_slots(expected.marginals), expected.log_partitions, counts
+    return expected.marginals, expected.log_partitions, counts
 
 
 def smooth(source: Source, batch: Batch) -> Smoothed:
@@ -97,19 +96,14 @@ def smooth(source: Source, batch: Batch) -> Smoothed:
     return Smoothed(batch.per_step(marginals), batch.per_sequence(totals), counts)
 
 
-@compiled
-def _pair_marginals(chain: Chain, lanes: Lanes) -> Array:
-    return to_slots(pairs(chain, lanes))
+_pair_marginals = compiled(pairs)
 
 
 def pair_marginals(source: Source, batch: Batch) -> Any:
     return batch.per_step(_pair_marginals(source, batch.lanes), skip=1)
 
 
-@compiled
-def _viterbi(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
-    states, log_probs = best_path(chain, lanes)
-    return to_slots(states), log_probs
+_viterbi = compiled(best_path)
 
 
 def viterbi(source: Source, batch: Batch) -> Path:

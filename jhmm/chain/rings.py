@@ -33,7 +33,7 @@ class Ring(abc.ABC):
 
     @abc.abstractmethod
     def matvec(self, matrix: Array, values: Array) -> Array:
-        """Return the sum over j of matrix[i, j] times values[j]."""
+        """Return the product of a matrix [K, K] and values [K, L]."""
 
     @abc.abstractmethod
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
@@ -68,7 +68,7 @@ class Linear(Ring):
         return functools.reduce(jnp.add, terms)
 
     def matvec(self, matrix: Array, values: Array) -> Array:
-        return einsum("ij,j->i", matrix, values)
+        return einsum("ij,jl->il", matrix, values)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         return jax.ops.segment_sum(values, segments, size)
@@ -95,7 +95,7 @@ class Log(Ring):
         return logsumexp(values)
 
     def matvec(self, matrix: Array, values: Array) -> Array:
-        return self._in_groups(lambda columns, part: self.sum(columns + part[:, None]), matrix, values)
+        return self._in_groups(lambda columns, part: self.sum(columns[..., None] + part[:, None]), matrix, values)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         shift = jax.ops.segment_max(lax.stop_gradient(values), segments, size)
@@ -109,9 +109,9 @@ class Log(Ring):
             return product(columns, values)
         padding = -len(values) % size
         columns = jnp.pad(columns, ((0, padding), (0, 0)), constant_values=self.zero).reshape(-1, size, len(matrix))
-        parts = jnp.pad(values, (0, padding), constant_values=self.zero).reshape(-1, size)
+        parts = jnp.pad(values, ((0, padding), (0, 0)), constant_values=self.zero).reshape(len(columns), size, -1)
         step = jax.checkpoint(lambda total, group: (self.add(total, product(*group)), None), prevent_cse=False)
-        return lax.scan(step, jnp.full(len(matrix), self.zero, values.dtype), (columns, parts))[0]
+        return lax.scan(step, jnp.full_like(values, self.zero), (columns, parts))[0]
 
 
 class Max(Log):
@@ -125,7 +125,7 @@ class Max(Log):
 
     def matvec(self, matrix: Array, values: Array) -> Array:
         def unrolled(columns: Array, part: Array) -> Array:  # one fused loop, where a reduction is not
-            return self.add(*(columns[j] + part[j] for j in range(len(part))))
+            return self.add(*(columns[j, :, None] + part[j, None] for j in range(len(part))))
 
         return self._in_groups(unrolled, matrix, values)
 

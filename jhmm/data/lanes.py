@@ -1,64 +1,84 @@
 """The layout that the recursions run on: sequences laid end to end in lanes that advance together."""
 
-import heapq
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.numerics import add_compensated, is_traced, namespace
+from jhmm.data.layout import plan_layout
+from jhmm.numerics import is_traced, namespace
 from jhmm.struct import Struct, static
 
-MAX_LANES = 1024  # wider steps fall out of a CPU's cache
+
+class Marks(NamedTuple):
+    """What lies in some steps of all lanes, [B, L]."""
+
+    owners: Array  # the sequence; 0 on padding
+    real: Array  # false on padding
+    starts: Array  # a slot of padding both starts and ends
+    ends: Array
+
+    def spread(self, values: Array | None) -> Array:
+        """Give each step its sequence's value, or 1 if None, and padding 0."""
+        return jnp.where(self.real, 1.0 if values is None else values[self.owners], 0.0)
 
 
 class Lanes(Struct):
     """N sequences in L lanes of S steps. A *slot* numbers a place as `lane * S + step`.
 
-    Lanes are the last axis of every input, [S, ..., L], so that one step fills the vector units.
+    Lanes are the last axis of every input, [S, ..., L], so that one step fills the vector units. Short
+    sequences share a lane. A long one runs on into the next lanes, so each is one slice of the slots.
     """
 
     inputs: Any
     offsets: Any  # [N], the slot of each sequence's first step
     lengths: Any  # [N]
-    packing: Array | None  # [S, L], the sequence in each slot; None where lane i holds sequence i alone
+    packing: Any  # [S, L], the sequence that each slot is kept for; None where all have an equal share
     shape: tuple[int, int] = static()  # S, L
-    weights: Array | None = None  # [N]
+    joined: bool = static()  # whether any sequence runs on into another lane
+    weights: Any = None  # [N]
 
-    def owners(self) -> Array:
-        """Return the sequence that each slot belongs to, [S, L], with -1 for padding."""
+    @property
+    def whole_lanes(self) -> bool:
+        """Whether every lane belongs to one sequence."""
+        return self.packing is None and self.shape[1] >= len(self.lengths)
+
+    def marks(self, first: Any = 0, count: int | None = None) -> Marks:
+        """Describe `count` steps from `first` on, or all of them."""
+        (num_steps, num_lanes), num_sequences = self.shape, len(self.lengths)
+        count = count or num_steps
+        lanes = jnp.arange(num_lanes, dtype=jnp.int32)[None]
+        slots = lanes * num_steps + (first + jnp.arange(count, dtype=jnp.int32)[:, None])
         if self.packing is not None:
-            return self.packing
-        num_steps, num_lanes = self.shape
-        return jnp.where(jnp.arange(num_steps)[:, None] < self.lengths[None], jnp.arange(num_lanes)[None], -1)
+            owners = lax.dynamic_slice_in_dim(self.packing, first, count)
+        elif self.whole_lanes:
+            owners = lanes // (num_lanes // num_sequences)
+        else:
+            owners = slots // (num_steps * num_lanes // num_sequences)
+        offsets = self.offsets[owners]
+        last = offsets + self.lengths[owners] - 1
+        real = (slots >= offsets) & (slots <= last)
+        return Marks(jnp.broadcast_to(owners, real.shape), real, ~real | (slots == offsets), ~real | (slots == last))
 
-    def edges(self) -> tuple[Array, Array]:
-        """Return where sequences start and where they end, [S, L]. A slot of padding does both."""
-        owners = self.owners()
-        changes = jnp.pad(owners[1:] != owners[:-1], ((1, 1), (0, 0)), constant_values=True)
-        return changes[:-1] | (owners < 0), changes[1:] | (owners < 0)
+    def totals(self, values: Array, marks: Marks) -> Array:
+        """Sum a block over each sequence, [B, L] -> [N]."""
+        values, num_sequences = jnp.where(marks.real, values, 0), len(self.lengths)
+        if self.whole_lanes:
+            return values.sum(0).reshape(num_sequences, -1).sum(1)
+        # A scatter adds one by one, which rounds badly over many terms, so whole columns are summed first.
+        whole = marks.owners[0] == marks.owners[-1]
+        whole &= marks.real[0] & marks.real[-1]
+        scattered = jax.ops.segment_sum(jnp.where(whole[None], 0, values).ravel(), marks.owners.ravel(), num_sequences)
+        return scattered.at[marks.owners[0]].add(jnp.where(whole, values.sum(0), 0))
 
-    def spread(self, values: Array | None) -> Array:
-        """Give each step its sequence's value (1 if None), [N] -> [S, L], and padding 0."""
-        owners = self.owners()
-        return jnp.where(owners < 0, 0.0, 1.0 if values is None else values[owners])
-
-    def totals(self, values: Array) -> Array:
-        """Sum over each sequence, [S, L] -> [N], for values that are 0 on padding."""
-        if self.packing is None:
-            return values.sum(0)
-
-        def add(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-            value, start = step
-            total, error = add_compensated(jnp.where(start, 0, carry[0]), jnp.where(start, 0, carry[1]), value)
-            return (total, error), total
-
-        zeros = jnp.zeros_like(values[0])
-        _, running = lax.scan(add, (zeros, zeros), (values, self.edges()[0]))
-        lane, step = jnp.divmod(self.offsets + self.lengths - 1, self.shape[0])
-        return jnp.where(self.lengths > 0, running[step, lane], 0)
+    def unjoined(self) -> "Lanes":
+        """Return a layout with the same slots in which no sequence changes lane: if need be, a single lane."""
+        if not self.joined:
+            return self
+        inputs, packing = jax.tree.map(lambda values: to_slots(values)[..., None], (self.inputs, self.packing))
+        return self.replace(inputs=inputs, packing=packing, shape=(self.shape[0] * self.shape[1], 1), joined=False)
 
 
 def to_slots(values: Any) -> Any:
@@ -77,38 +97,6 @@ def slots_of(offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(offsets - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def round_up(size: int, sizes_per_octave: int) -> int:
-    """Round up to one of a few sizes, each with many small divisors."""
-    unit = max(1, (1 << max(size, 1).bit_length()) // (2 * sizes_per_octave))
-    return -(-max(size, 1) // unit) * unit
-
-
-def _plan(sizes: np.ndarray, traced: bool) -> tuple[np.ndarray, tuple[int, int], bool]:
-    """Return each sequence's first slot, the shape (S, L), and whether lanes are shared."""
-    longest, total = int(sizes.max()), int(sizes.sum())
-
-    def lane_length(needed: int) -> int:
-        # Coarse sizes let a new length reuse compiled code. Under a trace the caller's shapes decide that.
-        if traced or (len(sizes) > 1 and sizes.min() == longest):
-            return round_up(needed, 16)
-        return round_up(max(needed, 16), 1 if total <= 1 << 14 else 4)
-
-    wasteful = len(sizes) * longest > max(1.15 * total, 1 << 10)
-    if not wasteful and len(sizes) <= 2 * MAX_LANES:
-        num_steps = lane_length(longest)
-        return np.arange(len(sizes)) * num_steps, (num_steps, len(sizes)), False
-
-    # Longest first into the emptiest lane. Lanes of twice the longest sequence come out nearly even.
-    num_lanes = min(MAX_LANES, 1 << (max(total // max(2 * longest, 1), 1).bit_length() - 1))
-    loads = [(0, lane) for lane in range(num_lanes)]
-    places = np.empty((len(sizes), 2), int)
-    for i in np.argsort(-sizes, kind="stable").tolist():
-        places[i] = load, lane = loads[0]
-        heapq.heapreplace(loads, (load + int(sizes[i]), lane))
-    num_steps = lane_length(max(loads)[0])
-    return places[:, 1] * num_steps + places[:, 0], (num_steps, num_lanes), True
-
-
 def pack(rows: Any, blanks: Any, sizes: np.ndarray, lengths: Any = None, weights: Any = None) -> Lanes:
     """Lay sequences out in lanes.
 
@@ -119,13 +107,13 @@ def pack(rows: Any, blanks: Any, sizes: np.ndarray, lengths: Any = None, weights
         lengths: How many of those rows are real, [N], where that is traced.
         weights: A weight for each sequence, [N].
     """
-    offsets, shape, shared = _plan(sizes, is_traced(rows, lengths))
+    offsets, shape, shared, joined = plan_layout(sizes, is_traced(rows, lengths))
     num_slots = shape[0] * shape[1]
 
     def place(values: Any, blank: Any) -> Any:
         xp, rest = namespace(values), values.shape[1:]
         if not shared and sizes.min() == sizes.max():
-            padding = [(0, 0), (0, shape[0] - sizes[0])] + [(0, 0)] * len(rest)
+            padding = [(0, 0), (0, num_slots // len(sizes) - sizes[0])] + [(0, 0)] * len(rest)
             slots = xp.pad(values.reshape(len(sizes), sizes[0], *rest), padding, constant_values=blank)
         elif xp is np:
             slots = np.full((num_slots, *rest), blank, values.dtype)
@@ -134,23 +122,21 @@ def pack(rows: Any, blanks: Any, sizes: np.ndarray, lengths: Any = None, weights
             slots = jnp.full((num_slots, *rest), blank, values.dtype).at[slots_of(offsets, sizes)].set(values)
         return from_slots(slots.reshape(num_slots, *rest), shape)
 
-    packing = place(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), -1) if shared else None
     lanes = Lanes(
         jax.tree.map(place, rows, blanks),
         offsets.astype(np.int32),
-        sizes.astype(np.int32) if lengths is None else lengths.astype(np.int32),
-        packing,
+        (sizes if lengths is None else lengths).astype(np.int32),
+        place(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), 0) if shared else None,
         shape,
+        joined,
         weights,
     )
-    if lengths is not None:
-        if packing is not None:
-            ends = (lanes.offsets + lanes.lengths)[packing]
-            lanes = lanes.replace(packing=jnp.where(from_slots(np.arange(num_slots), shape) < ends, packing, -1))
-        real = lanes.owners() >= 0
+    lanes = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else jax.device_put(leaf), lanes)
+    if lengths is None:
+        return lanes
+    real = lanes.marks().real
 
-        def clear(values: Array, blank: Any) -> Array:
-            return jnp.where(jnp.expand_dims(real, tuple(range(1, values.ndim - 1))), values, blank)
+    def clear(values: Array, blank: Any) -> Array:
+        return jnp.where(jnp.expand_dims(real, tuple(range(1, values.ndim - 1))), values, blank)
 
-        lanes = lanes.replace(inputs=jax.tree.map(clear, lanes.inputs, blanks))
-    return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else jax.device_put(leaf), lanes)
+    return lanes.replace(inputs=jax.tree.map(clear, lanes.inputs, blanks))

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jhmm.chain.definition import Chain
 from jhmm.chain.paths import draw_paths
 from jhmm.chain.queries import compiled
-from jhmm.data.lanes import Lanes, pack, to_slots
+from jhmm.data.lanes import pack
 from jhmm.models.base import Model, prepare
 from jhmm.numerics import in_working_precision
 from jhmm.parameters.checks import read_count
@@ -31,7 +31,7 @@ def _walk(key: Array, chain: Chain, num_steps: int) -> Array:
 
     def step(log_probs: Array, noise: Array) -> tuple[Array, Array]:
         state = jnp.argmax(log_probs + noise).astype(jnp.int32)
-        return chain.transition.row(state, None), jnp.where(jnp.isnan(log_probs).any(), -1, state)
+        return chain.transition.rows(state[None], None)[:, 0], jnp.where(jnp.isnan(log_probs).any(), -1, state)
 
     return lax.scan(step, chain.log_initial, jax.random.gumbel(key, (num_steps, chain.num_states)))[1]
 
@@ -46,7 +46,7 @@ def _sample(key: Array, model: Model, num_steps: int) -> Sample:
     else:  # the end bears on every step
         lanes = pack(jnp.zeros((num_steps, chain.num_states)), 0, np.array([num_steps]))
         chain = chain.replace(scorer=Partial(jnp.zeros_like))
-        states = draw_paths(chain, lanes, state_key[None])[:num_steps, 0, 0]
+        states = draw_paths(chain, lanes, state_key[None])[:num_steps, 0]
 
     def spoil(values: Array) -> Array:
         valid = jnp.all(states >= 0) & ~jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(model)]))
@@ -68,9 +68,7 @@ def sample(key: Array, model: Model, num_steps: int) -> Sample:
     return _sample(key, model, read_count(num_steps, "num_steps", least=0))
 
 
-@compiled
-def _sample_posterior(chain: Chain, lanes: Lanes, keys: Array) -> Array:
-    return to_slots(draw_paths(chain, lanes, keys))
+_sample_posterior = compiled(draw_paths)
 
 
 def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | None = None) -> Any:

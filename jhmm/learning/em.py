@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jhmm.chain.partition import log_partitions
 from jhmm.chain.paths import best_path
 from jhmm.chain.smoothing import expectations
-from jhmm.data.lanes import Lanes
+from jhmm.data.lanes import Lanes, from_slots
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
@@ -35,7 +35,7 @@ def expect(model: Model, lanes: Lanes, plan: Plan) -> Statistics:
     model, lanes = in_working_precision((model, lanes))
     chain = model.chain()
     if plan.hard:
-        lanes = lanes.replace(inputs=lanes.inputs.replace(labels=best_path(chain, lanes)[0]))
+        lanes = lanes.replace(inputs=lanes.inputs.replace(labels=from_slots(best_path(chain, lanes)[0], lanes.shape)))
     expected = expectations(chain, lanes, Partial(type(model).summarize, model))
     total = weighted_total(expected.log_partitions, lanes)
     return Statistics(expected.initial, expected.transition, expected.summary, total)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.chain.blocks import blocks_to_slots
 from jhmm.chain.definition import Chain
 from jhmm.chain.filtering import run_filter
 from jhmm.chain.queries import compiled
@@ -54,7 +55,7 @@ def count_observations(lanes: Lanes) -> Array:
     seen = jnp.zeros(lanes.shape, bool)
     for values in jax.tree.leaves(lanes.inputs.observations):
         seen |= ~jnp.isnan(values).all(tuple(range(1, values.ndim - 1)))
-    return jnp.sum(seen * lanes.spread(lanes.weights))
+    return jnp.sum(seen * lanes.marks().spread(lanes.weights))
 
 
 def require_observations(batch: Batch) -> None:
@@ -70,8 +71,8 @@ def require_observations(batch: Batch) -> None:
 
 @compiled
 def _impossible_steps(chain: Chain, lanes: Lanes) -> Array:
-    impossible = run_filter(LOG, chain, lanes, "nothing").log_normalizers == -jnp.inf
-    return to_slots(impossible & (lanes.spread(lanes.weights) > 0))
+    log_normalizers = blocks_to_slots(run_filter(LOG, chain, lanes.unjoined(), "logs").kept[-1])
+    return (log_normalizers == -jnp.inf) & to_slots(lanes.marks().spread(lanes.weights) > 0)
 
 
 def require_possible(log_likelihood: Array, model: Model, batch: Batch) -> None:

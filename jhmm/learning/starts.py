@@ -114,7 +114,7 @@ def _assignment(key: Array, attempt: Array, model: HMM, x: Any, lanes: Lanes, we
     clusters = cluster(cluster_key, points, weights, labels, model.num_states, rounds)
 
     # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
-    owners = to_slots(lanes.owners())
+    owners = to_slots(lanes.marks().owners)
     progress = (jnp.arange(len(owners)) - lanes.offsets[owners] + 0.5) / lanes.lengths[owners]
     warp = jnp.where(attempt == 0, 1, jnp.exp(0.4 * jax.random.normal(warp_key)))
     parts = (progress.clip(0, 1) ** warp * model.num_states).astype(jnp.int32).clip(0, model.num_states - 1)
@@ -124,7 +124,10 @@ def _assignment(key: Array, attempt: Array, model: HMM, x: Any, lanes: Lanes, we
 
 def start_emission(model: HMM, lanes: Lanes, assign: Any) -> HMM:
     """Return the model with its emission started from the states that `assign(x, weights)` gives each slot."""
-    x, weights = model.emission.read(jax.tree.map(to_slots, lanes.inputs)), to_slots(lanes.spread(lanes.weights))
+    x, weights = (
+        model.emission.read(jax.tree.map(to_slots, lanes.inputs)),
+        to_slots(lanes.marks().spread(lanes.weights)),
+    )
     members = jax.nn.one_hot(assign(x, weights), model.num_states) * weights[:, None]
     return model.replace_unchecked(emission=model.emission.start(x, members))
 

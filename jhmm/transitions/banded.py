@@ -32,9 +32,9 @@ class _Band(Operator):
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
         def shift(values: Array, by: int) -> Array:
             by = max(-len(values), min(len(values), by))
-            return lax.pad(values, jnp.array(ring.zero, values.dtype), [(by, -by, 0)])
+            return lax.pad(values, jnp.array(ring.zero, values.dtype), [(by, -by, 0), (0, 0, 0)])
 
-        diagonals = {self.offset + c: weights for c, weights in enumerate(ring.from_log(self.log_weights).T)}
+        diagonals = {self.offset + c: weights[:, None] for c, weights in enumerate(ring.from_log(self.log_weights).T)}
         if reverse:
             diagonals = {-move: weights for move, weights in diagonals.items()}
         else:

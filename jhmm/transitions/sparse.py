@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import Ring
@@ -30,11 +30,11 @@ class _Edges(Operator):
         return len(self.successors)
 
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        weights, successors = ring.from_log(self.log_weights).T, self.successors.T
+        weights, successors = ring.from_log(self.log_weights).T[..., None], self.successors.T
         if reverse:
             return lambda values, inputs: ring.sum(ring.times(weights, values[successors]))
         return lambda values, inputs: ring.segment_sum(
-            ring.times(weights, values[None]).ravel(), successors.ravel(), self.num_states
+            lax.collapse(ring.times(weights, values[None]), 0, 2), successors.ravel(), self.num_states
         )
 
     def expand(self, counts: Array) -> Array:

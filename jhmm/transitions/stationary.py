@@ -26,7 +26,7 @@ def stationary_distribution(operator: Operator) -> Array:
     size = operator.num_states
     if size > MAX_STATES:
         raise ValueError(f"A stationary distribution is limited to {MAX_STATES} states, not {size}; give initial.")
-    matrix, states = jnp.exp(operator.log_matrix(None)), jnp.arange(size)
+    matrix, states = jnp.exp(operator.log_matrices(None)[..., 0]), jnp.arange(size)
 
     # It is unique if some state can be reached from all. The elimination must end on that one.
     reaches = (matrix > 0) | jnp.eye(size, dtype=bool)

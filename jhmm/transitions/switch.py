@@ -20,7 +20,7 @@ def _sum_of_others(ring: Ring, values: Array) -> Array:
     size = len(values)
     if size == 1:
         return jnp.full_like(values, ring.zero)
-    left, right = jnp.split(jnp.pad(values, (0, size % 2), constant_values=ring.zero), 2)
+    left, right = jnp.split(jnp.pad(values, ((0, size % 2), (0, 0)), constant_values=ring.zero), 2)
     beyond_pair = _sum_of_others(ring, ring.add(left, right))
     return jnp.concatenate([ring.add(beyond_pair, right), ring.add(beyond_pair, left)])[:size]
 
