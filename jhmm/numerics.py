@@ -65,6 +65,12 @@ def safe_log(x: Array) -> Array:
     return jnp.where(zero, -jnp.inf, _log(jnp.where(zero, 1, x)))
 
 
+def safe_sqrt(x: Array) -> Array:
+    """Return sqrt(x), with a derivative of zero where x is zero."""
+    zero = x == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
 def safe_divide(numerator: Array, denominator: Array) -> Array:
     """Divide, for a numerator that is zero wherever the denominator is: 0 / 0 gives 0."""
     return numerator / jnp.where(denominator == 0, 1, denominator)
@@ -88,6 +94,18 @@ def add_compensated(total: Array, error: Array, value: Array) -> tuple[Array, Ar
     new_total = total + corrected
     new_error = lax.stop_gradient((new_total - total) - corrected)
     return new_total, jnp.where(jnp.isfinite(new_error), new_error, 0)
+
+
+def materialized(tree: Tree) -> Tree:
+    """Have a CPU store these arrays, not recompute them inside every loop that reads them.
+
+    JAX 0.10 drops an optimization barrier before it fuses, but it never fuses across a branch.
+    """
+
+    def branch(tree: Tree) -> Tree:
+        return lax.cond(lax.optimization_barrier(True), lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+    return lax.platform_dependent(tree, cpu=branch, default=lambda tree: tree)
 
 
 @jax.custom_batching.custom_vmap

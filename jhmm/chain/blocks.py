@@ -15,7 +15,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.rings import LOG, Ring
 from jhmm.data.lanes import Lanes, Marks
 from jhmm.data.layout import wanted_lanes
-from jhmm.numerics import add_compensated, any_mapped
+from jhmm.numerics import add_compensated, any_mapped, materialized
 
 MAX_BLOCK_STEPS = 128  # bounds the drift of the posterior's sum, which is corrected once a block
 WARM_UP_STEPS = 96
@@ -52,8 +52,9 @@ class Join(NamedTuple):
 
 
 def to_rows(tree: Any) -> Any:
-    """View a block as independent rows, [B, ..., L] -> [B * L, ...]."""
-    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, -1, 1), 0, 2), tree)
+    """View a block as independent rows, [B, ..., L] -> [B * L, ...], which in memory are the last axis."""
+    columns = jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, 0, -2), values.ndim - 2), tree)
+    return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), materialized(columns))
 
 
 def blocks_to_slots(tree: Any) -> Any:

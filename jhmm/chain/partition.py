@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jhmm.chain.blocks import block_scores
+from jhmm.chain.blocks import to_rows
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import in_logs, settle
 from jhmm.chain.filtering import Filter, Keep, run_filter
@@ -67,9 +67,12 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
 
         def expected_score(parameters: list[Array], inputs: list[Array]) -> Array:
             varied = put_parameters(chain, parameters)
-            block = posterior.block._replace(inputs=put_inputs(posterior.block.inputs, inputs))
-            scores = posterior.marginals * posterior.weights * block_scores(varied, block)
-            return posterior.moves(varied, block.inputs) + scores.sum()
+            inputs = put_inputs(posterior.block.inputs, inputs)
+            rows, marginals = posterior.rows(inputs)
+            total = posterior.moves(varied, inputs) + jnp.sum(marginals.T * varied.scorer(rows).T)
+            if varied.log_final is None:
+                return total
+            return total + jnp.sum(marginals * to_rows(posterior.block.marks.ends)[:, None] * varied.log_final[None])
 
         return jax.grad(expected_score, (0, 1))(get_parameters(chain), get_inputs(posterior.block.inputs))
 

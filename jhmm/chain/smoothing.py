@@ -27,6 +27,10 @@ class Posterior(NamedTuple):
     pull: Array  # the derivative of the log-partition by each predicted value
     weights: Array  # [B, 1, L], each sequence's weight, and 0 on padding
 
+    def rows(self, inputs: Any) -> tuple[Any, Array]:
+        """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
+        return to_rows((inputs, self.marginals * self.weights))
+
     def moves(self, chain: Chain, inputs: Any) -> Array:
         """Return a number whose derivatives by log initial and transition weights are their expected counts."""
         predicted = jax.vmap(chain.predictor(self.ring))(self.previous, self.block.marks.starts, inputs)
@@ -43,19 +47,19 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     Return the sums, and the per-step arrays in slot order.
     """
     ring = filter_.ring
-    push = chain.transition.pusher(ring)
+    predict = chain.predictor(ring)
+    push, push_back = chain.transition.pusher(ring), chain.transition.pusher(ring, reverse=True)
 
     def probabilities(filtered: Array) -> Array:
         return filtered if ring is LINEAR else jnp.exp(filtered)
 
     def step(marginals: Array, inputs: Any) -> tuple[Array, Any]:
         filtered, start, given = inputs
-        predicted, transpose = jax.vjp(lambda values: push(values, given), filtered)
         if ring is LINEAR:
-            pull = safe_divide(marginals, jnp.where(start[None], jnp.exp(chain.log_initial)[:, None], predicted))
-            earlier = filtered * transpose(pull)[0]
-        else:  # the derivative by a logarithm holds both factors already
-            pull, earlier = marginals, transpose(marginals)[0]
+            pull = safe_divide(marginals, predict(filtered, start, given))
+            earlier = filtered * push_back(pull, given)
+        else:  # the same step is the derivative of the forward one, in which no ratio can overflow
+            pull, earlier = marginals, jax.vjp(lambda values: push(values, given), filtered)[1](marginals)[0]
         return jnp.where(start[None], probabilities(filtered), earlier), (marginals, pull)
 
     def body(later: Array, block: Block, stored: Any) -> tuple[Array, Any, Any]:
@@ -96,7 +100,7 @@ def _expectations(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Any) -
         counts = jax.grad(moves, (0, 1))(chain.log_initial, chain.transition.log_weights)
         if summarize is None:
             return (*counts, None), jnp.where(block.marks.real[:, None], posterior.marginals, 0)
-        return (*counts, summarize(to_rows(block.inputs), to_rows(posterior.marginals * posterior.weights))), None
+        return (*counts, summarize(*posterior.rows(block.inputs))), None
 
     (initial, transition, summary), marginals = sweep(filter_, chain, lanes, lanes.weights, visit)
     return Expectations(filter_.log_partitions, initial, transition, summary, marginals)

@@ -12,13 +12,46 @@ from jax import Array
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, split_missing
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import einsum, safe_divide
+from jhmm.numerics import einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Real
 from jhmm.parameters.part import Rules
 from jhmm.parameters.tables import visited
 from jhmm.priors import NormalInverseGamma
 from jhmm.struct import static
+
+
+def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
+    """Return z, [K, D, n], which is 0 where x [D, n] is missing, and where it is observed."""
+    x, seen = split_missing(x)
+    return jnp.where(seen[None], x[None] - means[..., None], 0) * (1 / scales)[..., None], seen
+
+
+@jax.custom_jvp
+def _log_density(x: Array, means: Array, scales: Array) -> Array:
+    """Return log densities, [K, n]."""
+    z, seen = _standardized(x, means, scales)
+    terms = 0.5 * z * z + seen[None] * (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None]
+    # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
+    return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(seen) <= 40 else terms.sum(1))
+
+
+def _by_x(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
+    z, seen = _standardized(x, means, scales)
+    return -(z / scales[..., None] * jnp.where(seen, change, 0)[None]).sum(1)
+
+
+def _by_means(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
+    return einsum("kd,kdn->kn", change / scales, _standardized(x, means, scales)[0])
+
+
+def _by_scales(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
+    z, seen = _standardized(x, means, scales)
+    return einsum("kd,kdn->kn", change / scales, z * z - seen[None])
+
+
+# Written as contractions, which run several times faster than the sums that automatic differentiation makes.
+_log_density.defjvps(_by_x, _by_means, _by_scales)
 
 
 class _Diagonal(Emission):
@@ -40,24 +73,18 @@ class _Diagonal(Emission):
     def _with_columns(self, means: Array, scales: Array) -> Self:
         return self.replace_unchecked(means=means.reshape(self.means.shape), scales=scales.reshape(self.means.shape))
 
-    def _standardized(self, x: Array) -> tuple[Array, Array]:
-        """Return z, [K, D, n], which is 0 where x is missing, and where it is observed, [D, n]."""
-        means, scales = self._columns()
-        x, seen = split_missing(x.reshape(len(x), means.shape[1]).T)
-        return jnp.where(seen[None], x[None] - means[..., None], 0) * (1 / scales)[..., None], seen
+    def _features(self, x: Array) -> Array:
+        return x.reshape(len(x), self.means.size // self.num_states).T
 
     def log_density(self, x: Array) -> Array:
-        z, seen = self._standardized(x)
-        log_norms = jnp.log(self._columns()[1]) + 0.5 * math.log(2 * math.pi)
-        terms = 0.5 * z * z + seen[None] * log_norms[..., None]
-        # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
-        return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(seen) <= 40 else terms.sum(1)).T
+        return _log_density(self._features(x), *self._columns()).T
 
     def statistics(self, x: Array, weights: Array) -> Moments:
-        z, seen = self._standardized(x)
-        weighted = weights.T[:, None] * z
-        count = einsum("nk,dn->kd", weights, seen.astype(weights.dtype))
-        return Moments(count, weighted.sum(-1), (weighted * z).sum(-1))
+        z, seen = _standardized(self._features(x), *self._columns())
+        roots = safe_sqrt(weights.T)  # so that one array serves both sums
+        z *= roots[:, None]
+        count = einsum("kn,dn->kd", weights.T, seen.astype(weights.dtype))
+        return Moments(count, einsum("kdn,kn->kd", z, roots), einsum("kdn,kdn->kd", z, z))
 
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array]:
         """Return the best means and scales, before any floor."""

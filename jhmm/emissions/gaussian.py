@@ -14,7 +14,7 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import any_mapped, einsum, limits, namespace, safe_divide
+from jhmm.numerics import any_mapped, einsum, limits, namespace, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -135,9 +135,9 @@ class Gaussian(Emission):
 
     def statistics(self, x: Array, weights: Array) -> Moments:
         z, complete = self._complete(x)
-        shares = (weights * complete[:, None]).T
-        weighted = shares[:, None] * z
-        moments = Moments(shares.sum(1, keepdims=True), weighted.sum(-1), einsum("kin,kjn->kij", weighted, z))
+        roots = safe_sqrt(weights.T * complete[None])  # so that one array serves both sums
+        z *= roots[:, None]
+        moments = Moments(einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z))
 
         def with_gaps(row: Array, weight: Array) -> Moments:
             """Take the missing features' mean and covariance given the observed ones."""
