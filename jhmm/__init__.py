@@ -1,16 +1,28 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
 from jhmm import chain, emissions, priors, transitions
+from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
+from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
+from jhmm.analysis.matching import match_states, permute
+from jhmm.analysis.segments import Segment, from_begin_inside, from_segments, to_begin_inside, to_segments
 from jhmm.chain.results import Backward, Filtered, Path, Smoothed
 from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.ragged import Ragged
+from jhmm.data.sharding import Shards, shard
+from jhmm.inference.decoding import best_paths, path_log_prob
 from jhmm.inference.posterior import backward, forward, log_likelihood, pair_marginals, smooth, viterbi
+from jhmm.inference.prediction import Forecast, forecast, surprise
 from jhmm.inference.sampling import Sample, sample, sample_posterior
+from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
+from jhmm.learning.gradients import fit_gradient, unconstrain
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.restarts import fit
+from jhmm.learning.selection import Selection, aic, bic, num_parameters, select
 from jhmm.learning.starts import initialize
+from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
+from jhmm.learning.supervised import fit_supervised
 from jhmm.models.base import Statistics
 from jhmm.models.hmm import HMM
 from jhmm.parameters.checks import normalize
@@ -20,37 +32,74 @@ __all__ = [
     "HMM",
     "Backward",
     "Batch",
+    "Classification",
+    "Classifier",
+    "FilterState",
     "Filtered",
     "Fit",
+    "Forecast",
+    "OnlineEM",
     "Path",
     "Ragged",
     "Sample",
+    "Segment",
+    "Selection",
     "Sequence",
+    "Shards",
     "Smoothed",
     "Stationary",
     "Statistics",
     "Status",
+    "aic",
+    "anomaly_score",
+    "anomaly_threshold",
     "backward",
     "batch",
+    "best_paths",
+    "bic",
     "chain",
+    "classify",
     "e_step",
     "em_step",
     "emissions",
+    "filter_start",
+    "filter_step",
+    "filter_update",
     "fit",
+    "fit_classifier",
     "fit_em",
+    "fit_em_batches",
+    "fit_gradient",
+    "fit_supervised",
+    "fixed_lag_marginals",
+    "forecast",
     "forward",
+    "from_begin_inside",
+    "from_segments",
     "initialize",
     "log_likelihood",
     "m_step",
+    "match_states",
     "normalize",
+    "num_parameters",
+    "online_em_start",
+    "online_em_step",
     "pair_marginals",
+    "path_log_prob",
+    "permute",
     "priors",
     "sample",
     "sample_posterior",
+    "select",
     "sequence",
+    "shard",
     "smooth",
     "split",
     "stack",
+    "surprise",
+    "to_begin_inside",
+    "to_segments",
     "transitions",
+    "unconstrain",
     "viterbi",
 ]

@@ -39,6 +39,12 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def to_device(values: Any) -> Array:
+    """Return a JAX array. Concrete values stay concrete inside `jit`, and so can still be checked."""
+    with jax.ensure_compile_time_eval():
+        return values if is_traced(values) else jax.device_put(values)
+
+
 def einsum(subscripts: str, *operands: Array) -> Array:
     """Contract at full precision, which GPUs and TPUs do not do unasked."""
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)

@@ -9,11 +9,13 @@ from jhmm.chain.blocks import Block, block_length, block_scores, blocks_to_slots
 from jhmm.chain.definition import Chain
 from jhmm.chain.rings import LOG
 from jhmm.data.lanes import Lanes
+from jhmm.memory import require_room
 from jhmm.numerics import finite_max
 
 
 def run_beta(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
     """Run beta_{t-1} = A (b_t * beta_t). Return its logarithm, normalised, and the normalisers, in slot order."""
+    require_room((lanes.num_slots, chain.num_states), "Beta")
     lanes, pull = lanes.unjoined(), chain.transition.pusher(LOG, reverse=True)
     log_final = jnp.zeros(chain.num_states) if chain.log_final is None else chain.log_final
 

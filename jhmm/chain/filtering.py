@@ -16,8 +16,8 @@ from jhmm.struct import Struct, static
 
 MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
 
-Keep = Literal["nothing", "previous", "logs"]
-"""What to store of each step: nothing, the distribution before it, or its log predicted, filtered and normaliser."""
+Keep = Literal["nothing", "normalizers", "previous", "logs"]
+"""What to store of a step: its log normaliser, the distribution before it, or log (predicted, filtered, that)."""
 
 
 class Filter(Struct):
@@ -68,12 +68,14 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
     )
     # A step with nothing observed adds exactly 0, not the rounding of a row's sum.
     log_normalizers -= lax.stop_gradient(jnp.where(abs(log_normalizers) < 4 * limits().eps, log_normalizers, 0))
-    return carry, log_normalizers, (*kept, log_normalizers) if keep == "logs" else kept
+    if keep in ("normalizers", "logs"):
+        kept = (*(kept or ()), jnp.where(block.marks.real, log_normalizers, 0))
+    return carry, log_normalizers, kept
 
 
 def run_filter(ring: Ring, chain: Chain, lanes: Lanes, keep: Keep) -> Filter:
     """Filter all lanes."""
-    too_long = keep == "previous" and chain.num_states * lanes.shape[0] * lanes.shape[1] > MAX_KEPT
+    too_long = keep == "previous" and chain.num_states * lanes.num_slots > MAX_KEPT
 
     def body(carry: Carry, block: Block, _: None) -> tuple[Carry, Array, Any]:
         after, log_normalizers, kept = _filter_block(ring, chain, carry, block, "nothing" if too_long else keep)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.chain.rings import MAX, Ring
+from jhmm.memory import require_room
 from jhmm.struct import Struct
 
 Push = Callable[[Array, Any], Array]
@@ -42,6 +43,7 @@ class Operator(Struct, abc.ABC):
 
     def log_matrices(self, inputs: Any) -> Array:
         """Return all log weights, [K, K, L], or [K, K, 1] where they are the same for all lanes."""
+        require_room((self.num_states, self.num_states), "The dense matrix")
         return self.rows(jnp.arange(self.num_states), None).T[..., None]
 
     def expand(self, counts: Any) -> Array | None:

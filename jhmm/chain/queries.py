@@ -21,6 +21,7 @@ from jhmm.chain.results import Backward, Deferred, Filtered, Path, Smoothed
 from jhmm.chain.smoothing import expectations, pairs
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes, to_slots
+from jhmm.memory import require_room
 from jhmm.numerics import in_working_precision
 
 
@@ -30,7 +31,7 @@ class Source(Protocol):
     def chain(self) -> Chain: ...
 
 
-def compiled(run: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(run: Callable[..., Any], static_argnums: int | None = None) -> Callable[..., Any]:
     """Compile `run(chain, lanes, ...)` into a function of a source, once for each shape."""
 
     @functools.wraps(run)
@@ -38,7 +39,7 @@ def compiled(run: Callable[..., Any]) -> Callable[..., Any]:
         source, lanes = in_working_precision((source, lanes))
         return run(source.chain(), lanes, *args)
 
-    return jax.jit(from_source)
+    return jax.jit(from_source, static_argnums=static_argnums)
 
 
 _log_partitions = compiled(log_partitions)
@@ -49,21 +50,29 @@ def log_partition(source: Source, batch: Batch) -> Array:
 
 
 def _filtered(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[list[Array], Array]:
-    log_predicted, log_filtered, log_normalizers = blocks_to_slots(filter_.kept)
+    log_predicted, log_filtered, normalizers = blocks_to_slots(filter_.kept)
     real = to_slots(lanes.marks().real)
     per_state = [jnp.where(real[:, None], x, 0) for x in (jnp.exp(log_filtered), log_filtered, jnp.exp(log_predicted))]
-    return [*per_state, jnp.where(real, log_normalizers, 0)], filter_.log_partitions
+    return [*per_state, normalizers], filter_.log_partitions
 
 
 @compiled
-def _forward(chain: Chain, lanes: Lanes) -> tuple[list[Array], Array]:
+def filter_slots(chain: Chain, lanes: Lanes) -> tuple[list[Array], Array]:
+    """Return the per-step fields of `Filtered` in slot order, and each sequence's log-likelihood."""
+    require_room((3, lanes.num_slots, chain.num_states), "The filtered and predicted distributions")
     return exactly(_filtered, "logs", chain.replace(log_final=None), lanes)
 
 
 def forward(source: Source, batch: Batch) -> Filtered:
-    per_step, totals = _forward(source, batch.lanes)
-    filtered, log_filtered, predicted, log_normalizers = map(batch.per_step, per_step)
-    return Filtered(filtered, log_filtered, predicted, log_normalizers, batch.per_sequence(totals))
+    per_step, totals = filter_slots(source, batch.lanes)
+    filtered, log_filtered, predicted, normalizers = map(batch.per_step, per_step)
+    return Filtered(filtered, log_filtered, predicted, normalizers, batch.per_sequence(totals))
+
+
+@compiled
+def log_normalizers(chain: Chain, lanes: Lanes) -> Array:
+    """Return log p(x_t | the past), in slot order."""
+    return exactly(lambda filter_, *_: blocks_to_slots(filter_.kept[0]), "normalizers", chain, lanes)
 
 
 _backward = compiled(run_beta)
@@ -84,6 +93,7 @@ def _counts_as_matrix(chain: Chain, lanes: Lanes, counts: Any) -> Array:
 
 @compiled
 def _smooth(chain: Chain, lanes: Lanes) -> tuple[Array, Array, Array | Deferred]:
+    require_room((lanes.num_slots, chain.num_states), "The marginals")
     expected = expectations(chain, lanes)
     counts = expected.transition
     if not chain.transition.is_dense:

@@ -55,7 +55,7 @@ def _run(query: Callable[..., Any], weights: list[Any], length: Any, labels: Any
     if log_transition.ndim == 3:
         inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
         chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
-    lanes = pack(inputs, jax.tree.map(lambda _: 0, inputs), np.array([num_steps]), length)
+    lanes = pack(inputs, jax.tree.map(lambda values: values.dtype.type(0), inputs), np.array([num_steps]), length)
     return query(chain, Batch(lanes, None, jnp.array(False), num_steps, single=True))
 
 

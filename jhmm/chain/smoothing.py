@@ -14,6 +14,7 @@ from jhmm.chain.exact import exactly
 from jhmm.chain.filtering import Filter
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
+from jhmm.memory import require_room
 from jhmm.numerics import logsumexp, safe_divide
 
 
@@ -125,4 +126,5 @@ def _pairs(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:
 
 def pairs(chain: Chain, lanes: Lanes) -> Array:
     """Return xi, the joint posterior of the state before each step and the state at it, [number of slots, K, K]."""
+    require_room((lanes.num_slots, chain.num_states, chain.num_states), "The pair marginals, which smooth sums,")
     return exactly(_pairs, "previous", chain, lanes)

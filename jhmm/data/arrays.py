@@ -105,7 +105,8 @@ def check_representable(array: Any, name: str, place: Place) -> None:
         return
     if array.dtype.kind == "f":
         refuse(np.isinf(array), array, name, "which is infinite; use NaN for a missing value", place)
-    if np.can_cast(array.dtype, float_dtype()):
+    largest = max(-float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None)))
+    if np.can_cast(array.dtype, float_dtype()) or (array.dtype.kind in "iu" and largest <= 2**24):
         return
     fix = "or enable float64 with jax.config.update('jax_enable_x64', True)"
     refuse(np.abs(array) > limits().max, array, name, f"too large for float32; rescale the data, {fix}", place)

@@ -1,14 +1,17 @@
 """The pytrees that hold users' data."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.data.lanes import Lanes
 from jhmm.data.ragged import Ragged, take
+from jhmm.numerics import float_dtype
 from jhmm.struct import Struct, static
 
 
@@ -21,10 +24,11 @@ class Steps(Struct):
 
     def blanks(self) -> "Steps":
         """Return, for each leaf, the value that says nothing."""
+        real = float_dtype().type
         return Steps(
-            jax.tree.map(lambda _: np.nan, self.observations),
-            jax.tree.map(lambda _: -1, self.labels),
-            jax.tree.map(lambda _: 0, self.covariates),
+            jax.tree.map(lambda _: real(np.nan), self.observations),
+            jax.tree.map(lambda _: np.int32(-1), self.labels),
+            jax.tree.map(lambda _: real(0), self.covariates),
         )
 
     @property
@@ -78,3 +82,14 @@ class Batch(Struct):
 
     def __repr__(self) -> str:
         return f"Batch(lengths={self.lengths})"
+
+
+def observed_steps(lanes: Lanes) -> Array:
+    """Return where anything was observed, [S, L]."""
+    channels = jax.tree.leaves(lanes.inputs.observations)
+    return functools.reduce(jnp.logical_or, (~jnp.isnan(x).all(tuple(range(1, x.ndim - 1))) for x in channels))
+
+
+def observations_per_sequence(lanes: Lanes) -> Array:
+    """Return the number of steps at which anything was observed, [N]."""
+    return lanes.totals(observed_steps(lanes).astype(jnp.int32), lanes.marks()).astype(float_dtype())

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm.data.layout import plan_layout
-from jhmm.numerics import is_traced, namespace
+from jhmm.numerics import is_traced, namespace, to_device
 from jhmm.struct import Struct, static
 
 
@@ -45,6 +45,10 @@ class Lanes(Struct):
         """Whether every lane belongs to one sequence."""
         return self.packing is None and self.shape[1] >= len(self.lengths)
 
+    @property
+    def num_slots(self) -> int:
+        return self.shape[0] * self.shape[1]
+
     def marks(self, first: Any = 0, count: int | None = None) -> Marks:
         """Describe `count` steps from `first` on, or all of them."""
         (num_steps, num_lanes), num_sequences = self.shape, len(self.lengths)
@@ -56,7 +60,7 @@ class Lanes(Struct):
         elif self.whole_lanes:
             owners = lanes // (num_lanes // num_sequences)
         else:
-            owners = slots // (num_steps * num_lanes // num_sequences)
+            owners = slots // (self.num_slots // num_sequences)
         offsets = self.offsets[owners]
         last = offsets + self.lengths[owners] - 1
         real = (slots >= offsets) & (slots <= last)
@@ -73,12 +77,20 @@ class Lanes(Struct):
         scattered = jax.ops.segment_sum(jnp.where(whole[None], 0, values).ravel(), marks.owners.ravel(), num_sequences)
         return scattered.at[marks.owners[0]].add(jnp.where(whole, values.sum(0), 0))
 
+    def subset(self, blanks: Any, chosen: Array, sizes: np.ndarray) -> "Lanes":
+        """Pack the sequences `chosen`, [M], anew, each in room for `sizes` steps. A -1 gives an empty one."""
+        positions = slots_of(np.zeros_like(sizes), sizes)
+        lane, step = jnp.divmod(jnp.repeat(self.offsets[chosen], sizes) + positions, self.shape[0])
+        rows = jax.tree.map(lambda values: values[step, ..., lane], self.inputs)
+        weights = None if self.weights is None else self.weights[chosen]
+        return pack(rows, blanks, sizes, jnp.where(chosen < 0, 0, self.lengths[chosen]), weights)
+
     def unjoined(self) -> "Lanes":
         """Return a layout with the same slots in which no sequence changes lane: if need be, a single lane."""
         if not self.joined:
             return self
         inputs, packing = jax.tree.map(lambda values: to_slots(values)[..., None], (self.inputs, self.packing))
-        return self.replace(inputs=inputs, packing=packing, shape=(self.shape[0] * self.shape[1], 1), joined=False)
+        return self.replace(inputs=inputs, packing=packing, shape=(self.num_slots, 1), joined=False)
 
 
 def to_slots(values: Any) -> Any:
@@ -97,46 +109,65 @@ def slots_of(offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(offsets - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
+def _place(rows: np.ndarray, blank: Any, shape: tuple[int, int], count: int, slots: np.ndarray | None) -> np.ndarray:
+    """Put rows into their slots, or without any into `count` equal shares. Only the result is allocated."""
+    (num_steps, num_lanes), rest = shape, rows.shape[1:]
+    lanes = np.full((num_steps, *rest, num_lanes), blank)
+    by_lane = np.moveaxis(lanes, -1, 0)
+    if slots is not None:
+        by_lane[np.divmod(slots, num_steps)] = rows
+        return lanes
+    pieces = by_lane.reshape(count, num_lanes // count, num_steps, *rest)  # a view, as it only splits an axis
+    rows = rows.reshape(count, len(rows) // count, *rest)
+    for piece, first in enumerate(range(0, rows.shape[1], num_steps)):
+        part = rows[:, first : first + num_steps]
+        pieces[:, piece, : part.shape[1]] = part
+    return lanes
+
+
+def _place_traced(rows: Array, blank: Any, shape: tuple[int, int], count: int, slots: np.ndarray | None) -> Array:
+    """As `_place`."""
+    rows, rest, num_slots = rows.astype(jnp.result_type(blank)), rows.shape[1:], shape[0] * shape[1]
+    if slots is not None:
+        return from_slots(jnp.full((num_slots, *rest), blank).at[slots].set(rows), shape)
+    padding = [(0, 0), (0, (num_slots - len(rows)) // count)] + [(0, 0)] * len(rest)
+    rows = jnp.pad(rows.reshape(count, len(rows) // count, *rest), padding, constant_values=blank)
+    return from_slots(rows.reshape(num_slots, *rest), shape)
+
+
 def pack(rows: Any, blanks: Any, sizes: np.ndarray, lengths: Any = None, weights: Any = None) -> Lanes:
     """Lay sequences out in lanes.
 
     Args:
         rows: A pytree of arrays [R, ...] that holds the sequences one after another.
-        blanks: The same pytree of scalars, to pad with.
+        blanks: The same pytree of scalars to pad with, whose types the rows are cast to.
         sizes: The number of rows of each sequence, [N].
         lengths: How many of those rows are real, [N], where that is traced.
         weights: A weight for each sequence, [N].
     """
     offsets, shape, shared, joined = plan_layout(sizes, is_traced(rows, lengths))
-    num_slots = shape[0] * shape[1]
+    slots = None if not shared and sizes.min() == sizes.max() else slots_of(offsets, sizes)
 
     def place(values: Any, blank: Any) -> Any:
-        xp, rest = namespace(values), values.shape[1:]
-        if not shared and sizes.min() == sizes.max():
-            padding = [(0, 0), (0, num_slots // len(sizes) - sizes[0])] + [(0, 0)] * len(rest)
-            slots = xp.pad(values.reshape(len(sizes), sizes[0], *rest), padding, constant_values=blank)
-        elif xp is np:
-            slots = np.full((num_slots, *rest), blank, values.dtype)
-            slots[slots_of(offsets, sizes)] = values
-        else:
-            slots = jnp.full((num_slots, *rest), blank, values.dtype).at[slots_of(offsets, sizes)].set(values)
-        return from_slots(slots.reshape(num_slots, *rest), shape)
+        return (_place_traced if is_traced(values) else _place)(values, blank, shape, len(sizes), slots)
 
     lanes = Lanes(
         jax.tree.map(place, rows, blanks),
         offsets.astype(np.int32),
         (sizes if lengths is None else lengths).astype(np.int32),
-        place(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), 0) if shared else None,
+        place(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), np.int32(0)) if shared else None,
         shape,
         joined,
         weights,
     )
-    lanes = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else jax.device_put(leaf), lanes)
-    if lengths is None:
-        return lanes
-    real = lanes.marks().real
+    lanes = jax.tree.map(to_device, lanes)
+    return lanes if lengths is None else lanes.replace(inputs=blank_out(lanes.inputs, blanks, lanes.marks().real))
+
+
+def blank_out(inputs: Any, blanks: Any, keep: Array) -> Any:
+    """Replace inputs [S, ..., L] by blanks, except in the slots to keep, [S, L]."""
 
     def clear(values: Array, blank: Any) -> Array:
-        return jnp.where(jnp.expand_dims(real, tuple(range(1, values.ndim - 1))), values, blank)
+        return jnp.where(jnp.expand_dims(keep, tuple(range(1, values.ndim - 1))), values, blank)
 
-    return lanes.replace(inputs=jax.tree.map(clear, lanes.inputs, blanks))
+    return jax.tree.map(clear, inputs, blanks)

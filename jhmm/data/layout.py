@@ -33,6 +33,17 @@ def _power_of_two_below(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
+def deal(lengths: np.ndarray, groups: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Line up groups of sequences, longest first, so that one layout serves all.
+
+    Return each group's sequences, [G, M], padded with -1, and the room that each of the M places needs.
+    """
+    chosen = np.full((len(groups), max(map(len, groups))), -1)
+    for row, group in zip(chosen, groups, strict=True):
+        row[: len(group)] = group[np.argsort(-lengths[group], kind="stable")]
+    return chosen, np.where(chosen < 0, 0, lengths[chosen]).max(0)
+
+
 def plan_layout(sizes: np.ndarray, traced: bool) -> Layout:
     """Plan lanes for sequences of these sizes, [N], with little padding and in one of few shapes."""
     count, longest, total = len(sizes), int(sizes.max()), int(sizes.sum())

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.lanes import slots_of
+from jhmm.memory import require_room
 from jhmm.numerics import is_traced
 from jhmm.struct import Struct, static
 
@@ -45,6 +46,7 @@ class Ragged(Struct):
         """Return one array, [N, longest, ...], padded with 0, or with -1 for states."""
         if self.lengths.ndim > 1:  # the result of a vmap
             return jax.vmap(Ragged.padded)(self)
+        require_room((len(self), self.longest, *self.slots.shape[1:]), "The padded array")
         index = self.offsets[:, None] + jnp.arange(self.longest)[None]
         blank = -1 if jnp.issubdtype(self.slots.dtype, jnp.signedinteger) else 0
         return self.slots.at[jnp.where(self.mask, index, len(self.slots))].get(mode="fill", fill_value=blank)

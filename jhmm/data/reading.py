@@ -10,6 +10,7 @@ from jhmm.data.arrays import Columns, is_frame, is_number, refuse, to_array, to_
 from jhmm.data.containers import Sequence, Steps
 from jhmm.data.table import Table
 from jhmm.numerics import is_traced, namespace
+from jhmm.struct import Struct
 
 
 def read_steps(x: Any, labels: Any = None, covariates: Any = None, name: str = "data", axes: int = 1) -> Steps:
@@ -138,6 +139,11 @@ def read(data: Any) -> Table:
     """Read whatever a query takes, other than a batch. Type decides between one and many, never rank."""
     if isinstance(data, Sequence):
         return from_sequence(data).checked()
+    if isinstance(data, Struct) and not isinstance(data, Columns):
+        raise ValueError(
+            f"data is a {type(data).__name__}, which this function does not take. Pass the observations themselves; "
+            "sharded data serve e_step, em_step, fit_em and fit_gradient only."
+        )
     if not isinstance(data, list) or all(map(is_number, data)):
         return from_sequence(Sequence(read_steps(data))).checked()
     if all(isinstance(item, list | tuple) and all(map(_is_plain, item)) for item in data):

@@ -10,8 +10,8 @@ import numpy as np
 
 from jhmm.data.arrays import check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.lanes import pack, slots_of, to_slots
-from jhmm.numerics import float_dtype, is_traced, namespace
+from jhmm.data.lanes import Lanes, pack, slots_of, to_slots
+from jhmm.numerics import float_dtype, is_traced, namespace, to_device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Table:
     table_rows: np.ndarray | None = None
     ids: tuple[Hashable, ...] | None = None
     single: bool = False
+    numbers: np.ndarray | None = None  # what the caller knows each sequence by, if not its place here
 
     def place(self, index: tuple[int, ...]) -> str:
         """Name the place of an index into the rows."""
@@ -33,7 +34,8 @@ class Table:
         sequence = int(np.searchsorted(ends, index[0], side="right"))
         words = [f"step {index[0] - ends[sequence] + self.sizes[sequence]}"]
         if not self.single:
-            words.insert(0, f"sequence {sequence}" + (f" (id {self.ids[sequence]!r})" if self.ids else ""))
+            number = sequence if self.numbers is None else self.numbers[sequence]
+            words.insert(0, f"sequence {number}" + (f" (id {self.ids[sequence]!r})" if self.ids else ""))
         if self.table_rows is not None:
             words.insert(0, f"row {self.table_rows[index[0]]}")
         return ", ".join(words + [f"feature {feature}" for feature in index[1:]])
@@ -52,7 +54,7 @@ class Table:
 
     def pack(self) -> Batch:
         """Cast to the working precision and lay out in lanes."""
-        steps, lengths = cast(self.steps), self.lengths
+        steps, lengths = self.steps.replace(labels=cast_labels(self.steps.labels)), self.lengths
         if lengths is not None:
             # A traced length cannot be refused. An infinite observation makes its results NaN.
             bad = (lengths < 0) | (lengths > self.sizes) | (lengths != jnp.floor(lengths))
@@ -65,8 +67,8 @@ class Table:
             lengths = jnp.where(bad, self.sizes, lengths)
         weights = None if self.weights is None else to_float(self.weights)
         lanes = pack(steps, steps.blanks(), self.sizes, lengths, weights)
-        table_rows = None if self.table_rows is None else jax.device_put(self.table_rows.astype(np.int32))
-        return Batch(lanes, table_rows, jax.device_put(False), self.longest, self.ids, self.single)
+        table_rows = None if self.table_rows is None else to_device(self.table_rows.astype(np.int32))
+        return Batch(lanes, table_rows, to_device(False), self.longest, self.ids, self.single)
 
 
 def cast_labels(labels: Any) -> Any:
@@ -85,10 +87,15 @@ def cast(steps: Steps) -> Steps:
     return Steps(observations, cast_labels(steps.labels), covariates)
 
 
+def unpack_lanes(lanes: Lanes, numbers: np.ndarray | None = None) -> Table:
+    """Return the table of concrete lanes."""
+    sizes = np.asarray(lanes.lengths)
+    slots = slots_of(np.asarray(lanes.offsets), sizes)
+    steps = jax.tree.map(lambda values: to_slots(np.asarray(values))[slots], lanes.inputs)
+    return Table(steps, sizes, int(sizes.max()), None, lanes.weights, numbers=numbers)
+
+
 def unpack(batch: Batch) -> Table:
-    """Return the table of a batch whose layout is concrete."""
-    sizes = np.asarray(batch.lengths)
-    slots = slots_of(np.asarray(batch.lanes.offsets), sizes)
-    steps = jax.tree.map(lambda values: to_slots(values)[slots], batch.lanes.inputs)
+    """Return the table of a concrete batch."""
     table_rows = None if batch.table_rows is None else np.asarray(batch.table_rows)
-    return Table(steps, sizes, batch.longest, None, batch.weights, table_rows, batch.ids, batch.single)
+    return dataclasses.replace(unpack_lanes(batch.lanes), table_rows=table_rows, ids=batch.ids, single=batch.single)

@@ -97,6 +97,10 @@ class Emission(Part):
         """Return whether a state has shrunk onto repeated values, where the likelihood has no maximum."""
         return jnp.array(False)
 
+    def restate(self, statistics: Any, other: Any) -> Any:
+        """Return statistics as `other` would have gathered them, where they are taken about the parameters."""
+        return statistics
+
     def permute(self, order: Array) -> Self:
         return jax.tree.map(lambda values: values[order], self)
 

@@ -114,6 +114,12 @@ class _Diagonal(Emission):
     def collapsed(self, statistics: Moments, rules: Rules) -> Array:
         return spread.on_floor(statistics.count, *self._estimate(statistics, rules)) & ("scales" not in rules.frozen)
 
+    def restate(self, statistics: Moments, other: Self) -> Moments:
+        (means, scales), (new_means, new_scales) = self._columns(), other._columns()
+        shift, ratio = (new_means - means) / scales, scales / new_scales
+        second = spread.variance_about(shift, statistics.count, statistics.first, statistics.second)
+        return Moments(statistics.count, (statistics.first - statistics.count * shift) * ratio, second * ratio * ratio)
+
     def read_prior(self, prior: Any, name: str) -> NormalInverseGamma:
         shape = self.means.shape
         return NormalInverseGamma.read(prior, name, mean=shape, mean_count=shape, shape=shape, scale=shape)

@@ -31,6 +31,13 @@ def _diagonal(matrices: Array) -> Array:
     return jnp.diagonal(matrices, axis1=-2, axis2=-1)
 
 
+def _squares_about(shift: Array, count: Array, first: Array, second: Array) -> Array:
+    """As `spread.variance_about`, for matrices."""
+    squares = second - _outer(shift, first) - _outer(first - count * shift, shift)
+    diagonal = spread.variance_about(shift, count, first, _diagonal(second))
+    return jnp.where(jnp.eye(shift.shape[1], dtype=bool)[None], diagonal[..., None], squares)
+
+
 def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
     return jnp.log(_diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
 
@@ -137,7 +144,9 @@ class Gaussian(Emission):
         z, complete = self._complete(x)
         roots = safe_sqrt(weights.T * complete[None])  # so that one array serves both sums
         z *= roots[:, None]
-        moments = Moments(einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z))
+        moments = Moments(
+            einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z)
+        )
 
         def with_gaps(row: Array, weight: Array) -> Moments:
             """Take the missing features' mean and covariance given the observed ones."""
@@ -167,9 +176,7 @@ class Gaussian(Emission):
             extra_count = self._prior_power(prior)[:, None]
 
         shift = jnp.where(visited(count) & ("means" not in rules.frozen), safe_divide(first, count), 0)
-        squares = second - _outer(shift, first) - _outer(first - count * shift, shift)
-        diagonal = spread.variance_about(shift, count, first, _diagonal(second))
-        squares = jnp.where(self._identity() > 0, diagonal[..., None], squares) + extra_squares
+        squares = _squares_about(shift, count, first, second) + extra_squares
         count = statistics.count + extra_count
         if self.tied:
             squares, count = (jnp.broadcast_to(total.sum(0), total.shape) for total in (squares, count))
@@ -217,6 +224,12 @@ class Gaussian(Emission):
         means, scales, correlations, estimated = self._estimate(statistics, rules)
         flat = self._spectrum(statistics.count, means, scales, correlations)[-1] & estimated[:, None]
         return (flat.any() | spread.on_floor(statistics.count, means, scales)) & ("covariances" not in rules.frozen)
+
+    def restate(self, statistics: Moments, other: Self) -> Moments:
+        scales = self._in_units()[0]
+        shift, ratio = (other.means - self.means) / scales, scales / other._in_units()[0]
+        second = _squares_about(shift, statistics.count, statistics.first, statistics.second) * _outer(ratio, ratio)
+        return Moments(statistics.count, (statistics.first - statistics.count * shift) * ratio, second)
 
     def read_prior(self, prior: Any, name: str) -> NormalInverseWishart:
         states = (self.num_states,)

@@ -86,7 +86,7 @@ class Poisson(Emission):
         steps, events = self.statistics(x, weights)
         overall = safe_divide(events.sum(), steps.sum())
         rates = jnp.where(visited(steps), safe_divide(events, steps), overall)
-        return self.replace_unchecked(rates=jnp.maximum(rates, 0.1 * jnp.clip(overall, 1e-6, 1)))
+        return self.replace_unchecked(rates=jnp.maximum(rates, 0.1 * jnp.clip(overall, 1e-3, 1)))
 
     def sample(self, key: Array, states: Array) -> Array:
         return jax.random.poisson(key, self.rates[states])

@@ -13,6 +13,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.paths import draw_paths
 from jhmm.chain.queries import compiled
 from jhmm.data.lanes import pack
+from jhmm.memory import require_room
 from jhmm.models.base import Model, prepare
 from jhmm.numerics import in_working_precision
 from jhmm.parameters.checks import read_count
@@ -44,7 +45,7 @@ def _sample(key: Array, model: Model, num_steps: int) -> Sample:
     if chain.log_final is None:
         states = _walk(state_key, chain, num_steps)
     else:  # the end bears on every step
-        lanes = pack(jnp.zeros((num_steps, chain.num_states)), 0, np.array([num_steps]))
+        lanes = pack(jnp.zeros((num_steps, chain.num_states)), jnp.zeros(()), np.array([num_steps]))
         chain = chain.replace(scorer=Partial(jnp.zeros_like))
         states = draw_paths(chain, lanes, state_key[None])[:num_steps, 0]
 
@@ -65,7 +66,8 @@ def sample(key: Array, model: Model, num_steps: int) -> Sample:
     >>> jhmm.sample(jax.random.key(0), model, 4).states.tolist()
     [0, 1, 0, 1]
     """
-    return _sample(key, model, read_count(num_steps, "num_steps", least=0))
+    require_room((read_count(num_steps, "num_steps", least=0), model.num_states), "The noise for this sample")
+    return _sample(key, model, int(num_steps))
 
 
 _sample_posterior = compiled(draw_paths)
@@ -81,5 +83,6 @@ def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | Non
     """
     batch = prepare(model, data)
     keys = jax.random.split(key, 1 if num_samples is None else read_count(num_samples, "num_samples"))
+    require_room((batch.lanes.num_slots, len(keys)), "The paths")
     paths = _sample_posterior(model, batch.lanes, keys)
     return batch.per_step(paths[:, 0] if num_samples is None else paths)

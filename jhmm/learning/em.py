@@ -6,10 +6,10 @@ import jax
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.chain.partition import log_partitions
 from jhmm.chain.paths import best_path
 from jhmm.chain.smoothing import expectations
 from jhmm.data.lanes import Lanes, from_slots
+from jhmm.data.sharding import Shards, summed
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
@@ -17,28 +17,33 @@ from jhmm.learning.setup import (
     TOL,
     Plan,
     count_observations,
+    prepare_training,
     read_plan,
     require_observations,
     require_possible,
+    total_log_likelihood,
     weighted_total,
 )
-from jhmm.models.base import Model, Statistics, prepare
+from jhmm.models.base import Model, Statistics
 from jhmm.numerics import in_working_precision
 from jhmm.parameters.part import Rules
 
 M = TypeVar("M", bound=Model)
 
 
-@jax.jit
-def expect(model: Model, lanes: Lanes, plan: Plan) -> Statistics:
-    """The E-step on packed data."""
-    model, lanes = in_working_precision((model, lanes))
+def _expect(lanes: Lanes, model: Model, plan: Plan) -> Statistics:
     chain = model.chain()
     if plan.hard:
         lanes = lanes.replace(inputs=lanes.inputs.replace(labels=from_slots(best_path(chain, lanes)[0], lanes.shape)))
     expected = expectations(chain, lanes, Partial(type(model).summarize, model))
     total = weighted_total(expected.log_partitions, lanes)
     return Statistics(expected.initial, expected.transition, expected.summary, total)
+
+
+@jax.jit
+def expect(model: Model, lanes: Lanes | Shards, plan: Plan) -> Statistics:
+    """The E-step on packed data."""
+    return summed(_expect, *in_working_precision((lanes, model, plan)))
 
 
 @jax.jit
@@ -50,34 +55,41 @@ def maximize(model: M, statistics: Statistics, rules: Rules) -> M:
 
 
 @jax.jit
-def _em_step(model: M, lanes: Lanes, plan: Plan) -> tuple[M, Array]:
+def _em_step(model: M, lanes: Lanes | Shards, plan: Plan) -> tuple[M, Array]:
     statistics = expect(model, lanes, plan)
     return maximize(model, statistics, plan.rules), statistics.log_likelihood
 
 
-def run_em(model: Model, lanes: Lanes, plan: Plan, rivals: str | None = None) -> Run:
+@jax.jit
+def evaluate(model: Model, statistics: Statistics, rules: Rules) -> Evaluation:
+    """Judge a model by its own statistics."""
+    model, rules = in_working_precision((model, rules))
+    objective = statistics.log_likelihood + model.log_prior(rules.prior)
+    return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules))
+
+
+def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, rivals: str | None = None) -> Run:
     """Run EM on packed data. For `rivals`, see `climb`."""
-    model, rules = in_working_precision((model, plan.rules))
 
     def advance(model: Model) -> tuple[Evaluation, Model]:
         statistics = expect(model, lanes, plan)
-        objective = statistics.log_likelihood + model.log_prior(rules.prior)
-        evaluation = Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules))
-        return evaluation, maximize(model, statistics, rules)
+        return evaluate(model, statistics, plan.rules), maximize(model, statistics, plan.rules)
 
-    return climb(advance, model, plan.max_steps, plan.tol, count_observations(lanes), rivals=rivals)
+    return climb(
+        advance, in_working_precision(model), plan.max_steps, plan.tol, count_observations(lanes), rivals=rivals
+    )
 
 
-def to_fit(run: Run, lanes: Lanes, plan: Plan) -> Fit:
+def to_fit(run: Run, lanes: Lanes | Shards, plan: Plan) -> Fit:
     """Return the result of a run whose points are models."""
     model, total = run.point, run.evaluation.log_likelihood
     if plan.hard:  # the run knows only the best path's share
-        total = weighted_total(log_partitions(model.chain(), in_working_precision(lanes)), lanes)
+        total = total_log_likelihood(model, lanes)
     return Fit(model.named_after(lanes.inputs), total, run.history, run.num_steps, run.status)
 
 
 @jax.jit
-def _fit_em(model: Model, lanes: Lanes, plan: Plan) -> Fit:
+def _fit_em(model: Model, lanes: Lanes | Shards, plan: Plan) -> Fit:
     return to_fit(run_em(model, lanes, plan), lanes, plan)
 
 
@@ -86,7 +98,7 @@ def e_step(model: Model, data: Any, *, hard: bool = False) -> Statistics:
 
     With `hard=True` they are the counts along the best path.
     """
-    batch = prepare(model, data)
+    batch = prepare_training(model, data)
     statistics = expect(model, batch.lanes, read_plan(model, (), None, hard))
     require_possible(statistics.log_likelihood, model, batch)
     return statistics
@@ -107,7 +119,7 @@ def em_step(model: M, data: Any, *, hard: bool = False, freeze: Any = (), prior:
     >>> print(f"{model.emission.rates[0]:.3f}")
     3.000
     """
-    batch = prepare(model, data)
+    batch = prepare_training(model, data)
     new_model, total = _em_step(model, batch.lanes, read_plan(model, freeze, prior, hard))
     require_possible(total, model, batch)
     return new_model, total
@@ -134,7 +146,7 @@ def fit_em(
             for the emission, or a dict of such by `"initial"`, `"transition"` and `"emission"`. The objective
             then includes its log density.
     """
-    batch = prepare(model, data)
+    batch = prepare_training(model, data)
     plan = read_plan(model, freeze, prior, hard, max_steps, tol)
     require_observations(batch)
     fit = _fit_em(model, batch.lanes, plan)

@@ -1,5 +1,6 @@
 """The one training loop, and its test of convergence."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,17 @@ def _has_settled(history: Array, step: Array, least_gain: Array, size: Array, mo
     )
 
 
+@functools.partial(jax.jit, static_argnums=5)
+def _record(before: Run, point: Any, evaluation: Evaluation, least_gain: Array, size: Array, monotone: bool) -> Run:
+    count = before.num_steps + 1
+    history = before.history.at[count].set(evaluation.objective)
+    settled = _has_settled(history, count, least_gain, size, monotone)
+    run = Run(point, evaluation, history, count, jnp.where(settled, Status.CONVERGED.value, Status.OUT_OF_STEPS.value))
+    finite = jnp.isfinite(evaluation.objective)
+    run = jax.tree.map(lambda new, old: jnp.where(finite | (count == 0), new, old), run, before)
+    return run._replace(status=jnp.where(finite, run.status, Status.FAILED.value).astype(jnp.int32))
+
+
 def _is_outrun(run: Run, size: Array, rivals: str) -> Array:
     """Return whether a restart is slow, and at its present pace would not catch the best of its rivals."""
     objective, step = run.evaluation.objective, run.num_steps
@@ -59,10 +71,11 @@ def climb(
     advance: Callable[[Any], tuple[Evaluation, Any]],
     start: Any,
     max_steps: int,
-    tol: Array,
+    tol: Any,
     size: Array,
     monotone: bool = True,
     rivals: str | None = None,
+    on_host: bool = False,
 ) -> Run:
     """Repeat `advance`, which evaluates a point and proposes the next, until the gain per observation is below `tol`.
 
@@ -70,6 +83,7 @@ def climb(
         size: The number of observations.
         monotone: Whether a step never lowers the objective.
         rivals: The name of a mapped axis of restarts. Those that cannot win do not keep the loop going.
+        on_host: Loop in Python, for an `advance` that cannot be traced.
     """
 
     def going(carry: tuple[Run, Any]) -> Array:
@@ -78,18 +92,14 @@ def climb(
         return unfinished if rivals is None else unfinished & ~_is_outrun(run, size, rivals)
 
     def step(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        before, point = carry
-        evaluation, proposal = advance(point)
-        count = before.num_steps + 1
-        history = before.history.at[count].set(evaluation.objective)
-        settled = _has_settled(history, count, tol * size, size, monotone)
-        run = Run(point, evaluation, history, count, jnp.where(settled, Status.CONVERGED, Status.OUT_OF_STEPS))
-        finite = jnp.isfinite(evaluation.objective)
-        run = jax.tree.map(lambda new, old: jnp.where(finite | (count == 0), new, old), run, before)
-        return run._replace(status=jnp.where(finite, run.status, Status.FAILED).astype(jnp.int32)), proposal
+        evaluation, proposal = advance(carry[1])
+        return _record(*carry, evaluation, tol * size, size, monotone), proposal
 
     unknown = Evaluation(jnp.full((), jnp.nan, float), jnp.full((), jnp.nan, float), jnp.array(False))
     first = Run(start, unknown, jnp.full(max_steps + 1, jnp.nan, float), jnp.int32(-1), jnp.int32(Status.OUT_OF_STEPS))
-    run = lax.while_loop(going, step, (first, start))[0]
+    carry = (first, start)
+    while on_host and going(carry):
+        carry = step(carry)
+    run = (carry if on_host else lax.while_loop(going, step, carry))[0]
     collapsed = run.evaluation.collapsed & (run.status != Status.FAILED)
     return run._replace(status=jnp.where(collapsed, Status.COLLAPSED.value, run.status))

@@ -1,12 +1,12 @@
 """From raw data to the best model."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
@@ -17,6 +17,26 @@ from jhmm.models.hmm import HMM
 from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count
 
+NUM_RESTARTS = 10
+
+
+def read_fit(
+    family: Any,
+    data: Any,
+    num_states: int | None,
+    num_restarts: int = NUM_RESTARTS,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    hard: bool = False,
+    freeze: Any = (),
+    prior: Any = None,
+    **options: Any,
+) -> tuple[Blueprint, Batch, Plan]:
+    """Check the arguments of `fit`."""
+    blueprint, batch = read_blueprint(family, data, num_states, **options)
+    plan = read_plan(blueprint.model, freeze, prior, hard, max_steps, tol)
+    return blueprint, batch, plan.replace(num_restarts=read_count(num_restarts, "num_restarts"))
+
 
 def _in_order(model: HMM, prior: Any) -> HMM:
     """Order states by the mean of the first feature, unless the prior tells them apart."""
@@ -25,14 +45,15 @@ def _in_order(model: HMM, prior: Any) -> HMM:
     return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan, num_restarts: int) -> Fit:
+@jax.jit
+def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fit:
     """Run all restarts side by side, and keep the best of those that neither failed nor collapsed."""
 
     def restart(key: Array, attempt: Array) -> Run:
         return run_em(draw_start(key, attempt, blueprint, lanes), lanes, plan, rivals="restarts")
 
-    runs = jax.vmap(restart, axis_name="restarts")(jax.random.split(key, num_restarts), jnp.arange(num_restarts))
+    attempts = jnp.arange(plan.num_restarts)
+    runs = jax.vmap(restart, axis_name="restarts")(jax.random.split(key, len(attempts)), attempts)
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
@@ -50,7 +71,7 @@ def fit(
     initial: Any = None,
     transition: Any = None,
     final: Any = None,
-    num_restarts: int = 10,
+    num_restarts: int = NUM_RESTARTS,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     hard: bool = False,
@@ -79,8 +100,10 @@ def fit(
     >>> fit.status, [round(rate) for rate in fit.model.emission.rates.tolist()]
     (Status.CONVERGED, [1, 31])
     """
-    blueprint, batch = read_blueprint(family, data, num_states, initial, transition, final, **options)
-    plan = read_plan(blueprint.model, freeze, prior, hard, max_steps, tol)
-    result = fit_packed(key, blueprint, batch.lanes, plan, read_count(num_restarts, "num_restarts"))
+    options |= {"initial": initial, "transition": transition, "final": final}
+    blueprint, batch, plan = read_fit(
+        family, data, num_states, num_restarts, max_steps, tol, hard, freeze, prior, **options
+    )
+    result = fit_packed(key, blueprint, batch.lanes, plan)
     require_possible(result.log_likelihood, result.model, batch)
     return result

@@ -1,5 +1,6 @@
 """What every trainer does before and after its loop."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,16 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.chain.blocks import blocks_to_slots
-from jhmm.chain.definition import Chain
-from jhmm.chain.filtering import run_filter
-from jhmm.chain.queries import compiled
-from jhmm.chain.rings import LOG
-from jhmm.data.containers import Batch
-from jhmm.data.lanes import Lanes, slots_of, to_slots
-from jhmm.data.table import unpack
-from jhmm.models.base import Model
-from jhmm.numerics import is_traced
+from jhmm.chain.partition import log_partitions
+from jhmm.chain.queries import log_normalizers
+from jhmm.data.containers import Batch, observations_per_sequence
+from jhmm.data.lanes import Lanes, slots_of
+from jhmm.data.sharding import Shards, local_parts, summed
+from jhmm.models.base import Model, check_packed, prepare, require_model
+from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Rules
 from jhmm.struct import Struct, static
@@ -32,6 +30,7 @@ class Plan(Struct):
     tol: Any
     max_steps: int = static()
     hard: bool = static()
+    num_restarts: int = static(default=1)
 
 
 def read_plan(model: Model, freeze: Any, prior: Any, hard: bool = False, max_steps: int = 0, tol: Any = 0.0) -> Plan:
@@ -44,46 +43,54 @@ def read_plan(model: Model, freeze: Any, prior: Any, hard: bool = False, max_ste
     return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard))
 
 
+def prepare_training(model: Model, data: Any) -> Batch | Shards:
+    """As `prepare`, but sharded data are welcome."""
+    if not isinstance(data, Shards):
+        return prepare(model, data)
+    require_model(model)
+    check_packed(model, data)
+    return data
+
+
 def weighted_total(values: Array, lanes: Lanes) -> Array:
     """Sum over sequences [N] by their weights."""
     return values.sum() if lanes.weights is None else jnp.where(lanes.weights == 0, 0, lanes.weights * values).sum()
 
 
 @jax.jit
-def count_observations(lanes: Lanes) -> Array:
+def total_log_likelihood(model: Model, lanes: Lanes | Shards) -> Array:
+    """Return the log-likelihood of packed data, with sequences counted by their weights."""
+    model, lanes = in_working_precision((model, lanes))
+    return summed(lambda lanes, model: weighted_total(log_partitions(model.chain(), lanes), lanes), lanes, model)
+
+
+@jax.jit
+def count_observations(lanes: Lanes | Shards) -> Array:
     """Return the number of steps at which anything was observed, with sequences counted by their weights."""
-    seen = jnp.zeros(lanes.shape, bool)
-    for values in jax.tree.leaves(lanes.inputs.observations):
-        seen |= ~jnp.isnan(values).all(tuple(range(1, values.ndim - 1)))
-    return jnp.sum(seen * lanes.marks().spread(lanes.weights))
+    return summed(lambda lanes: weighted_total(observations_per_sequence(lanes), lanes), lanes)
 
 
-def require_observations(batch: Batch) -> None:
+def require_observations(data: Batch | Shards) -> None:
     """Refuse concrete data with nothing to learn from."""
-    if is_traced(batch):
-        empty = batch.longest == 0
-    else:
+    if not is_traced(data):
         with jax.ensure_compile_time_eval():
-            empty = bool(count_observations(batch.lanes) == 0)
-    if empty:
-        raise ValueError("There is no data to train on: every sequence is empty, wholly missing or of weight 0.")
+            if count_observations(data.lanes).item() == 0:
+                raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
 
 
-@compiled
-def _impossible_steps(chain: Chain, lanes: Lanes) -> Array:
-    log_normalizers = blocks_to_slots(run_filter(LOG, chain, lanes.unjoined(), "logs").kept[-1])
-    return (log_normalizers == -jnp.inf) & to_slots(lanes.marks().spread(lanes.weights) > 0)
-
-
-def require_possible(log_likelihood: Array, model: Model, batch: Batch) -> None:
+def require_possible(log_likelihood: Array, model: Model, data: Batch | Shards) -> None:
     """If a concrete log-likelihood is -inf, raise an error that says where the model rules the data out."""
     if is_traced(log_likelihood) or np.asarray(log_likelihood) != -np.inf:
         return
-    table = unpack(batch)
-    impossible = np.asarray(_impossible_steps(model, batch.lanes))[
-        slots_of(np.asarray(batch.lanes.offsets), table.sizes)
-    ]
-    place = ("sequence 0, " if batch.single else "") + table.place((int(impossible.argmax()),))
+    place = "a sequence that another process holds"
+    for lanes, make_table in local_parts(data):
+        table = dataclasses.replace(make_table(), single=False)
+        normalizers = np.asarray(log_normalizers(jax.device_get(model), lanes))
+        impossible = normalizers[slots_of(np.asarray(lanes.offsets), table.sizes)] == -np.inf
+        if table.weights is not None:
+            impossible &= np.repeat(np.asarray(table.weights) > 0, table.sizes)
+        if impossible.any():
+            place = table.place((int(impossible.argmax()),))
     raise ValueError(
         f"The data are impossible under the model at {place}: no state that can be reached there can emit the "
         "observation, carry its label or, at a last step, end. Training keeps zeros, so start from a model "

@@ -1,6 +1,6 @@
 """Starting models, made from the data."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,10 @@ def read_blueprint(
     initial = Stationary() if initial is Stationary else initial
     fixed = [steps.labels, final, None if isinstance(initial, Stationary) else initial]
     exchangeable = draw_emission and (draw_transition or transition.exchangeable) and all(x is None for x in fixed)
-    model = HMM(transition.default_initial() if initial is None else initial, transition, family, final)
+    if initial is None:
+        at_first = transition.starts_at_first_state and steps.labels is None
+        initial = np.arange(num_states) == 0 if at_first else np.full(num_states, 1 / num_states)
+    model = HMM(initial, transition, family, final)
     if table is not None:
         model.check(steps, table.place)
     batch = data if table is None or isinstance(data, Batch) else table.pack()
@@ -97,39 +100,59 @@ def _check_size(channels: list[Any], num_states: int, weights: Any) -> None:
         raise ValueError(f"There are more states ({num_states}) than observations ({steps}); lower num_states.")
 
 
-def _assignment(key: Array, attempt: Array, model: HMM, x: Any, lanes: Lanes, weights: Array) -> Array:
-    """Return a rough state for each slot. Attempts differ in kind, as no one kind of start suits all data."""
+class Excerpt(NamedTuple):
+    """Some rows of packed data, [n], in stretches of consecutive steps."""
+
+    x: Any
+    labels: Array
+    weights: Array
+    progress: Array  # how far into its sequence each row lies, from 0 to 1
+
+
+def excerpt(model: HMM, lanes: Lanes) -> Excerpt:
+    """Return all rows, or of large data 32 stretches, so that a start costs less than a step of EM."""
+    width = sum(leaf.size for leaf in jax.tree.leaves(lanes.inputs)) // lanes.num_slots
+    stretch = max(model.num_states // 2, 128, min(4096, (1 << 17) // (model.num_states * width)))
+    slots = jnp.arange(min(32 * stretch, lanes.num_slots))
+    if len(slots) < lanes.num_slots:
+        # Stretches begin at real steps, evenly spaced among those that count.
+        sizes = lanes.lengths if lanes.weights is None else jnp.where(lanes.weights > 0, lanes.lengths, 0)
+        ends = jnp.cumsum(sizes)
+        rows = (slots // stretch * jnp.maximum(ends[-1] // 32, stretch) + slots % stretch) % jnp.maximum(ends[-1], 1)
+        owners = jnp.searchsorted(ends, rows, side="right")
+        slots = lanes.offsets[owners] + rows - (ends - sizes)[owners]
+    lane, step = jnp.divmod(slots, lanes.shape[0])
+    steps, marks = jax.tree.map(lambda values: values[step, ..., lane], (lanes.inputs, lanes.marks()))
+    labels = jnp.full(len(slots), -1, jnp.int32) if steps.labels is None else steps.labels
+    progress = (slots - lanes.offsets[marks.owners] + 0.5) / jnp.maximum(lanes.lengths[marks.owners], 1)
+    return Excerpt(model.emission.read(steps), labels, marks.spread(lanes.weights), progress.clip(0, 1))
+
+
+def _assignment(key: Array, attempt: Array, model: HMM, rows: Excerpt, longest: Array) -> Array:
+    """Return a rough state for each row. Attempts differ in kind, as no one kind of start suits all data."""
     position_key, cluster_key, reach_key, warp_key = jax.random.split(key, 4)
-    labels = jnp.full(len(weights), -1, jnp.int32) if lanes.inputs.labels is None else to_slots(lanes.inputs.labels)
+    num_states = model.num_states
 
     # Most attempts cluster single steps. Every third clusters stretches of time by their level and spread,
     # which finds regimes that overlap step by step.
-    points = standardize(model.emission.coordinates(position_key, x), weights)
-    longest_reach = jnp.clip(jnp.sum(weights > 0) / (8 * model.num_states), 2, jnp.maximum(lanes.lengths.max() / 8, 2))
-    reach = (longest_reach ** jax.random.uniform(reach_key)).astype(jnp.int32)
-    points = jnp.concatenate([points, abs(points)], 1)
-    single = jnp.arange(points.shape[1]) < points.shape[1] // 2
-    points = jnp.where(attempt % 3 == 2, moving_average(points, weights, reach), points * single[None])
+    points = standardize(model.emission.coordinates(position_key, rows.x), rows.weights)
+    most_reach = jnp.maximum(jnp.minimum(jnp.sum(rows.weights > 0) / num_states, longest) / 8, 2).clip(max=512)
+    reach = (most_reach ** jax.random.uniform(reach_key)).astype(jnp.int32)
+    stretches = moving_average(jnp.concatenate([points, abs(points)], 1), rows.weights, reach)
+    points = jnp.where(attempt % 3 == 2, stretches, jnp.concatenate([points, 0 * points], 1))
     rounds = jnp.where(attempt % 3 == 1, 0, 8)  # seeds left as drawn vary more
-    clusters = cluster(cluster_key, points, weights, labels, model.num_states, rounds)
+    clusters = cluster(cluster_key, points, rows.weights, rows.labels, num_states, rounds)
 
     # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
-    owners = to_slots(lanes.marks().owners)
-    progress = (jnp.arange(len(owners)) - lanes.offsets[owners] + 0.5) / lanes.lengths[owners]
     warp = jnp.where(attempt == 0, 1, jnp.exp(0.4 * jax.random.normal(warp_key)))
-    parts = (progress.clip(0, 1) ** warp * model.num_states).astype(jnp.int32).clip(0, model.num_states - 1)
-    in_parts = model.transition.is_left_to_right() & (attempt % 3 != 2)
-    return jnp.where(in_parts & (labels < 0), parts, clusters)
+    parts = (rows.progress**warp * num_states).astype(jnp.int32).clip(0, num_states - 1)
+    return jnp.where(model.transition.is_left_to_right() & (attempt % 3 != 2) & (rows.labels < 0), parts, clusters)
 
 
-def start_emission(model: HMM, lanes: Lanes, assign: Any) -> HMM:
-    """Return the model with its emission started from the states that `assign(x, weights)` gives each slot."""
-    x, weights = (
-        model.emission.read(jax.tree.map(to_slots, lanes.inputs)),
-        to_slots(lanes.marks().spread(lanes.weights)),
-    )
-    members = jax.nn.one_hot(assign(x, weights), model.num_states) * weights[:, None]
-    return model.replace_unchecked(emission=model.emission.start(x, members))
+def start_emission(model: HMM, rows: Excerpt, states: Array) -> HMM:
+    """Return the model with its emission started from a state for each row."""
+    members = jax.nn.one_hot(states, model.num_states) * rows.weights[:, None]
+    return model.replace_unchecked(emission=model.emission.start(rows.x, members))
 
 
 @jax.jit
@@ -139,9 +162,10 @@ def draw_start(key: Array, attempt: Array, blueprint: Blueprint, lanes: Lanes) -
     emission_key, transition_key = jax.random.split(key)
     if blueprint.draw_transition:
         model = model.replace_unchecked(transition=model.transition.start(transition_key))
-    if blueprint.draw_emission:
-        model = start_emission(model, lanes, lambda x, w: _assignment(emission_key, attempt, model, x, lanes, w))
-    return model
+    if not blueprint.draw_emission:
+        return model
+    rows = excerpt(model, lanes)
+    return start_emission(model, rows, _assignment(emission_key, attempt, model, rows, lanes.lengths.max()))
 
 
 def initialize(

@@ -1,18 +1,21 @@
 """The interface of a model, and how data are checked against one."""
 
 import abc
+import operator
 import weakref
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Batch, Steps
+from jhmm.data.lanes import to_slots
 from jhmm.data.reading import read
-from jhmm.data.table import unpack
+from jhmm.data.sharding import Shards, local_parts
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import Part, Rules
 from jhmm.struct import Struct
@@ -53,6 +56,10 @@ class Model(Part):
         """Return whether the likelihood grows without bound from here."""
 
     @abc.abstractmethod
+    def restate(self, statistics: Statistics, other: Any) -> Statistics:
+        """Return statistics gathered under this model as they would be under `other`, with the same posteriors."""
+
+    @abc.abstractmethod
     def emit(self, key: Array, states: Array) -> Any:
         """Draw an observation for each of the states [n]."""
 
@@ -61,22 +68,40 @@ class Model(Part):
         """Return the model that remembers the names of the data's columns."""
 
 
-_passed: weakref.WeakKeyDictionary[Batch, set[Any]] = weakref.WeakKeyDictionary()
-"""The kinds of model that each batch has been checked against, so that it is read only once."""
+_passed: weakref.WeakKeyDictionary[Batch | Shards, set[Any]] = weakref.WeakKeyDictionary()
+"""The kinds of model that packed data have been checked against, so that they are read only once."""
+
+
+def check_packed(model: Model, data: Batch | Shards) -> None:
+    """Check concrete packed data against a model, a part at a time, so that it takes little memory."""
+    kind = (jax.tree.structure(model), *(np.shape(leaf) for leaf in jax.tree.leaves(model)))
+    if is_traced(data) or kind in _passed.setdefault(data, set()):
+        return
+    for lanes, make_table in local_parts(data):
+        inputs, count = jax.tree.map(np.asarray, lanes.inputs), max(1, (1 << 20) // lanes.shape[1])
+        try:
+            for first in range(0, lanes.shape[0], count):
+                part = jax.tree.map(operator.itemgetter(slice(first, first + count)), inputs)
+                model.check(jax.tree.map(to_slots, part), lambda index: "")
+        except ValueError:
+            table = make_table()  # again, for a message that names the place
+            model.check(table.steps, table.place)
+    _passed[data].add(kind)
+
+
+def require_model(model: Any) -> None:
+    """Refuse what is not one model."""
+    if not isinstance(model, Model):
+        hint = "; pass its .model" if hasattr(model, "model") else ""
+        raise ValueError(f"model is a {type(model).__name__}, but must be a model such as jhmm.HMM{hint}.")
 
 
 def prepare(model: Model, data: Any) -> Batch:
     """Check data against a model, and pack them."""
-    if not isinstance(model, Model):
-        hint = "; pass its .model" if hasattr(model, "model") else ""
-        raise ValueError(f"model is a {type(model).__name__}, but must be a model such as jhmm.HMM{hint}.")
-    if not isinstance(data, Batch):
-        table = read(data)
-        model.check(table.steps, table.place)
-        return table.pack()
-    kind = (jax.tree.structure(model), *(leaf.shape for leaf in jax.tree.leaves(model)))
-    if not is_traced(data) and kind not in _passed.setdefault(data, set()):
-        table = unpack(data)
-        model.check(table.steps, table.place)
-        _passed[data].add(kind)
-    return data
+    require_model(model)
+    if isinstance(data, Batch):
+        check_packed(model, data)
+        return data
+    table = read(data)
+    model.check(table.steps, table.place)
+    return table.pack()

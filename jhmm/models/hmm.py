@@ -134,6 +134,9 @@ class HMM(Model):
         emission = self.emission.update(statistics.emission, rules.of("emission"))
         return self.replace_unchecked(initial=initial, transition=transition, emission=emission)
 
+    def restate(self, statistics: Statistics, other: "HMM") -> Statistics:
+        return statistics.replace(emission=self.emission.restate(statistics.emission, other.emission))
+
     def collapsed(self, statistics: Statistics, rules: Rules) -> Array:
         return self.emission.collapsed(statistics.emission, rules.of("emission"))
 

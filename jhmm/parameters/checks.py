@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import refuse, to_array, to_float
-from jhmm.numerics import is_traced, limits, namespace
+from jhmm.numerics import is_traced, limits, namespace, to_device
 
 SUM_TOLERANCE = 1e-5
 NOT_DEFINITE = "but a covariance must be symmetric positive definite"
@@ -92,9 +92,7 @@ def same_shape(**arrays: Any) -> None:
 
 def stored(values: Any, dtype: Any = None) -> Array:
     """Return checked values as a JAX array in the working precision, or of `dtype`."""
-    values = to_float(values) if dtype is None else values.astype(dtype)
-    with jax.ensure_compile_time_eval():  # concrete values stay concrete inside jit, and so can be checked
-        return jnp.asarray(values)
+    return to_device(to_float(values) if dtype is None else values.astype(dtype))
 
 
 def read_count(value: Any, name: str, least: int = 1) -> int:

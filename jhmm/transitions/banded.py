@@ -95,8 +95,9 @@ class Banded(Transition):
     def moves(self) -> Array:
         return self.offset + jnp.arange(self.probs.shape[1])[None]
 
-    def default_initial(self) -> Array:
-        return jnp.zeros(self.num_states).at[0].set(1) if self.offset >= 0 else super().default_initial()
+    @property
+    def starts_at_first_state(self) -> bool:
+        return self.offset >= 0
 
     def constraints(self) -> dict[str, Constraint]:
         return {"probs": Simplex(self.probs, _targets(self.probs.shape, self.offset)[1])}

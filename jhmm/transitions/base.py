@@ -46,9 +46,10 @@ class Transition(Part):
         """Return the structure that the bare class stands for in `fit`."""
         raise ValueError(f"transition={cls.__name__} does not say which moves are allowed; pass an instance.")
 
-    def default_initial(self) -> Array:
-        """Return the initial distribution that `fit` starts from, [K]."""
-        return jnp.full(self.num_states, 1 / self.num_states)
+    @property
+    def starts_at_first_state(self) -> bool:
+        """Whether `fit` should begin every path in state 0, unless told otherwise."""
+        return False
 
     def is_left_to_right(self) -> Array:
         """Return whether states can only be left, and only for later ones."""

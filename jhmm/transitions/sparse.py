@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import Ring
+from jhmm.memory import require_room
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import read_probabilities, read_real, require, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Simplex
@@ -19,6 +20,7 @@ from jhmm.transitions.dense import read_matrix
 def scatter_rows(successors: Array, values: Array) -> Array:
     """Return the [K, K] matrix with `values` [K, K'] in the columns `successors`."""
     size = len(values)
+    require_room((size, size), "The dense matrix")
     return jnp.zeros((size, size), values.dtype).at[jnp.arange(size)[:, None], successors].add(values)
 
 

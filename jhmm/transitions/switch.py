@@ -8,6 +8,7 @@ from jax import Array
 
 from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import Ring
+from jhmm.memory import require_room
 from jhmm.numerics import safe_log
 from jhmm.parameters.checks import read_count, read_nonnegative, require, stored
 from jhmm.parameters.constraints import Constraint, Probability
@@ -60,6 +61,7 @@ class Switch(Transition):
     @property
     def matrix(self) -> Array:
         """The dense form, [K, K]."""
+        require_room((self.num_states, self.num_states), "The dense matrix")
         rate = self.rate[..., None, None]
         stays = jnp.eye(self.num_states, dtype=bool).reshape((1,) * self.rate.ndim + (self.num_states,) * 2)
         return jnp.where(stays, 1 - rate, rate / max(self.num_states - 1, 1))
@@ -77,7 +79,8 @@ class Switch(Transition):
         return jnp.array([[0, -1]])  # a change may lead back
 
     def stationary(self) -> Array:
-        return self.default_initial() + jnp.where((self.rate > 0) | (self.num_states == 1), 0, jnp.nan)
+        unique = (self.rate > 0) | (self.num_states == 1)
+        return jnp.where(unique, jnp.full(self.num_states, 1 / self.num_states), jnp.nan)
 
     def constraints(self) -> dict[str, Constraint]:
         return {"rate": Probability(self.rate)} if self.num_states > 1 else {}

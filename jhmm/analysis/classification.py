@@ -1,0 +1,140 @@
+"""Classify sequences with one HMM for each class."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.partition import log_partitions
+from jhmm.chain.rings import LOG
+from jhmm.data.builders import number_in_order
+from jhmm.data.containers import observations_per_sequence
+from jhmm.data.lanes import Lanes
+from jhmm.data.layout import deal
+from jhmm.learning.outcome import Fit
+from jhmm.learning.restarts import fit_packed, read_fit
+from jhmm.learning.setup import Plan, require_possible
+from jhmm.learning.starts import Blueprint
+from jhmm.models.base import prepare
+from jhmm.models.hmm import HMM
+from jhmm.numerics import finite_max, in_working_precision, logsumexp, safe_log
+from jhmm.parameters.checks import read_probabilities, stored
+from jhmm.struct import Struct, static
+
+
+class Classifier(Struct):
+    """C classes, each with a prior probability and a model."""
+
+    classes: tuple[Hashable, ...] = static()  # sorted, where they can be
+    class_priors: Array  # [C]
+    fits: Fit  # with a leading axis [C]
+
+    def model_of(self, label: Hashable) -> HMM:
+        """Return one class's model."""
+        if label not in self.classes:
+            raise ValueError(f"There is no class {label!r}; the classes are {list(self.classes)}.")
+        return jax.tree.map(lambda leaf: leaf[self.classes.index(label)], self.fits.model)
+
+
+class Classification(Struct):
+    """The class of one sequence, or with a leading axis [N] of many."""
+
+    log_posterior: Array  # [C], in the order of the classifier's `classes`
+    index: Array  # of the most probable class, or -1 where there is none
+    names: tuple[Hashable, ...] = static()
+
+    @property
+    def classes(self) -> Any:
+        """The most probable class, as the caller's own label. Under a transform, use `index`."""
+        index = np.asarray(self.index)
+        if np.any(index < 0):
+            raise ValueError(
+                f"Sequence {np.argmax(index < 0)} is impossible under every class, so its .index is -1. "
+                "Train with a prior, such as prior=0.1, to allow for what the training data lacked."
+            )
+        alike = len(set(map(type, self.names))) == 1 and isinstance(self.names[0], str | int | float)
+        return (np.array(self.names) if alike else np.fromiter(self.names, object))[index]
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _fit_classes(
+    key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan, chosen: Array, sizes: tuple[int, ...]
+) -> Fit:
+    def fit_class(key: Array, chosen: Array) -> Fit:
+        return fit_packed(key, blueprint, lanes.subset(lanes.inputs.blanks(), chosen, np.array(sizes)), plan)
+
+    return jax.vmap(fit_class)(jax.random.split(key, len(chosen)), chosen)
+
+
+def fit_classifier(
+    key: Array,
+    family: Any,
+    data: Any,
+    classes: Any,
+    num_states: int | None = None,
+    *,
+    class_priors: Any = None,
+    **options: Any,
+) -> Classifier:
+    """Fit one HMM for each class, all in one mapped computation. It takes the options of `fit`.
+
+    Args:
+        data: N sequences.
+        classes: The class of each, [N]: numbers, strings or anything hashable.
+        class_priors: Probabilities by class in a dict, or in sorted order; by default the shares in the data.
+    """
+    blueprint, batch, plan = read_fit(family, data, num_states, **options)
+    seen, numbers = number_in_order(classes, "classes", "sequence")
+    if len(numbers) != len(batch):
+        raise ValueError(f"classes has {len(numbers)} entries, but data has {len(batch)} sequences.")
+    names: list[Any] = list(seen)
+    with contextlib.suppress(TypeError):  # labels of mixed types stay in order of appearance
+        names = sorted(names)
+    groups = [np.flatnonzero(numbers == seen.index(name)) for name in names]
+
+    weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
+    observations = np.asarray(observations_per_sequence(batch.lanes)) * (weights > 0)
+    for name, group in zip(names, groups, strict=True):
+        if (count := int(observations[group].sum())) < blueprint.model.num_states:
+            raise ValueError(
+                f"Class {name!r} has more states ({blueprint.model.num_states}) than observations ({count})."
+            )
+    if class_priors is None:
+        class_priors = [weights[group].sum() / weights.sum() for group in groups]
+    elif isinstance(class_priors, Mapping):
+        if set(class_priors) != set(names):
+            raise ValueError(f"class_priors names {list(class_priors)}, but the classes are {names}.")
+        class_priors = [class_priors[name] for name in names]
+    class_priors = read_probabilities(class_priors, "class_priors", "C")
+    if len(class_priors) != len(names):
+        raise ValueError(f"class_priors has {len(class_priors)} entries, but there are {len(names)} classes.")
+
+    chosen, sizes = deal(np.asarray(batch.lengths), groups)
+    fits = _fit_classes(key, blueprint, batch.lanes, plan, chosen, tuple(sizes.tolist()))
+    classifier = Classifier(tuple(names), stored(class_priors), fits)
+    for name, total in zip(names, np.asarray(fits.log_likelihood), strict=True):
+        if total == -np.inf:
+            require_possible(total, classifier.model_of(name), batch)
+    return classifier
+
+
+@jax.jit
+def _classify(classifier: Classifier, lanes: Lanes) -> tuple[Array, Array]:
+    classifier, lanes = in_working_precision((classifier, lanes))
+    scores = jax.vmap(lambda model: log_partitions(model.chain(), lanes))(classifier.fits.model)
+    # The leader is taken off first, so that a long sequence's rounding does not swamp the priors.
+    scores = scores - finite_max(scores, 0) + safe_log(classifier.class_priors)[:, None]
+    total = logsumexp(scores)
+    return LOG.divide(scores, total[None]).T, jnp.where(total > -jnp.inf, scores.argmax(0), -1)
+
+
+def classify(classifier: Classifier, data: Any) -> Classification:
+    """Return `.classes`, the most probable class of each sequence, and `.log_posterior`, [N, C]."""
+    batch = prepare(classifier.model_of(classifier.classes[0]), data)
+    log_posterior, index = map(batch.per_sequence, _classify(classifier, batch.lanes))
+    return Classification(log_posterior, index, classifier.classes)

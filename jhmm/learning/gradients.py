@@ -1,0 +1,132 @@
+"""Training by gradients, with optax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.data.containers import Batch
+from jhmm.learning.em import evaluate, expect
+from jhmm.learning.loop import Evaluation, climb
+from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    Plan,
+    count_observations,
+    prepare_training,
+    read_plan,
+    require_observations,
+    require_possible,
+    total_log_likelihood,
+)
+from jhmm.models.base import Model, require_model
+from jhmm.numerics import in_working_precision
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.constraints import Constraint
+
+Free = dict[str, Array]
+
+_LBFGS = optax.lbfgs(memory_size=20)
+
+
+def _rebuild(model: Model, constraints: dict[str, Constraint], free: Free) -> Model:
+    return model.with_fields({path: constraint.value(free[path]) for path, constraint in constraints.items()})
+
+
+def unconstrain(model: Model, freeze: Any = ()) -> tuple[Free, Callable[[Free], Any]]:
+    """Return `(free, rebuild)`: unconstrained arrays for any optimiser, by field name, and the way back to a model.
+
+    `free` measures the change from `model`, so it starts at zero and belongs with its own `rebuild`. Its units
+    do not depend on the scale of the data. Zeros, ties and frozen fields are kept by `rebuild`.
+
+    >>> import jax, jhmm
+    >>> free, rebuild = jhmm.unconstrain(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([2])))
+    >>> slope = jax.grad(lambda free: jhmm.log_likelihood(rebuild(free), [5]))(free)
+    >>> print(f"{slope['emission.rates'][0]:.3f}")
+    3.000
+    """
+    require_model(model)
+    model, frozen = in_working_precision(model), model.read_frozen(freeze)
+    constraints = {path: constraint for path, constraint in model.constraints().items() if path not in frozen}
+    free = {path: jnp.zeros(constraint.shape()) for path, constraint in constraints.items()}
+    return free, Partial(_rebuild, model, constraints)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _fit_gradient(
+    model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: tuple[int, int] | None
+) -> Fit:
+    free, rebuild = unconstrain(model, plan.rules.frozen)
+    rules, size = in_working_precision(plan.rules), count_observations(lanes)
+    optimizer = optax.with_extra_args_support(optimizer)
+    state = optimizer.init(free)
+    searches = minibatch is None and all(optax.tree.get(state, name) is not None for name in ("value", "grad"))
+
+    def advance(point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
+        free, state, count = point
+        part, share = lanes, 1.0
+        if minibatch is not None:
+            num_chosen, longest = minibatch
+            chosen = jax.random.choice(jax.random.fold_in(key, count), len(lanes.lengths), (num_chosen,), replace=False)
+            part = lanes.subset(lanes.inputs.blanks(), chosen, np.full(num_chosen, longest))
+            share = num_chosen / len(lanes.lengths)
+
+        def loss(free: Free) -> Array:
+            model = rebuild(free)
+            return -(total_log_likelihood(model, part) / share + model.log_prior(rules.prior)) / size
+
+        if searches:  # a line search has evaluated this point already
+            value, grad = optax.value_and_grad_from_state(loss)(free, state=state)
+        else:
+            value, grad = jax.value_and_grad(loss)(free)
+        updates, state = optimizer.update(grad, state, free, value=value, grad=grad, value_fn=loss)
+        evaluation = Evaluation(-value * size, -value * size, jnp.array(False))
+        return evaluation, (optax.apply_updates(free, updates), state, count + 1)
+
+    tol = plan.tol if minibatch is None else -jnp.inf
+    run = climb(advance, (free, state, jnp.int32(0)), plan.max_steps, tol, size, monotone=False)
+    model = rebuild(run.point[0])
+    final = evaluate(model, expect(model, lanes, plan), rules)
+    status = jnp.where(final.collapsed, Status.COLLAPSED.value, run.status)
+    return Fit(model.named_after(lanes.inputs), final.log_likelihood, run.history, run.num_steps, status)
+
+
+def fit_gradient(
+    model: Model,
+    data: Any,
+    optimizer: Any = None,
+    *,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    freeze: Any = (),
+    prior: Any = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+) -> Fit:
+    """Maximise the likelihood from a given model by its gradient. Other options are as for `fit_em`.
+
+    Args:
+        optimizer: Any optax optimiser; L-BFGS by default. It sees the loss per observation, over the arrays
+            of `unconstrain`. Pass the same object again to reuse compiled code.
+        batch_size: For a stochastic optimiser, how many sequences to draw for each step. `.history` then
+            holds noisy estimates, and all `max_steps` are taken.
+        key: The random key for those draws.
+    """
+    batch = prepare_training(model, data)
+    plan = read_plan(model, freeze, prior, False, max_steps, tol)
+    require_observations(batch)
+    minibatch = None
+    if batch_size is not None:
+        if optimizer is None or key is None or not isinstance(batch, Batch):
+            raise ValueError("batch_size needs a stochastic optimizer such as optax.adam, a key, and unsharded data.")
+        minibatch = min(read_count(batch_size, "batch_size"), len(batch)), batch.longest
+    fit = _fit_gradient(model, batch.lanes, plan, key, _LBFGS if optimizer is None else optimizer, minibatch)
+    require_possible(fit.log_likelihood, fit.model, batch)
+    return fit

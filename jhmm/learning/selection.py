@@ -1,0 +1,126 @@
+"""Choosing the number of states."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.data.lanes import Lanes, blank_out, from_slots
+from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.restarts import fit_packed, read_fit
+from jhmm.learning.setup import count_observations, require_possible, total_log_likelihood
+from jhmm.models.base import Model, prepare, require_model
+from jhmm.parameters.checks import read_count
+from jhmm.struct import Struct, static
+
+FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
+
+
+class Selection(Struct):
+    """The outcome of `select`."""
+
+    num_states: int = static()
+    candidates: tuple[int, ...] = static()
+    scores: Array  # one for each candidate; lower is better, and a fit that collapsed or failed scores inf
+    fit: Fit  # the chosen model, on all the data
+
+
+def num_parameters(model: Model, freeze: Any = ()) -> int:
+    """Count free parameters. An estimated zero counts; what a structure leaves out, ties or `freeze` names does not.
+
+    >>> import jhmm
+    >>> jhmm.num_parameters(jhmm.HMM([1, 0], [[0.9, 0.1], [0, 1]], jhmm.emissions.Poisson([1, 5])))
+    5
+    """
+    require_model(model)
+    frozen = model.read_frozen(freeze)
+    total = sum(constraint.count() for path, constraint in model.constraints().items() if path not in frozen)
+    return total if isinstance(total, jax.core.Tracer) else int(total)
+
+
+def aic(model: Model, data: Any, freeze: Any = ()) -> Array:
+    """Return 2 k - 2 log L, over all sequences, for k = `num_parameters(model, freeze)`. Lower is better."""
+    return 2 * num_parameters(model, freeze) - 2 * total_log_likelihood(model, prepare(model, data).lanes)
+
+
+def bic(model: Model, data: Any, freeze: Any = ()) -> Array:
+    """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed."""
+    lanes = prepare(model, data).lanes
+    return num_parameters(model, freeze) * jnp.log(count_observations(lanes)) - 2 * total_log_likelihood(model, lanes)
+
+
+def _training_sets(key: Array, lanes: Lanes, num_folds: int) -> Iterator[Lanes]:
+    """Yield the data with one fold hidden: some sequences, or a stretch of the only one. All have one shape."""
+    weights = np.ones(len(lanes.lengths)) if lanes.weights is None else np.asarray(lanes.weights)
+    used = np.flatnonzero((weights > 0) & (np.asarray(lanes.lengths) > 0))
+    if len(used) > 1:
+        for fold in np.array_split(np.asarray(jax.random.permutation(key, used)), min(num_folds, len(used))):
+            yield lanes.replace(
+                weights=jnp.asarray(np.where(np.isin(np.arange(len(weights)), fold), 0, weights), float)
+            )
+        return
+    positions = from_slots(jnp.arange(lanes.num_slots), lanes.shape) - lanes.offsets[used[0]]
+    edges = np.linspace(0, int(lanes.lengths[used[0]]), num_folds + 1).astype(int)
+    for start, stop in itertools.pairwise(edges):
+        inputs = blank_out(lanes.inputs, lanes.inputs.blanks(), (positions < start) | (positions >= stop))
+        yield lanes.replace(inputs=inputs.replace(covariates=lanes.inputs.covariates))
+
+
+def select(
+    key: Array,
+    family: Any,
+    data: Any,
+    num_states: Iterable[int] = range(1, 6),
+    criterion: str = "bic",
+    *,
+    num_folds: int = 5,
+    **options: Any,
+) -> Selection:
+    """Fit each candidate number of states, and choose one. It takes the options of `fit`.
+
+    Args:
+        criterion: `"aic"`, `"bic"`, or `"cv"` for the negative log-probability of held-out data given the
+            rest, summed over folds. A fold is a set of sequences, or a contiguous block of a single one.
+            Without a `prior`, folds are fitted with a pseudo-count of 0.01.
+        num_folds: The number of folds, at most one a sequence.
+    """
+    if criterion not in ("cv", "aic", "bic"):
+        raise ValueError(f"criterion is {criterion!r}, but must be 'cv', 'aic' or 'bic'.")
+    candidates = tuple(read_count(k, "num_states") for k in num_states) if isinstance(num_states, Iterable) else ()
+    if not candidates:
+        raise ValueError(f"num_states is {num_states!r}, but must list the candidates, as range(1, 6) does.")
+    num_folds = read_count(num_folds, "num_folds", least=2)
+    jobs = {k: read_fit(family, data, k, **options) for k in candidates}  # refuses before any work
+
+    def run(k: int) -> Fit:
+        blueprint, batch, plan = jobs[k]
+        fit = fit_packed(key, blueprint, batch.lanes, plan)
+        require_possible(fit.log_likelihood, fit.model, batch)
+        return fit
+
+    def cross_validate(k: int) -> float:
+        blueprint, batch, plan = jobs[k]
+        if plan.rules.prior is None:
+            plan = plan.replace(rules=plan.rules.replace(prior=blueprint.model.read_prior(FOLD_PSEUDO_COUNT, "prior")))
+        total = 0.0
+        for training in _training_sets(key, batch.lanes, num_folds):
+            fit = fit_packed(key, blueprint, training, plan)
+            held_out = float(total_log_likelihood(fit.model, batch.lanes)) - float(fit.log_likelihood)
+            total += np.inf if fit.status > Status.OUT_OF_STEPS else -held_out
+        return total
+
+    fits = {} if criterion == "cv" else {k: run(k) for k in candidates}
+
+    def score(k: int) -> float:
+        if criterion == "cv":
+            return cross_validate(k)
+        value = (aic if criterion == "aic" else bic)(fits[k].model, jobs[k][1], jobs[k][2].rules.frozen)
+        return np.inf if fits[k].status > Status.OUT_OF_STEPS else float(value)
+
+    scores = np.array([score(k) for k in candidates])
+    best = min(zip(scores, candidates, strict=True))[1]
+    return Selection(best, candidates, jnp.asarray(scores, float), fits[best] if fits else run(best))

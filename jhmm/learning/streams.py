@@ -1,0 +1,138 @@
+"""EM on data that come a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.data.containers import Steps
+from jhmm.data.table import cast
+from jhmm.learning.em import e_step, evaluate, expect, maximize
+from jhmm.learning.loop import Evaluation, climb
+from jhmm.learning.outcome import Fit
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, prepare_training, read_plan, require_possible
+from jhmm.models.base import Model, Statistics, require_model
+from jhmm.numerics import in_working_precision, is_traced
+from jhmm.parameters.checks import read_real, require, stored
+from jhmm.struct import Struct
+
+
+def _each_batch(batches: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
+    """Apply a function to each batch, and say in an error which batch it was."""
+    for number, data in enumerate(batches() if callable(batches) else batches):
+        try:
+            yield function(data)
+        except ValueError as error:
+            raise ValueError(f"In batch {number}: {error}") from error
+
+
+def fit_em_batches(
+    model: Model,
+    batches: Iterable[Any] | Callable[[], Iterable[Any]],
+    *,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    freeze: Any = (),
+    prior: Any = None,
+) -> Fit:
+    """Run exact EM, as `fit_em` does, with only one batch in memory at a time.
+
+    Args:
+        batches: Batches of whole sequences, gone through once to count them and once for each step: a
+            collection, or a function that returns a fresh iterator.
+    """
+    if isinstance(batches, Iterator):
+        raise ValueError("batches is an iterator, which one step would use up; pass a function that makes it anew.")
+    require_model(model)
+    plan = read_plan(model, freeze, prior, False, max_steps, tol)
+
+    def count(data: Any) -> float:
+        nonlocal model
+        lanes = prepare_training(model, data).lanes
+        model = model.named_after(lanes.inputs)
+        return float(count_observations(lanes))
+
+    sizes = list(_each_batch(batches, count))
+    if sum(sizes) == 0:
+        raise ValueError("There is no data to train on: batches is empty, or all of it is missing.")
+
+    def advance(model: Model) -> tuple[Evaluation, Model]:
+        total, number = None, 0
+        for statistics in _each_batch(batches, lambda data: jax.device_get(e_step(model, data))):
+            precise = jax.tree.map(lambda leaf: leaf.astype(float), statistics)  # float64, as batches may be many
+            total, number = precise if total is None else jax.tree.map(np.add, total, precise), number + 1
+        if number != len(sizes):
+            raise ValueError(f"batches gave {len(sizes)} batches at first, but now {number}; it must start anew.")
+        return evaluate(model, total, plan.rules), maximize(model, total, plan.rules)
+
+    run = climb(advance, in_working_precision(model), plan.max_steps, plan.tol, jnp.asarray(sum(sizes)), on_host=True)
+    return Fit(run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status)
+
+
+class OnlineEM(Struct):
+    """The state of stepwise EM. `.model` is the estimate so far."""
+
+    model: Any
+    statistics: Statistics  # a running average over batches
+    num_batches: Array
+    decay: Array
+    plan: Plan
+
+
+def online_em_start(model: Model, *, decay: float = 0.6, freeze: Any = (), prior: Any = 0.01) -> OnlineEM:
+    """Begin stepwise EM, which updates the model after every batch and never sees one again.
+
+    Args:
+        decay: Batch n, from 0, enters the running statistics with the weight (n + 2) ** -decay. From above
+            0.5, which forgets fastest, to 1, which averages all batches alike.
+        prior: As for `fit_em`. The default keeps what early batches lack from becoming impossible for good.
+    """
+    require_model(model)
+    decay = read_real(decay, "decay", "")
+    decay = require(decay, (decay > 0.5) & (decay <= 1), "decay", "but must be above 0.5 and at most 1")
+    return _online_start(model, stored(decay), read_plan(model, freeze, prior))
+
+
+@jax.jit
+def _online_start(model: Model, decay: Array, plan: Plan) -> OnlineEM:
+    """Count the model as one observation in each state, so that a small first batch cannot collapse it."""
+    model, draws = in_working_precision(model), 16
+    states = jnp.repeat(jnp.arange(model.num_states), draws)
+    steps = cast(Steps(model.emit(jax.random.key(0), states)))
+    emission = model.summarize(steps, jax.nn.one_hot(states, model.num_states) / draws)
+    chain = model.chain()
+    initial, transition = jax.tree.map(jnp.zeros_like, (chain.log_initial, chain.transition.log_weights))
+    return OnlineEM(model, Statistics(initial, transition, emission, jnp.zeros(())), jnp.int32(0), decay, plan)
+
+
+@jax.jit
+def _online_step(state: OnlineEM, lanes: Any) -> tuple[OnlineEM, Array]:
+    new, seen = expect(state.model, lanes, state.plan), state.num_batches + 1
+    share = (seen + 1) ** -state.decay
+    average = jax.tree.map(lambda old, new: old + share * (new - old), state.statistics, new)
+    # Scaled to all data so far, against which the prior is to weigh.
+    model = maximize(state.model, jax.tree.map(lambda leaf: leaf * (seen + 1), average), state.plan.rules)
+    return state.replace(
+        model=model, statistics=state.model.restate(average, model), num_batches=seen
+    ), new.log_likelihood
+
+
+def online_em_step(state: OnlineEM, data: Any) -> tuple[OnlineEM, Array]:
+    """Learn from one batch of whole sequences. Return the new state, and the batch's log-likelihood before that.
+
+    >>> import jhmm
+    >>> state = jhmm.online_em_start(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1])))
+    >>> for counts in [[4, 6] * 10] * 20:
+    ...     state, _ = jhmm.online_em_step(state, counts)
+    >>> print(f"{state.model.emission.rates[0]:.1f}")
+    5.0
+    """
+    batch = prepare_training(state.model, data)
+    if not is_traced(state):  # under a scan, the state's structure must not change
+        state = state.replace(model=state.model.named_after(batch.lanes.inputs))
+    new_state, total = _online_step(state, batch.lanes)
+    require_possible(total, state.model, batch)
+    return new_state, total
