@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
 from jhmm.chain.blocks import to_rows
 from jhmm.chain.definition import Chain
@@ -95,13 +96,15 @@ def _with_transpose(linear: Callable[[Any], Array], transpose: Callable[[Array],
     A `custom_vjp` would break forward mode. JAX's one stable way to give a linear map its own transpose is
     as the solver of a system, here (u, y - linear(u)) = (x, 0).
     """
-    leaves = jax.tree.leaves(x)
-    if not leaves:
-        return jnp.zeros_like(like)
-    zero = jnp.zeros_like(like) + leaves[0].ravel()[:0].sum()  # JAX transposes only what is all linear in x
-    return lax.custom_linear_solve(
-        lambda pair: (pair[0], pair[1] - linear(pair[0])),
-        (x, zero),
-        solve=lambda _, pair: (pair[0], pair[1] + linear(pair[0])),
-        transpose_solve=lambda _, pair: (jax.tree.map(jnp.add, pair[0], transpose(pair[1])), pair[1]),
-    )[1]
+    flat, unflatten = ravel_pytree((x, jnp.zeros_like(like)))  # JAX cannot transpose a solve with a constant leaf
+
+    def on_flat(function: Callable[[Any, Array], Any]) -> Callable[..., Array]:
+        return lambda *args: ravel_pytree(function(*unflatten(args[-1])))[0]
+
+    solution = lax.custom_linear_solve(
+        on_flat(lambda u, y: (u, y - linear(u))),
+        flat,
+        solve=on_flat(lambda u, y: (u, y + linear(u))),
+        transpose_solve=on_flat(lambda u, y: (jax.tree.map(jnp.add, u, transpose(y)), y)),
+    )
+    return unflatten(solution)[1]

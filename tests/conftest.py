@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("JHMM_DATA"):
+        pytest.skip("JHMM_DATA is not set to the folder of test data")
+    return Path(os.environ["JHMM_DATA"]).resolve()
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_compiled_code():
+    """Each compiled program holds memory maps, of which a process gets a limited number."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,128 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import jhmm
+from jhmm import emissions, priors
+from jhmm.parameters.part import Rules
+from tests import reference
+from tests.models import FAMILIES, KEY, assert_log_close, assert_probs_close, emit, random_emission, random_table
+
+
+@jax.jit
+def refit(emission, x, weights):
+    return emission.update(emission.statistics(x, weights), Rules())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("gaps", [0, 0.02, 0.4])
+def test_density_and_m_step_agree_with_float64(family, gaps):
+    rng = np.random.default_rng(0)
+    emission = random_emission(rng, family, 3, harsh=False)
+    x, weights = emit(rng, emission, rng.integers(0, 3, 150), gaps), rng.dirichlet(np.ones(3), 150)
+    assert_log_close(emission.log_prob(x), reference.scores(emission, x))
+    fitted = refit(emission, x, weights)
+    for name, expected in reference.fit_emission(emission, x, weights).items():
+        assert_log_close(getattr(fitted, name), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_samples_give_the_parameters_back(family):
+    emission, states = random_emission(np.random.default_rng(1), family, 3, harsh=False), np.arange(30_000) % 3
+    x = emission.sample(KEY, jnp.asarray(states))
+    assert_log_close(emission.mean(), [np.mean(x[states == k], 0) for k in range(3)], rtol=0.03, atol=0.05)
+    for name, value in reference.fit_emission(emission, x, np.eye(3)[states]).items():
+        assert_log_close(getattr(emission, name), value, rtol=0.05, atol=0.02 if family == "Categorical" else 0.05)
+
+
+def test_a_large_alphabet_with_zeros():
+    rng, states = np.random.default_rng(2), np.arange(20_000) % 2
+    emission = emissions.Categorical(random_table(rng, (2, 100), harsh=True))
+    x = np.asarray(emission.sample(KEY, jnp.asarray(states)))
+    assert np.all(np.asarray(emission.probs)[states, x] > 1e-6)
+    fitted = refit(emission, np.where(np.arange(20_000) < 10, np.nan, x), np.eye(2)[states])
+    assert_probs_close(fitted.probs, reference.fit_emission(emission, x[10:], np.eye(2)[states[10:]])["probs"], 1e-6)
+    assert_probs_close(fitted.probs, emission.probs, 0.01)
+
+
+def test_many_features():
+    rng = np.random.default_rng(3)
+    emission = emissions.DiagonalGaussian(rng.normal(size=(2, 50)), 1 + rng.random((2, 50)))
+    x = emit(rng, emission, np.arange(6) % 2, gaps=0.1)
+    assert_log_close(emission.log_prob(x), reference.scores(emission, x))
+
+
+def test_poisson_is_accurate_from_zero_to_millions():
+    emission = emissions.Poisson([0, 1e-20, 0.5, 15.5, 1000, 5e6])
+    x = np.array([0, 1, 2, 15, 16, 17, 990, 4_999_000, 5_000_000])
+    assert_log_close(emission.log_prob(x), reference.scores(emission, x), atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("family", "prior", "freeze"),
+    [
+        ("Categorical", np.array([0.5, 1, 2, 3]), ()),
+        ("Poisson", priors.Gamma([2, 5, 9], 0.5), ()),
+        ("Normal", None, "emission.means"),
+        ("DiagonalGaussian", priors.NormalInverseGamma([1, 0, -1], 3, 2, 5), ()),
+        ("Gaussian", priors.NormalInverseWishart([1, 0, -1], 3, 5, np.eye(3) + 1), ()),
+        ("Gaussian", priors.NormalInverseWishart(0, 0, 5, np.eye(3)), "emission.means"),
+    ],
+)
+def test_m_steps_with_priors_ties_and_frozen_means_are_optimal(family, prior, freeze, tied, float64):
+    """The gradient of an objective built from JAX's own densities vanishes there."""
+    rng = np.random.default_rng(4)
+    emission, states = random_emission(rng, family, 3, harsh=False), rng.integers(0, 3, 30)
+    x = emit(rng, emission, states)
+    if tied and family in FAMILIES[2:]:
+        name = "covariances" if family == "Gaussian" else "scales"
+        emission = emission.replace(tied=True, **{name: getattr(emission, name)[np.zeros(3, int)]})
+    model, data = jhmm.HMM(np.full(3, 1 / 3), np.full((3, 3), 1 / 3), emission), jhmm.sequence(x, labels=states)
+    fitted = jhmm.em_step(model, data, prior={"emission": prior}, freeze=freeze)[0]
+    free, rebuild = jhmm.unconstrain(fitted, freeze=("initial", "transition", *([freeze] if freeze else [])))
+
+    def objective(free):
+        with jax.numpy_rank_promotion("allow"):
+            return log_joint(rebuild(free).emission, x, states, prior)
+
+    assert np.abs(ravel_pytree(jax.grad(objective)(free))[0]).max() < 1e-5
+    if prior is not None:  # the objective that EM reports holds the same prior
+        read, moved = (
+            fitted.emission.read_prior(prior, "prior"),
+            rebuild(jax.tree.map(lambda v: v + 0.1, free)).emission,
+        )
+        with jax.numpy_rank_promotion("allow"):
+            change = log_joint(moved, x[:0], states[:0], prior) - log_joint(fitted.emission, x[:0], states[:0], prior)
+        assert_log_close(moved.log_prior(read) - fitted.emission.log_prior(read), change)
+    if freeze:
+        assert np.array_equal(fitted.emission.means, emission.means)
+
+
+def log_joint(emission, x, states, prior):
+    stats = jax.scipy.stats
+    if isinstance(emission, emissions.Categorical):
+        return (
+            jnp.log(emission.probs[states, x.astype(int)]).sum()
+            + stats.dirichlet.logpdf(emission.probs.T, prior + 1).sum()
+        )
+    if isinstance(emission, emissions.Poisson):
+        log_prior = stats.gamma.logpdf(emission.rates, reference.f64(prior.shape), scale=1 / prior.rate).sum()
+        return stats.poisson.logpmf(reference.f64(x), emission.rates[states]).sum() + log_prior
+    if isinstance(emission, emissions.Gaussian):
+        means, covariances = emission.means, emission.covariances
+        total = stats.multivariate_normal.logpdf(x, means[states], covariances[states]).sum()
+        if prior.mean_count:
+            total += stats.multivariate_normal.logpdf(means, prior.mean, covariances / prior.mean_count).sum()
+        traces = jnp.trace(prior.scale @ jnp.linalg.inv(covariances), axis1=1, axis2=2)
+        return total - 0.5 * jnp.sum((prior.degrees + 4) * jnp.linalg.slogdet(covariances)[1] + traces)
+    total = stats.norm.logpdf(x, emission.means[states], emission.scales[states]).sum()
+    if prior is None:
+        return total
+    variances = emission.scales**2
+    total += stats.norm.logpdf(emission.means, prior.mean, jnp.sqrt(variances / prior.mean_count)).sum()
+    return total + jnp.sum(
+        stats.gamma.logpdf(1 / variances, prior.shape, scale=1 / prior.scale) - 2 * jnp.log(variances)
+    )

@@ -1,0 +1,154 @@
+"""Plain float64 answers to test against. Nothing here runs any of jhmm's arithmetic."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+from scipy import stats
+from scipy.special import logsumexp
+
+import jhmm
+from jhmm import emissions, transitions
+
+
+def f64(values):
+    return np.asarray(values, np.float64)
+
+
+def log(values):
+    with np.errstate(divide="ignore"):
+        return np.log(f64(values))
+
+
+def dense(transition):
+    size = transition.num_states
+    if isinstance(transition, transitions.Dense):
+        return f64(transition.matrix)
+    if isinstance(transition, transitions.Switch):
+        return np.where(np.eye(size), 1 - f64(transition.rate), f64(transition.rate) / (size - 1))
+    matrix = np.zeros((size, size))
+    for (i, c), prob in np.ndenumerate(f64(transition.probs)):
+        if prob:
+            j = i + transition.offset + c if isinstance(transition, transitions.Banded) else transition.successors[i, c]
+            matrix[i, j] += prob
+    return matrix
+
+
+def stationary(matrix):
+    values, vectors = np.linalg.eig(matrix.T)
+    vector = np.abs(vectors[:, np.argmin(np.abs(values - 1))])
+    return vector / vector.sum()
+
+
+def scores(emission, x):
+    x = f64(x)
+    if isinstance(emission, emissions.Gaussian):
+        result = np.zeros((len(x), emission.num_states))
+        for t, row in enumerate(x):
+            seen = ~np.isnan(row)
+            for k, (mean, covariance) in enumerate(zip(f64(emission.means), f64(emission.covariances), strict=True)):
+                if seen.any():
+                    result[t, k] = stats.multivariate_normal(mean[seen], covariance[seen][:, seen]).logpdf(row[seen])
+        return result
+    missing = np.isnan(x)[:, None]
+    x = np.nan_to_num(x)
+    if isinstance(emission, emissions.Categorical):
+        terms = log(emission.probs).T[x.astype(int)]
+    elif isinstance(emission, emissions.Poisson):
+        terms = stats.poisson.logpmf(x[:, None], f64(emission.rates))
+    else:
+        terms = stats.norm.logpdf(x[:, None], f64(emission.means), f64(emission.scales))
+    terms = np.where(missing, 0, terms)
+    return terms.sum(2) if terms.ndim == 3 else terms
+
+
+def chain_of(model, x, labels=None, final=True):
+    """Return (log initial, log matrix, scores), with labels and final weights folded into the scores."""
+    matrix, result = dense(model.transition), scores(model.emission, x)
+    if labels is not None:
+        labels = np.asarray(labels)[:, None]
+        result = np.where((labels < 0) | (labels == np.arange(model.num_states)), result, -np.inf)
+    if final and model.final is not None and len(result):
+        result[-1] += log(model.final)
+    initial = stationary(matrix) if isinstance(model.initial, jhmm.Stationary) else model.initial
+    return log(initial), log(matrix), result
+
+
+def solve(log_initial, log_matrix, scores):
+    """The textbook recursions in log space. The matrix may vary, [T - 1, K, K]."""
+    steps, size = scores.shape
+    moves = np.broadcast_to(log_matrix, (steps - 1, size, size))
+    predicted, beta, best = np.empty((steps, size)), np.zeros((steps, size)), log_initial + scores[0]
+    predicted[0] = log_initial
+    for t in range(1, steps):
+        predicted[t] = np.logaddexp.reduce((predicted[t - 1] + scores[t - 1])[:, None] + moves[t - 1], 0)
+        best = (best[:, None] + moves[t - 1]).max(0) + scores[t]
+        beta[-t - 1] = np.logaddexp.reduce(moves[-t] + scores[-t] + beta[-t], 1)
+    alpha = predicted + scores
+    totals = np.logaddexp.reduce(alpha, 1)
+    with np.errstate(invalid="ignore"):
+        pairs = np.exp(alpha[:-1, :, None] + moves + (scores + beta)[1:, None] - totals[-1])
+        return SimpleNamespace(
+            log_likelihood=totals[-1],
+            log_normalizers=np.diff(totals, prepend=0),
+            log_filtered=alpha - totals[:, None],
+            predicted=np.exp(predicted - np.logaddexp.reduce(predicted, 1)[:, None]),
+            log_beta=beta,
+            marginals=np.exp(alpha + beta - totals[-1]),
+            pairs=pairs,
+            counts=pairs.sum(0),
+            best=best.max(),
+        )
+
+
+def path_weight(log_initial, log_matrix, scores, path):
+    path, steps = np.asarray(path), np.arange(len(scores))
+    moves = np.broadcast_to(log_matrix, (len(scores) - 1, *log_matrix.shape[-2:]))
+    return log_initial[path[0]] + moves[steps[:-1], path[:-1], path[1:]].sum() + scores[steps, path].sum()
+
+
+def enumerate_paths(log_initial, log_matrix, scores):
+    """The same answers from every path in turn."""
+    steps, size = scores.shape
+    paths = np.array(list(itertools.product(range(size), repeat=steps)))
+    weights = np.array([path_weight(log_initial, log_matrix, scores, path) for path in paths])
+    total, members = logsumexp(weights), np.eye(size)[paths]
+    with np.errstate(invalid="ignore"):
+        probs = np.exp(weights - total)
+    pairs = np.einsum("p,pti,ptj->tij", probs, members[:, :-1], members[:, 1:])
+    return SimpleNamespace(
+        paths=paths,
+        weights=weights,
+        log_likelihood=total,
+        marginals=np.einsum("p,ptk->tk", probs, members),
+        pairs=pairs,
+        counts=pairs.sum(0),
+        best=weights.max(),
+    )
+
+
+def fit_emission(emission, x, weights):
+    """The M-step's fields, for rows with weights [n, K]."""
+    x = f64(x)
+    if isinstance(emission, emissions.Gaussian):
+        means, covariances = [], []
+        for mean, covariance, weight in zip(f64(emission.means), f64(emission.covariances), weights.T, strict=True):
+            weight = weight * ~np.isnan(x).all(1)
+            rows, extra = x.copy(), np.zeros_like(covariance)
+            for row, share in zip(rows, weight, strict=True):
+                gap, seen = np.isnan(row), ~np.isnan(row)
+                slopes = covariance[gap][:, seen] @ np.linalg.inv(covariance[seen][:, seen])
+                row[gap] = mean[gap] + slopes @ (row[seen] - mean[seen])
+                extra[np.ix_(gap, gap)] += share * (covariance[gap][:, gap] - slopes @ covariance[seen][:, gap])
+            means.append(weight @ rows / weight.sum())
+            covariances.append(((rows - means[-1]).T * weight @ (rows - means[-1]) + extra) / weight.sum())
+        return {"means": np.array(means), "covariances": np.array(covariances)}
+    if isinstance(emission, emissions.Categorical):
+        counts = weights.T @ (x[:, None] == np.arange(emission.num_symbols))
+        return {"probs": counts / counts.sum(1, keepdims=True)}
+    seen, x = ~np.isnan(x), np.nan_to_num(x)
+    means = weights.T @ x / (weights.T @ seen)
+    if isinstance(emission, emissions.Poisson):
+        return {"rates": means}
+    squares = np.einsum("nk,nk...->k...", weights, seen[:, None] * (x[:, None] - means) ** 2)
+    return {"means": means, "scales": np.sqrt(squares / (weights.T @ seen))}

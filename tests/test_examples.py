@@ -1,0 +1,95 @@
+"""The examples, and the code in the README and the manual, run as they stand."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jhmm
+from examples import distributed
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run_example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        importlib.import_module(f"examples.{name}").main()
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def number_after(label, text):
+    return float(re.search(rf"{label} (-?[\d.]+\d|\d)", text)[1])
+
+
+def test_earthquakes(run):
+    output = run("earthquakes")
+    assert number_after("Log-likelihood:", output) == pytest.approx(-328.527, abs=1.1e-3)
+    assert "Active years: 1905-1910, 1942-1950, 1968-1970" in output
+
+
+def test_speakers(run, data_dir):
+    assert number_after("Right on", run("speakers", data_dir / "japanese_vowels")) >= 0.97 * 370
+
+
+def test_returns(run, data_dir):
+    output = run("returns", data_dir / "sp500_daily" / "sp500_daily.csv")
+    assert number_after("return", output) == -7.11  # 27 October 1997
+
+
+def test_lambda_phage(run, data_dir):
+    output = run("genome", data_dir / "genomes" / "lambda_phage.fasta")
+    assert "48502 bases" in output
+    start, stop = max((int(a), int(b)) for a, b in re.findall(r"(\d+) to +(\d+): 5", output) if int(a) < 1000)
+    assert 21_000 < stop - start < 23_000  # the left arm is rich in G and C
+
+
+def test_e_coli(run, data_dir):
+    output = run("genome", data_dir / "genomes" / "ecoli_536.fasta.gz")
+    counts = np.array([1_222_723, 1_251_581, 1_243_439, 1_221_177])
+    assert "CONVERGED" in output
+    assert number_after("4938920 bases, log-likelihood", output) > counts @ np.log(counts / counts.sum()) + 10_000
+
+
+def test_optax_loop(run):
+    output = run("optax_loop")
+    assert [number_after("Means:", output), number_after("and", output)] == pytest.approx([0, 3], abs=0.1)
+
+
+def test_many_series(run):
+    output = run("many_series")
+    assert output.startswith("1000 of 1000")
+    assert number_after("states:", output) < 0.15
+
+
+def test_two_processes_give_the_result_of_one():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, distributed.__file__]
+    output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=600).stdout
+    start = jhmm.HMM(*distributed.START, jhmm.emissions.Normal([1, 2], [1, 1]))
+    alone = jhmm.fit_em(start, distributed.local_sequences(0) + distributed.local_sequences(1))
+    assert number_after("on 4 devices:", output) == pytest.approx(float(alone.log_likelihood), abs=5e-3)
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)],
+    ids=lambda page: page.name,
+)
+def test_code_in_the_docs(page):
+    """A page's blocks run in order, and a `print(...)  # text` must print that text."""
+    source, printed = "\n".join(python_blocks(page)), []
+    exec(compile(source, str(page), "exec"), {"print": lambda *values: printed.append(" ".join(map(str, values)))})
+    assert printed == re.findall(r"^print\(.*\)  # (.*)$", source, re.MULTILINE)
