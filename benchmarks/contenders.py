@@ -4,6 +4,7 @@ A contender maps each task to a call without arguments. What a call returns star
 the total log-likelihood, or for Viterbi the paths. An EM step adds its transitions and its emission parameters.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,20 +40,27 @@ def jhmm_data(work: Workload) -> Any:
     return jnp.asarray(np.stack(work.sequences)[..., 0]) if work.name == "many" else jhmm.batch(work.sequences)
 
 
+@functools.cache
+def mapped(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Return the function itself, or for `many` its map over models and series."""
+    return jax.jit(jax.vmap(function)) if name == "many" else function
+
+
+_gradient = jax.jit(jax.grad(lambda model, data: jhmm.log_likelihood(model, data).sum()))
+
+
 def jhmm_functions(work: Workload) -> dict[str, Callable[..., Any]]:
     """The public functions of (model, data)."""
-    functions = dict(zip(TASKS, (jhmm.em_step, jhmm.viterbi, jhmm.log_likelihood), strict=True))
-    if work.name == "many":
-        functions = {task: jax.jit(jax.vmap(function)) for task, function in functions.items()}
-    each = functions["Log-likelihood"]
-    return functions | {"Gradient": jax.jit(jax.grad(lambda model, data: each(model, data).sum()))}
+    public = (jhmm.em_step, jhmm.viterbi, jhmm.log_likelihood)
+    functions = {task: mapped(function, work.name) for task, function in zip(TASKS, public, strict=True)}
+    return functions | {"Gradient": mapped(_gradient, work.name)}
 
 
-def hmmlearn_calls(work: Workload, implementation: str = "scaling") -> Calls:
+def hmmlearn_calls(work: Workload) -> Calls:
     from hmmlearn import hmm
 
     def build(initial: np.ndarray, matrix: np.ndarray, table: np.ndarray) -> Any:
-        options = {"n_iter": 1, "init_params": "", "implementation": implementation}
+        options = {"n_iter": 1, "init_params": "", "implementation": "scaling"}
         if work.name == "text":
             model = hmm.CategoricalHMM(len(initial), n_features=table.shape[1], **options)
             model.emissionprob_ = table

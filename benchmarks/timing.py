@@ -1,4 +1,4 @@
-"""How a call is timed."""
+"""How calls are timed."""
 
 import time
 from collections.abc import Callable
@@ -14,9 +14,15 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
-def best_time(call: Callable[[], Any], budget: float = 1.0) -> float:
-    """Return the best of 3 to 30 warm runs, in seconds. Past `budget` seconds, 3 are enough."""
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < 30 and sum(times) < budget):
-        times.append(timed(call)[1])
-    return min(times)
+def best_times(calls: dict[Any, Callable[[], Any]], rounds: int = 3) -> dict[Any, float]:
+    """Return each call's best warm time, in seconds. Calls take turns, so that a slow spell hits all alike.
+
+    A call that takes over a second gets three runs in all.
+    """
+    best = {name: min(timed(call)[1] for _ in range(2)) for name, call in calls.items()}
+    for turn in range(rounds):
+        for name, call in calls.items():
+            if best[name] < 1 or turn == 0:
+                repeats = min(10, 1 + int(0.1 / best[name]))
+                best[name] = min(best[name], *(timed(call)[1] for _ in range(repeats)))
+    return best

@@ -26,7 +26,7 @@ def test_classes_keep_their_labels_and_posteriors_follow_bayes():
         assert_log_close(result.log_posterior, log_softmax(totals + np.log(priors), 1), atol=1e-4)
     assert_log_close(classifier.fits.log_likelihood[0], totals[1::4, 0].sum())
     assert jhmm.classify(classifier, xs[1]).classes == "fast"
-    with pytest.raises(ValueError, match="3 entries.*20 sequences"):
+    with pytest.raises(ValueError, match=r"3 entries.*20 sequences"):
         jhmm.fit_classifier(KEY, emissions.Normal, xs, labels[:3], 2)
 
 
@@ -81,7 +81,7 @@ def test_segments_round_trip():
     assert jhmm.to_begin_inside(touching, 7).tolist() == [2, 3, 2, -1, 0, 1, -1]
     assert jhmm.from_begin_inside(jhmm.to_begin_inside(touching, 7)) == touching
     assert jhmm.to_begin_inside([], 2).tolist() == [-1, -1]
-    with pytest.raises(ValueError, match="Segment 1.*overlaps"):
+    with pytest.raises(ValueError, match=r"Segment 1.*overlaps"):
         jhmm.from_segments([(0, 2, 0), (1, 3, 1)])
 
 

@@ -1,4 +1,4 @@
-"""Published fits: Zucchini, MacDonald and Langrock's earthquakes and geyser, Stata's federal funds, Eisner's ice cream."""
+"""Published fits: earthquakes and geyser (Zucchini et al.), federal funds (Stata), ice cream (Eisner)."""
 
 import jax
 import numpy as np

@@ -30,7 +30,7 @@ def test_batches_must_come_again_and_errors_name_the_batch():
         jhmm.fit_em_batches(model, batches)
     with pytest.raises(ValueError, match="2 batches at first, but now 0"):
         jhmm.fit_em_batches(model, lambda: batches)
-    with pytest.raises(ValueError, match="batch 1.*step 0 is 7"):
+    with pytest.raises(ValueError, match=r"batch 1.*step 0 is 7"):
         jhmm.fit_em_batches(model, [[0, 1], [7]])
 
 
