@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jhmm.chain.partition import log_partitions
 from jhmm.chain.rings import LOG
@@ -16,9 +17,9 @@ from jhmm.data.builders import number_in_order
 from jhmm.data.containers import observations_per_sequence
 from jhmm.data.lanes import Lanes
 from jhmm.data.layout import deal
-from jhmm.learning.outcome import Fit
+from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.restarts import fit_packed, read_fit
-from jhmm.learning.setup import Plan, require_possible
+from jhmm.learning.setup import Plan, hopefully, require_possible
 from jhmm.learning.starts import Blueprint
 from jhmm.models.base import prepare
 from jhmm.models.hmm import HMM
@@ -61,9 +62,9 @@ class Classification(Struct):
         return (np.array(self.names) if alike else np.fromiter(self.names, object))[index]
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=0)
 def _fit_classes(
-    key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan, chosen: Array, sizes: tuple[int, ...]
+    sizes: tuple[int, ...], key: Array, blueprint: Blueprint, lanes: Lanes, chosen: Array, plan: Plan
 ) -> Fit:
     def fit_class(key: Array, chosen: Array) -> Fit:
         return fit_packed(key, blueprint, lanes.subset(lanes.inputs.blanks(), chosen, np.array(sizes)), plan)
@@ -115,7 +116,8 @@ def fit_classifier(
         raise ValueError(f"class_priors has {len(class_priors)} entries, but there are {len(names)} classes.")
 
     chosen, sizes = deal(np.asarray(batch.lengths), groups)
-    fits = _fit_classes(key, blueprint, batch.lanes, plan, chosen, tuple(sizes.tolist()))
+    run = Partial(functools.partial(_fit_classes, tuple(sizes.tolist())), key, blueprint, batch.lanes, chosen)
+    fits = hopefully(run, plan, has_failed)
     classifier = Classifier(tuple(names), stored(class_priors), fits)
     for name, total in zip(names, np.asarray(fits.log_likelihood), strict=True):
         if total == -np.inf:

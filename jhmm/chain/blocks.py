@@ -48,7 +48,7 @@ class Join(NamedTuple):
     guess: Callable[[int], Any]  # from a number of blocks, any carry that could lie after them
     adopt: Callable[[Any], Any]  # from the carries that lanes ended on, those to begin with
     agree: Callable[[Any, Any], Array]  # whether lanes began, [L], as the carries that they ended on require
-    max_passes: int
+    max_passes: int | Array
 
 
 def to_rows(tree: Any) -> Any:
@@ -150,7 +150,7 @@ def _walk_joined(
         return number + 1, join.adopt(last), Walk(last, sums, outputs, (number > 0) & join.agree(first, last).all())
 
     def unsettled(state: tuple[Array, Any, Walk]) -> Array:
-        return any_mapped(~state[2].agreed) & (state[0] <= join.max_passes)
+        return any_mapped(~state[2].agreed & (state[0] <= join.max_passes))
 
     guess = join.guess(warm_up if reverse else count - warm_up)
     return lax.while_loop(unsettled, one_pass, (jnp.int32(0), guess, Walk(guess, zeros, outputs, jnp.array(False))))[2]

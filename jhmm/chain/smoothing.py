@@ -11,11 +11,11 @@ from jhmm.chain import proof
 from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, to_rows, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import exactly
-from jhmm.chain.filtering import Filter
+from jhmm.chain.filtering import Filter, run_filter
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import logsumexp, safe_divide
+from jhmm.numerics import any_mapped, logsumexp, safe_divide
 
 
 class Posterior(NamedTuple):
@@ -75,7 +75,7 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
         filter_.after,
         lambda earliest: from_next_lane(lanes, earliest, last),
         lambda first, earliest: ~(abs(from_next_lane(lanes, earliest, last) - first) > proof.rounding()).any(0),
-        lanes.shape[1],
+        jnp.where(filter_.proved, lanes.shape[1], 0),
     )
     _, sums, per_step, _ = walk(body, last, lanes, block_length(ring, chain, lanes), stored, True, join)
     return sums, blocks_to_slots(per_step)
@@ -110,6 +110,13 @@ def _expectations(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Any) -
 def expectations(chain: Chain, lanes: Lanes, summarize: jax.tree_util.Partial | None = None) -> Expectations:
     """Return expected counts, with the marginals or else the sum of `summarize(inputs [n, ...], marginals [n, K])`."""
     return exactly(_expectations, "previous", chain, lanes, summarize)
+
+
+def attempt_expectations(chain: Chain, lanes: Lanes, summarize: jax.tree_util.Partial) -> Expectations:
+    """As `expectations`, without log space: where that is needed, in any mapped member, the log-partitions are NaN."""
+    attempt = run_filter(LINEAR, chain, lanes, "previous")
+    totals = jnp.where(any_mapped(~attempt.proved), jnp.nan, attempt.log_partitions)
+    return _expectations(attempt, chain, lanes, summarize)._replace(log_partitions=totals)
 
 
 def _pairs(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:

@@ -3,20 +3,22 @@
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.paths import best_path
-from jhmm.chain.smoothing import expectations
+from jhmm.chain.smoothing import attempt_expectations, expectations
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.sharding import Shards, summed
 from jhmm.learning.loop import Evaluation, Run, climb
-from jhmm.learning.outcome import Fit
+from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.setup import (
     MAX_STEPS,
     TOL,
     Plan,
     count_observations,
+    hopefully,
     prepare_training,
     read_plan,
     require_observations,
@@ -35,7 +37,9 @@ def _expect(lanes: Lanes, model: Model, plan: Plan) -> Statistics:
     chain = model.chain()
     if plan.hard:
         lanes = lanes.replace(inputs=lanes.inputs.replace(labels=from_slots(best_path(chain, lanes)[0], lanes.shape)))
-    expected = expectations(chain, lanes, Partial(type(model).summarize, model))
+    expected = (attempt_expectations if plan.hopeful else expectations)(
+        chain, lanes, Partial(type(model).summarize, model)
+    )
     total = weighted_total(expected.log_partitions, lanes)
     return Statistics(expected.initial, expected.transition, expected.summary, total)
 
@@ -99,7 +103,8 @@ def e_step(model: Model, data: Any, *, hard: bool = False) -> Statistics:
     With `hard=True` they are the counts along the best path.
     """
     batch = prepare_training(model, data)
-    statistics = expect(model, batch.lanes, read_plan(model, (), None, hard))
+    run, plan = Partial(expect, model, batch.lanes), read_plan(model, (), None, hard)
+    statistics = hopefully(run, plan, lambda statistics: np.isnan(statistics.log_likelihood))
     require_possible(statistics.log_likelihood, model, batch)
     return statistics
 
@@ -120,7 +125,8 @@ def em_step(model: M, data: Any, *, hard: bool = False, freeze: Any = (), prior:
     3.000
     """
     batch = prepare_training(model, data)
-    new_model, total = _em_step(model, batch.lanes, read_plan(model, freeze, prior, hard))
+    run, plan = Partial(_em_step, model, batch.lanes), read_plan(model, freeze, prior, hard)
+    new_model, total = hopefully(run, plan, lambda result: np.isnan(result[1]))
     require_possible(total, model, batch)
     return new_model, total
 
@@ -149,6 +155,6 @@ def fit_em(
     batch = prepare_training(model, data)
     plan = read_plan(model, freeze, prior, hard, max_steps, tol)
     require_observations(batch)
-    fit = _fit_em(model, batch.lanes, plan)
+    fit = hopefully(Partial(_fit_em, model, batch.lanes), plan, has_failed)
     require_possible(fit.log_likelihood, model, batch)
     return fit

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jax.tree_util import Partial
 
@@ -32,8 +31,6 @@ from jhmm.parameters.checks import read_count
 from jhmm.parameters.constraints import Constraint
 
 Free = dict[str, Array]
-
-_LBFGS = optax.lbfgs(memory_size=20)
 
 
 def _rebuild(model: Model, constraints: dict[str, Constraint], free: Free) -> Model:
@@ -63,9 +60,11 @@ def unconstrain(model: Model, freeze: Any = ()) -> tuple[Free, Callable[[Free], 
 def _fit_gradient(
     model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: tuple[int, int] | None
 ) -> Fit:
+    import optax  # slow to import, and EM does not need it
+
     free, rebuild = unconstrain(model, plan.rules.frozen)
     rules, size = in_working_precision(plan.rules), count_observations(lanes)
-    optimizer = optax.with_extra_args_support(optimizer)
+    optimizer = optax.with_extra_args_support(optax.lbfgs(memory_size=20) if optimizer is None else optimizer)
     state = optimizer.init(free)
     searches = minibatch is None and all(optax.tree.get(state, name) is not None for name in ("value", "grad"))
 
@@ -127,6 +126,6 @@ def fit_gradient(
         if optimizer is None or key is None or not isinstance(batch, Batch):
             raise ValueError("batch_size needs a stochastic optimizer such as optax.adam, a key, and unsharded data.")
         minibatch = min(read_count(batch_size, "batch_size"), len(batch)), batch.longest
-    fit = _fit_gradient(model, batch.lanes, plan, key, _LBFGS if optimizer is None else optimizer, minibatch)
+    fit = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
     require_possible(fit.log_likelihood, fit.model, batch)
     return fit

@@ -63,3 +63,8 @@ class Fit(Struct):
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code
         fields = {"log_likelihood": self.log_likelihood, "num_steps": self.num_steps, "model": self.model}
         return describe("Fit", {"status": status} | fields)
+
+
+def has_failed(fit: Fit) -> Any:
+    """Return whether a concrete fit has the status `FAILED`."""
+    return fit.status == Status.FAILED

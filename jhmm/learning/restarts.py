@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
-from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, read_plan, require_possible
+from jhmm.learning.outcome import Fit, Status, has_failed
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, hopefully, read_plan, require_possible
 from jhmm.learning.starts import Blueprint, draw_start, read_blueprint
 from jhmm.models.hmm import HMM
 from jhmm.numerics import limits
@@ -57,9 +58,18 @@ def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fi
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
+    if plan.hopeful:  # a restart that failed for want of log space might have won
+        run = run._replace(status=jnp.where(trouble.max() == Status.FAILED, Status.FAILED.value, run.status))
     if blueprint.exchangeable:
         run = run._replace(point=_in_order(run.point, plan.rules.prior))
     return to_fit(run, lanes, plan)
+
+
+def fit_checked(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> Fit:
+    """Run `fit` on what `read_fit` returned."""
+    result = hopefully(Partial(fit_packed, key, blueprint, batch.lanes), plan, has_failed)
+    require_possible(result.log_likelihood, result.model, batch)
+    return result
 
 
 def fit(
@@ -104,6 +114,4 @@ def fit(
     blueprint, batch, plan = read_fit(
         family, data, num_states, num_restarts, max_steps, tol, hard, freeze, prior, **options
     )
-    result = fit_packed(key, blueprint, batch.lanes, plan)
-    require_possible(result.log_likelihood, result.model, batch)
-    return result
+    return fit_checked(key, blueprint, batch, plan)

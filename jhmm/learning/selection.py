@@ -11,8 +11,8 @@ from jax import Array
 
 from jhmm.data.lanes import Lanes, blank_out, from_slots
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.restarts import fit_packed, read_fit
-from jhmm.learning.setup import count_observations, require_possible, total_log_likelihood
+from jhmm.learning.restarts import fit_checked, read_fit
+from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.models.base import Model, prepare, require_model
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, static
@@ -96,24 +96,18 @@ def select(
     num_folds = read_count(num_folds, "num_folds", least=2)
     jobs = {k: read_fit(family, data, k, **options) for k in candidates}  # refuses before any work
 
-    def run(k: int) -> Fit:
-        blueprint, batch, plan = jobs[k]
-        fit = fit_packed(key, blueprint, batch.lanes, plan)
-        require_possible(fit.log_likelihood, fit.model, batch)
-        return fit
-
     def cross_validate(k: int) -> float:
         blueprint, batch, plan = jobs[k]
         if plan.rules.prior is None:
             plan = plan.replace(rules=plan.rules.replace(prior=blueprint.model.read_prior(FOLD_PSEUDO_COUNT, "prior")))
         total = 0.0
         for training in _training_sets(key, batch.lanes, num_folds):
-            fit = fit_packed(key, blueprint, training, plan)
+            fit = fit_checked(key, blueprint, batch.replace(lanes=training), plan)
             held_out = float(total_log_likelihood(fit.model, batch.lanes)) - float(fit.log_likelihood)
             total += np.inf if fit.status > Status.OUT_OF_STEPS else -held_out
         return total
 
-    fits = {} if criterion == "cv" else {k: run(k) for k in candidates}
+    fits = {} if criterion == "cv" else {k: fit_checked(key, *jobs[k]) for k in candidates}
 
     def score(k: int) -> float:
         if criterion == "cv":
@@ -123,4 +117,6 @@ def select(
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]
-    return Selection(best, candidates, jnp.asarray(scores, float), fits[best] if fits else run(best))
+    return Selection(
+        best, candidates, jnp.asarray(scores, float), fits[best] if fits else fit_checked(key, *jobs[best])
+    )

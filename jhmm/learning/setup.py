@@ -1,12 +1,14 @@
 """What every trainer does before and after its loop."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jhmm.chain.partition import log_partitions
 from jhmm.chain.queries import log_normalizers
@@ -31,6 +33,7 @@ class Plan(Struct):
     max_steps: int = static()
     hard: bool = static()
     num_restarts: int = static(default=1)
+    hopeful: bool = static(default=False)  # leave out log space, and fail where it would be needed
 
 
 def read_plan(model: Model, freeze: Any, prior: Any, hard: bool = False, max_steps: int = 0, tol: Any = 0.0) -> Plan:
@@ -41,6 +44,15 @@ def read_plan(model: Model, freeze: Any, prior: Any, hard: bool = False, max_ste
             raise ValueError(f"tol is {tol!r}, but must be a number: the least gain per observation.")
         tol = float(tol)
     return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard))
+
+
+def hopefully(run: Partial, plan: Plan, failed: Callable[[Any], Any]) -> Any:
+    """Return `run(plan)`. Log space is half of the compiling and seldom needed, so concrete calls first try without."""
+    if not is_traced(run, plan):
+        result = run(plan.replace(hopeful=True))
+        if not is_traced(result) and not np.any(failed(result)):
+            return result
+    return run(plan)
 
 
 def prepare_training(model: Model, data: Any) -> Batch | Shards:

@@ -70,7 +70,7 @@ class Switch(Transition):
         return jnp.stack([1 - self.rate, self.rate])[None]
 
     def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(rate=table[0, 1])
+        return self.replace_unchecked(rate=jnp.where(table[0, 0] == 0, 1, table[0, 1]))  # not just nearly 1
 
     def operator(self) -> Operator:
         return _StayOrChange(safe_log(self.table()), self.num_states)

@@ -44,7 +44,7 @@ def test_every_form_gives_the_result_of_a_clean_array(model):
         expected = jhmm.log_likelihood(model, clean)
         for form in forms:
             assert jhmm.log_likelihood(model, form) == expected, form
-            assert jhmm.log_likelihood(model, [form, clean]).tolist() == pytest.approx([expected] * 2), form
+            assert jhmm.log_likelihood(model, [form, clean]).tolist() == pytest.approx([float(expected)] * 2), form
 
 
 def test_later_changes_to_an_array_do_not_reach_what_was_made_from_it():

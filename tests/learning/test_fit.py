@@ -172,7 +172,7 @@ def test_gradients_reach_the_optimum_at_any_scale(scale, shift):
     start = jhmm.HMM([0.5, 0.5], STICKY, emissions.Normal(np.array([1, 3]) * scale + shift, [2 * scale] * 2))
     fit = jhmm.fit_gradient(start, BASE * scale + shift)
     assert fit.converged
-    assert fit.log_likelihood + 200 * np.log(scale) == pytest.approx(-290.6804, abs=0.01)
+    assert float(fit.log_likelihood) + 200 * np.log(scale) == pytest.approx(-290.6804, abs=0.01)
 
 
 def test_gradients_recover_from_a_start_at_the_wrong_scale():
@@ -190,7 +190,7 @@ def test_minibatches_approach_the_optimum():
     fit = jhmm.fit_gradient(
         start, xs, optax.adam(optax.cosine_decay_schedule(0.1, 400)), max_steps=400, batch_size=8, key=KEY
     )
-    assert fit.log_likelihood == pytest.approx(jhmm.fit_em(start, xs).log_likelihood, abs=0.5)
+    assert abs(fit.log_likelihood - jhmm.fit_em(start, xs).log_likelihood) < 0.5
     assert_log_close(fit.log_likelihood, jhmm.log_likelihood(fit.model, xs).sum())
 
 

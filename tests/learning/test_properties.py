@@ -111,7 +111,7 @@ def test_gradients_reach_the_optimum_of_em_under_the_same_constraints(structure,
     by_em, by_gradient = jhmm.fit_em(model, data, **options), jhmm.fit_gradient(model, data, **options)
     assert by_em.converged
     assert by_gradient.converged
-    assert by_gradient.history[by_gradient.num_steps] == pytest.approx(by_em.history[by_em.num_steps], abs=5e-3)
+    assert abs(by_gradient.history[by_gradient.num_steps] - by_em.history[by_em.num_steps]) < 5e-3
     chex.assert_trees_all_close(by_gradient.model, by_em.model, rtol=0.01, atol=0.02)
     for fit in (by_em, by_gradient):
         assert np.array_equal(fit.model.initial, model.initial)

@@ -24,7 +24,7 @@ def test_shards_give_the_one_device_result_and_send_only_statistics(mesh):
     assert one.num_steps == several.num_steps
     chex.assert_trees_all_close(*jax.device_get((one.model, several.model)), rtol=1e-4, atol=1e-6)
     by_gradient = jhmm.fit_gradient(model, shards)
-    assert by_gradient.log_likelihood == pytest.approx(float(one.log_likelihood), abs=0.1)
+    assert float(by_gradient.log_likelihood) == pytest.approx(float(one.log_likelihood), abs=0.1)
 
     compiled = jax.jit(jhmm.e_step).lower(model, shards).compile()
     sent = re.findall(
