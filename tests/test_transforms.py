@@ -147,10 +147,10 @@ def test_vmap_over_models_and_ragged_series():
 
 
 def test_fit_under_jit_and_vmap():
-    def rates(key, x):
-        return jhmm.fit(key, emissions.Normal, x, num_states=2).model.emission.means
-
-    means = jax.jit(jax.vmap(rates))(jax.random.split(KEY), jhmm.stack([BASE, 2 * BASE[:150]]))
+    series = jhmm.stack([BASE, 2 * BASE[:150], [np.nan] * 9, [1.0]])
+    fits = jax.jit(jax.vmap(lambda key, x: jhmm.fit(key, emissions.Normal, x, 2)))(jax.random.split(KEY, 4), series)
+    means = fits.model.emission.means
+    assert (fits.status == jhmm.Status.FAILED).tolist() == [False, False, True, True]
     assert_probs_close(means[0], [0.0780, 4.9525])
     assert_probs_close(means[1], [2 * BASE[np.r_[:50, 100:150]].mean(), 2 * BASE[50:100].mean()], atol=1e-3)
 

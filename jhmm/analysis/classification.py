@@ -86,10 +86,12 @@ def fit_classifier(
 
     Args:
         data: N sequences.
-        classes: The class of each, [N]: numbers, strings or anything hashable.
+        classes: The class of each, [N]: numbers, strings or anything hashable. For data split by ids, a dict by id.
         class_priors: Probabilities by class in a dict, or in sorted order; by default the shares in the data.
     """
     blueprint, batch, plan = read_fit(family, data, num_states, **options)
+    if isinstance(classes, Mapping) and batch.ids is not None:
+        classes = [classes.get(name) for name in batch.ids]
     seen, numbers = number_in_order(classes, "classes", "sequence")
     if len(numbers) != len(batch):
         raise ValueError(f"classes has {len(numbers)} entries, but data has {len(batch)} sequences.")
@@ -119,9 +121,10 @@ def fit_classifier(
     run = Partial(functools.partial(_fit_classes, tuple(sizes.tolist())), key, blueprint, batch.lanes, chosen)
     fits = hopefully(run, plan, has_failed)
     classifier = Classifier(tuple(names), stored(class_priors), fits)
-    for name, total in zip(names, np.asarray(fits.log_likelihood), strict=True):
+    for name, group, total in zip(names, groups, np.asarray(fits.log_likelihood), strict=True):
         if total == -np.inf:
-            require_possible(total, classifier.model_of(name), batch)
+            own = batch.lanes.replace(weights=weights * np.isin(np.arange(len(batch)), group))
+            require_possible(total, classifier.model_of(name), batch.replace(lanes=own))
     return classifier
 
 

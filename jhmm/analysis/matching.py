@@ -21,7 +21,7 @@ def _model_costs(reference: HMM, other: HMM) -> np.ndarray:
     if other.num_states != size:
         raise ValueError(f"reference has {size} states and other has {other.num_states}; they must agree.")
     costs = np.empty((size, size))
-    features = vars(reference.emission).get("features")
+    features = reference.columns
     for state in range(size):
         x: Any = reference.emission.sample(jax.random.key(state), jnp.full(256, state))
         x = x if features is None else Columns(x, features)

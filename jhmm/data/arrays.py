@@ -39,6 +39,13 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
+def keep_columns(data: Any, names: tuple[str, ...]) -> Any:
+    """Drop from a DataFrame, or a list of them, the columns that a model does not read, whatever they hold."""
+    if isinstance(data, list) and any(map(is_frame, data)):
+        return [keep_columns(item, names) for item in data]
+    return data[list(names)] if is_frame(data) and set(names) <= set(data.columns) else data
+
+
 def to_array(value: Any, name: str) -> Any:
     """Return a numeric NumPy array in its own precision, or a JAX array if the value is traced."""
     if isinstance(value, jax.core.Tracer):
@@ -60,8 +67,11 @@ def to_array(value: Any, name: str) -> Any:
         return array
     if jnp.issubdtype(array.dtype, jnp.floating):  # bfloat16
         return array.astype(float)
+    array = array.copy()
     for index, entry in np.ndenumerate(array):
-        if not (entry is None or isinstance(entry, int | float | np.bool_ | np.integer | np.floating)):
+        if entry is None or type(entry).__name__ == "NAType":
+            array[index] = np.nan
+        elif not isinstance(entry, int | float | np.bool_ | np.integer | np.floating):
             where = f" at index {', '.join(map(str, index))}" if index else ""
             raise ValueError(
                 f"{name} must hold real numbers, but has {entry!r}{where}. Number any symbols from 0, "

@@ -1,13 +1,13 @@
 """The public ways to describe data: `sequence`, `batch`, `stack` and `split`."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jhmm.data.arrays import refuse, to_array
+from jhmm.data.arrays import check_representable, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.lanes import slots_of
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
@@ -89,6 +89,10 @@ def stack(sequences: list[Any]) -> Sequence:
     """
     table = from_list(sequences).checked()
     count, width = len(table.sizes), table.longest
+    for number, (size, end) in enumerate(zip(table.sizes, np.cumsum(table.sizes), strict=True)):
+        if table.lengths is None:  # each gets a model of its own, so its own spread must survive the cast
+            for rows in jax.tree.leaves(table.steps.observations):
+                check_representable(rows[end - size : end], f"sequence {number}", table.place)
     source = np.full(count * width, table.sizes.sum())  # padding reads a blank row put at the end
     source[slots_of(np.arange(count) * width, table.sizes)] = np.arange(table.sizes.sum())
 
@@ -144,7 +148,7 @@ def split(
 
 def number_in_order(values: Any, name: str, unit: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
     """Return the distinct values in order of first appearance, and the number of each entry among them."""
-    if isinstance(values, str) or getattr(values, "ndim", 1) != 1:
+    if isinstance(values, str | Mapping | set) or getattr(values, "ndim", 1) != 1:
         raise ValueError(f"{name} must be a flat list or column with one entry for each {unit}.")
     entries = values.tolist() if hasattr(values, "tolist") else list(values)
     seen: dict[Hashable, int] = {}

@@ -1,14 +1,14 @@
 """Sequences one after another, in the caller's own precision: the form in which data are checked."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jhmm.data.arrays import check_representable, refuse, to_float
+from jhmm.data.arrays import Place, check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.lanes import Lanes, pack, slots_of, to_slots
 from jhmm.numerics import float_dtype, is_traced, namespace, to_device
@@ -40,8 +40,15 @@ class Table:
             words.insert(0, f"row {self.table_rows[index[0]]}")
         return ", ".join(words + [f"feature {feature}" for feature in index[1:]])
 
+    def check_with(self, check: Callable[[Steps, Place], None]) -> None:
+        """Apply a model's check, unless traced lengths hide which rows are padding."""
+        if self.lengths is None:
+            check(self.steps, self.place)
+
     def checked(self) -> "Table":
         """Refuse values that no model could take, and return the table."""
+        if self.lengths is not None:  # any row may be padding
+            return self
         for name in ("observations", "covariates"):
             for path, array in jax.tree.leaves_with_path(getattr(self.steps, name)):
                 channel = jax.tree_util.keystr(path).removesuffix(".values")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.arrays import Columns, Place, refuse
+from jhmm.data.arrays import Columns, Place, keep_columns, refuse
 from jhmm.data.containers import Steps
 from jhmm.data.reading import read
 from jhmm.data.table import cast
@@ -59,6 +59,11 @@ class Emission(Part):
     def event_shape(self) -> tuple[int, ...]:
         """The shape of one observation."""
         return ()
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns that it reads, for a family with the field `features`."""
+        return vars(self).get("features")
 
     @abc.abstractmethod
     def log_density(self, x: Array) -> Array:
@@ -117,7 +122,7 @@ class Emission(Part):
 
     def read(self, steps: Steps) -> Any:
         """Return the `x` that the other methods take."""
-        x, event = _values(steps, type(self), vars(self).get("features")), self.event_shape
+        x, event = _values(steps, type(self), self.columns), self.event_shape
         if x.shape[1:] == event or len(x) == 0 or {x.shape[1:], event} == {(), (1,)}:
             return x.reshape(len(x), *event)
         hint = ""
@@ -149,7 +154,7 @@ class Emission(Part):
 
     def log_prob(self, x: Any) -> Array:
         """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0."""
-        table = read(x)
+        table = read(keep_columns(x, self.columns) if self.columns else x)
         if not table.single:
             raise ValueError("log_prob takes one sequence, but x holds many.")
         self.check(table.steps, table.place)

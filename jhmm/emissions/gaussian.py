@@ -14,7 +14,7 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import any_mapped, einsum, limits, namespace, safe_divide, safe_sqrt
+from jhmm.numerics import any_mapped, einsum, is_traced, limits, namespace, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -89,6 +89,13 @@ class Gaussian(Emission):
     @classmethod
     def template(cls, x: Any, num_states: int, tied: bool = False) -> Self:
         size = spread.count_features(x)
+        if not is_traced(x):
+            widths = np.fmax.reduce(x, 0).astype(float) - np.fmin.reduce(x, 0)
+            beyond = (widths > 0) & (widths < 1e4 * limits().tiny ** 0.5) | (widths > limits().max ** 0.5)
+            if np.any(beyond & np.isfinite(widths)):
+                raise ValueError(
+                    f"Feature {np.argmax(beyond)} has a variance that {limits().dtype} cannot hold; rescale it."
+                )
         return cls(np.zeros((num_states, size)), np.tile(np.eye(size), (num_states, 1, 1)), tied)
 
     @property

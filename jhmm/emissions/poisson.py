@@ -29,7 +29,10 @@ def _log_peak(x: Array) -> Array:
 
 
 class Poisson(Emission):
-    """Counts with mean `rates[k]`, [K], in state k. A state with rate 0 emits only zeros."""
+    """Counts with mean `rates[k]`, [K], in state k. A state with rate 0 emits only zeros.
+
+    Draws are integers, so at rates beyond 2e9 they need `jax_enable_x64`, and are otherwise -1.
+    """
 
     rates: Array
 
@@ -89,7 +92,12 @@ class Poisson(Emission):
         return self.replace_unchecked(rates=jnp.maximum(rates, 0.1 * jnp.clip(overall, 1e-3, 1)))
 
     def sample(self, key: Array, states: Array) -> Array:
-        return jax.random.poisson(key, self.rates[states])
+        # JAX's sampler rounds badly at large rates, where a normal draw corrected for skew is all but exact.
+        rates, (small_key, large_key) = self.rates[states], jax.random.split(key)
+        z, whole = jax.random.normal(large_key, rates.shape), jnp.floor(rates)
+        large = whole.astype(int) + jnp.round(rates - whole + jnp.sqrt(rates) * z + (z * z - 1) / 6).astype(int)
+        draws = jnp.where(rates < 1e4, jax.random.poisson(small_key, jnp.minimum(rates, 1e4)), large)
+        return jnp.where(rates < 0.99 * jnp.iinfo(draws.dtype).max, draws, -1)
 
     def mean(self) -> Array:
         return self.rates

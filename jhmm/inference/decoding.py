@@ -18,7 +18,7 @@ from jhmm.data.reading import from_list, read
 from jhmm.data.table import cast_labels
 from jhmm.memory import require_room
 from jhmm.models.base import Model, prepare
-from jhmm.numerics import is_traced
+from jhmm.numerics import namespace
 from jhmm.parameters.checks import read_count
 
 _ranked_paths = compiled(ranked_paths, static_argnums=2)
@@ -52,8 +52,8 @@ def _path_log_prob(chain: Chain, lanes: Lanes, states: Array, offsets: Array) ->
     return jnp.where(conflicts > 0, -jnp.inf, log_partitions(chain, lanes.replace(inputs=merged)))
 
 
-def _read_paths(states: Any, batch: Batch, num_states: int) -> tuple[Any, Any]:
-    """Return paths one after another, and where each begins."""
+def _read_paths(states: Any, batch: Batch, num_states: int) -> tuple[Any, Any, Any]:
+    """Return paths one after another, where each begins, and which have the wrong length."""
     lengths: Any
     offsets: Any
     if isinstance(states, Ragged):
@@ -64,12 +64,12 @@ def _read_paths(states: Any, batch: Batch, num_states: int) -> tuple[Any, Any]:
         check_labels(rows, num_states, table.place)
     if rows.ndim != 1 or len(lengths) != len(batch):
         raise ValueError(f"states must hold one path, [T], for each of the {len(batch)} sequences.")
-    if not is_traced(lengths, batch.lengths):
-        wrong = np.asarray(lengths) != np.asarray(batch.lengths)
-        if wrong.any() and not (batch.single and len(rows) == batch.longest):  # a padded path for padded data
-            i = wrong.argmax()
-            raise ValueError(f"The path for sequence {i} has {lengths[i]} steps, but the data have {batch.lengths[i]}.")
-    return cast_labels(rows), offsets
+    xp, padded = namespace(lengths, batch.lengths), batch.single and len(rows) == batch.longest
+    wrong = (xp.asarray(lengths) != xp.asarray(batch.lengths)) & (not padded)
+    if xp is np and wrong.any():
+        i = wrong.argmax()
+        raise ValueError(f"The path for sequence {i} has {lengths[i]} steps, but the data have {batch.lengths[i]}.")
+    return cast_labels(rows), offsets, wrong
 
 
 def path_log_prob(model: Model, data: Any, states: Any) -> Array:
@@ -78,4 +78,5 @@ def path_log_prob(model: Model, data: Any, states: Any) -> Array:
     Subtract `log_likelihood` for log p(states | x). A state of -1 is summed over.
     """
     batch = prepare(model, data)
-    return batch.per_sequence(_path_log_prob(model, batch.lanes, *_read_paths(states, batch, model.num_states)))
+    rows, offsets, wrong = _read_paths(states, batch, model.num_states)
+    return batch.per_sequence(jnp.where(wrong, jnp.nan, _path_log_prob(model, batch.lanes, rows, offsets)))

@@ -59,7 +59,7 @@ def _states_ahead(chain: Chain, lanes: Lanes, horizon: int) -> Array:
     push = chain.transition.pusher(LOG)
 
     def step(log_probs: Array, _: None) -> tuple[Array, Array]:
-        log_probs = LOG.divide(log_probs, LOG.sum(log_probs)[None])
+        log_probs = log_probs - LOG.sum(log_probs)[None]  # NaN after an impossible sequence
         return push(log_probs, None), log_probs
 
     first = predict_next(chain, lanes, filter_slots(chain, lanes)[0][1])

@@ -14,7 +14,7 @@ from jhmm.chain.paths import draw_paths
 from jhmm.chain.queries import compiled
 from jhmm.data.lanes import pack
 from jhmm.memory import require_room
-from jhmm.models.base import Model, prepare
+from jhmm.models.base import Model, prepare, require_model
 from jhmm.numerics import in_working_precision
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
@@ -66,6 +66,7 @@ def sample(key: Array, model: Model, num_steps: int) -> Sample:
     >>> jhmm.sample(jax.random.key(0), model, 4).states.tolist()
     [0, 1, 0, 1]
     """
+    require_model(model)
     require_room((read_count(num_steps, "num_steps", least=0), model.num_states), "The noise for this sample")
     return _sample(key, model, int(num_steps))
 

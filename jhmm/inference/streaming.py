@@ -107,5 +107,7 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
 
 def filter_step(model: Model, state: FilterState, observation: Any) -> tuple[FilterState, Update]:
     """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`."""
-    state, update = filter_update(model, state, to_array(observation, "observation")[None])
+    is_row = hasattr(observation, "to_frame")  # a DataFrame's row, whose labels name the features
+    part = observation.to_frame().T if is_row else to_array(observation, "observation")[None]
+    state, update = filter_update(model, state, part)
     return state, jax.tree.map(lambda values: values[0] if values.ndim else values, update)

@@ -3,12 +3,14 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.paths import best_path
 from jhmm.chain.smoothing import attempt_expectations, expectations
+from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.sharding import Shards, summed
 from jhmm.learning.loop import Evaluation, Run, climb
@@ -27,7 +29,7 @@ from jhmm.learning.setup import (
     weighted_total,
 )
 from jhmm.models.base import Model, Statistics
-from jhmm.numerics import in_working_precision
+from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.part import Rules
 
 M = TypeVar("M", bound=Model)
@@ -69,7 +71,7 @@ def evaluate(model: Model, statistics: Statistics, rules: Rules) -> Evaluation:
     """Judge a model by its own statistics."""
     model, rules = in_working_precision((model, rules))
     objective = statistics.log_likelihood + model.log_prior(rules.prior)
-    return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules))
+    return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules), jnp.array(True))
 
 
 def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, rivals: str | None = None) -> Run:
@@ -95,6 +97,13 @@ def to_fit(run: Run, lanes: Lanes | Shards, plan: Plan) -> Fit:
 @jax.jit
 def _fit_em(model: Model, lanes: Lanes | Shards, plan: Plan) -> Fit:
     return to_fit(run_em(model, lanes, plan), lanes, plan)
+
+
+def fit_prepared(model: Model, batch: Batch | Shards, plan: Plan) -> Fit:
+    """Run `fit_em` on checked data and options."""
+    fit = hopefully(Partial(_fit_em, model, batch.lanes), plan, has_failed)
+    require_possible(fit.log_likelihood, model, batch)
+    return fit
 
 
 def e_step(model: Model, data: Any, *, hard: bool = False) -> Statistics:
@@ -128,7 +137,8 @@ def em_step(model: M, data: Any, *, hard: bool = False, freeze: Any = (), prior:
     run, plan = Partial(_em_step, model, batch.lanes), read_plan(model, freeze, prior, hard)
     new_model, total = hopefully(run, plan, lambda result: np.isnan(result[1]))
     require_possible(total, model, batch)
-    return new_model, total
+    # A traced model may be the carry of a loop, whose structure must not change.
+    return new_model if is_traced(model) else new_model.named_after(batch.lanes.inputs), total
 
 
 def fit_em(
@@ -155,6 +165,4 @@ def fit_em(
     batch = prepare_training(model, data)
     plan = read_plan(model, freeze, prior, hard, max_steps, tol)
     require_observations(batch)
-    fit = hopefully(Partial(_fit_em, model, batch.lanes), plan, has_failed)
-    require_possible(fit.log_likelihood, model, batch)
-    return fit
+    return fit_prepared(model, batch, plan)

@@ -11,8 +11,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.data.containers import Batch
-from jhmm.learning.em import evaluate, expect
-from jhmm.learning.loop import Evaluation, climb
+from jhmm.learning.em import fit_prepared
+from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -22,11 +22,10 @@ from jhmm.learning.setup import (
     prepare_training,
     read_plan,
     require_observations,
-    require_possible,
     total_log_likelihood,
 )
 from jhmm.models.base import Model, require_model
-from jhmm.numerics import in_working_precision
+from jhmm.numerics import in_working_precision, limits
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.constraints import Constraint
 
@@ -59,7 +58,7 @@ def unconstrain(model: Model, freeze: Any = ()) -> tuple[Free, Callable[[Free], 
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _fit_gradient(
     model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: tuple[int, int] | None
-) -> Fit:
+) -> Run:
     import optax  # slow to import, and EM does not need it
 
     free, rebuild = unconstrain(model, plan.rules.frozen)
@@ -86,15 +85,13 @@ def _fit_gradient(
         else:
             value, grad = jax.value_and_grad(loss)(free)
         updates, state = optimizer.update(grad, state, free, value=value, grad=grad, value_fn=loss)
-        evaluation = Evaluation(-value * size, -value * size, jnp.array(False))
+        level = optax.tree.norm(grad, squared=True) < 100 * jnp.maximum(plan.tol, limits().eps * (1 + abs(value)))
+        evaluation = Evaluation(-value * size, -value * size, jnp.array(False), level)
         return evaluation, (optax.apply_updates(free, updates), state, count + 1)
 
     tol = plan.tol if minibatch is None else -jnp.inf
     run = climb(advance, (free, state, jnp.int32(0)), plan.max_steps, tol, size, monotone=False)
-    model = rebuild(run.point[0])
-    final = evaluate(model, expect(model, lanes, plan), rules)
-    status = jnp.where(final.collapsed, Status.COLLAPSED.value, run.status)
-    return Fit(model.named_after(lanes.inputs), final.log_likelihood, run.history, run.num_steps, status)
+    return run._replace(point=rebuild(run.point[0]))
 
 
 def fit_gradient(
@@ -113,7 +110,8 @@ def fit_gradient(
 
     Args:
         optimizer: Any optax optimiser; L-BFGS by default. It sees the loss per observation, over the arrays
-            of `unconstrain`. Pass the same object again to reuse compiled code.
+            of `unconstrain`. Pass the same object again to reuse compiled code. If an EM step on the emission
+            would gain over a nat per observation, the default's first step begins with up to three of those.
         batch_size: For a stochastic optimiser, how many sequences to draw for each step. `.history` then
             holds noisy estimates, and all `max_steps` are taken.
         key: The random key for those draws.
@@ -126,6 +124,21 @@ def fit_gradient(
         if optimizer is None or key is None or not isinstance(batch, Batch):
             raise ValueError("batch_size needs a stochastic optimizer such as optax.adam, a key, and unsharded data.")
         minibatch = min(read_count(batch_size, "batch_size"), len(batch)), batch.longest
-    fit = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
-    require_possible(fit.log_likelihood, fit.model, batch)
-    return fit
+    if plan.rules.frozen == model.constraints().keys():
+        return fit_prepared(model, batch, plan)
+
+    # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
+    # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
+    held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith("emission")}
+    rough = fit_prepared(model, batch, Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3), hard=False))
+    if optimizer is None and plan.max_steps:
+        far = rough.history[1] - rough.history[0] > count_observations(batch.lanes)
+        model = jax.tree.map(
+            lambda new, old: jnp.where(far, new, old), rough.model, model.named_after(batch.lanes.inputs)
+        )
+    run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
+    final = fit_prepared(run.point, batch, plan.replace(max_steps=0))
+    status = jnp.where(
+        final.status_code == Status.COLLAPSED.value, jnp.maximum(final.status_code, run.status), run.status
+    )
+    return Fit(final.model, final.log_likelihood, run.history.at[0].set(rough.history[0]), run.num_steps, status)

@@ -18,6 +18,7 @@ class Evaluation(NamedTuple):
     objective: Array
     log_likelihood: Array
     collapsed: Array
+    may_stop: Array  # false where the slope shows that a flat stretch of the objective is no optimum
 
 
 class Run(NamedTuple):
@@ -51,9 +52,9 @@ def _has_settled(history: Array, step: Array, least_gain: Array, size: Array, mo
 def _record(before: Run, point: Any, evaluation: Evaluation, least_gain: Array, size: Array, monotone: bool) -> Run:
     count = before.num_steps + 1
     history = before.history.at[count].set(evaluation.objective)
-    settled = _has_settled(history, count, least_gain, size, monotone)
+    settled = _has_settled(history, count, least_gain, size, monotone) & evaluation.may_stop
     run = Run(point, evaluation, history, count, jnp.where(settled, Status.CONVERGED.value, Status.OUT_OF_STEPS.value))
-    finite = jnp.isfinite(evaluation.objective)
+    finite = jnp.isfinite(evaluation.objective) & (size > 0)
     run = jax.tree.map(lambda new, old: jnp.where(finite | (count == 0), new, old), run, before)
     return run._replace(status=jnp.where(finite, run.status, Status.FAILED.value).astype(jnp.int32))
 
@@ -95,7 +96,8 @@ def climb(
         evaluation, proposal = advance(carry[1])
         return _record(*carry, evaluation, tol * size, size, monotone), proposal
 
-    unknown = Evaluation(jnp.full((), jnp.nan, float), jnp.full((), jnp.nan, float), jnp.array(False))
+    nan = jnp.full((), jnp.nan, float)
+    unknown = Evaluation(nan, nan, jnp.array(False), jnp.array(False))
     first = Run(start, unknown, jnp.full(max_steps + 1, jnp.nan, float), jnp.int32(-1), jnp.int32(Status.OUT_OF_STEPS))
     carry = (first, start)
     while on_host and going(carry):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.data.containers import Batch
+from jhmm.data.containers import Batch, observations_per_sequence
 from jhmm.data.lanes import Lanes
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
 from jhmm.learning.outcome import Fit, Status, has_failed
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, hopefully, read_plan, require_possible
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, hopefully, read_plan, require_possible
 from jhmm.learning.starts import Blueprint, draw_start, read_blueprint
 from jhmm.models.hmm import HMM
 from jhmm.numerics import limits
@@ -36,12 +36,15 @@ def read_fit(
     """Check the arguments of `fit`."""
     blueprint, batch = read_blueprint(family, data, num_states, **options)
     plan = read_plan(blueprint.model, freeze, prior, hard, max_steps, tol)
+    if plan.rules.of("transition").frozen:  # keep the even spread, not a random draw
+        blueprint = blueprint.replace(draw_transition=False)
     return blueprint, batch, plan.replace(num_restarts=read_count(num_restarts, "num_restarts"))
 
 
 def _in_order(model: HMM, prior: Any) -> HMM:
-    """Order states by the mean of the first feature, unless the prior tells them apart."""
-    ordered = model.permute(jnp.argsort(model.emission.mean().reshape(model.num_states, -1)[:, 0]))
+    """Order states by the mean of the first feature in which they differ, unless the prior tells them apart."""
+    means = model.emission.mean().reshape(model.num_states, -1)
+    ordered = model.permute(jnp.argsort(means[:, jnp.argmax(jnp.ptp(means, 0) > 0)]))
     same = jnp.isclose(ordered.log_prior(prior), model.log_prior(prior), rtol=64 * limits().eps, atol=1e-5)
     return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
 
@@ -58,8 +61,10 @@ def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fi
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
-    if plan.hopeful:  # a restart that failed for want of log space might have won
-        run = run._replace(status=jnp.where(trouble.max() == Status.FAILED, Status.FAILED.value, run.status))
+    # Too few observations could not be refused if traced. A restart that lacked log space might have won.
+    too_few = jnp.maximum(count_observations(lanes), observations_per_sequence(lanes).sum()) < run.point.num_states
+    failed = too_few | (plan.hopeful & (trouble.max() == Status.FAILED))
+    run = run._replace(status=jnp.where(failed, Status.FAILED.value, run.status))
     if blueprint.exchangeable:
         run = run._replace(point=_in_order(run.point, plan.rules.prior))
     return to_fit(run, lanes, plan)

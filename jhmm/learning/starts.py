@@ -71,15 +71,14 @@ def read_blueprint(
     if transition.num_states != num_states:
         raise ValueError(f"num_states is {num_states}, but transition has {transition.num_states} states.")
 
-    initial = Stationary() if initial is Stationary else initial
-    fixed = [steps.labels, final, None if isinstance(initial, Stationary) else initial]
+    fixed = [steps.labels, final, None if initial is Stationary or isinstance(initial, Stationary) else initial]
     exchangeable = draw_emission and (draw_transition or transition.exchangeable) and all(x is None for x in fixed)
     if initial is None:
         at_first = transition.starts_at_first_state and steps.labels is None
         initial = np.arange(num_states) == 0 if at_first else np.full(num_states, 1 / num_states)
     model = HMM(initial, transition, family, final)
     if table is not None:
-        model.check(steps, table.place)
+        table.check_with(model.check)
     batch = data if table is None or isinstance(data, Batch) else table.pack()
     require_observations(batch)
     return Blueprint(model, draw_transition, draw_emission, exchangeable), batch
@@ -152,6 +151,7 @@ def _assignment(key: Array, attempt: Array, model: HMM, rows: Excerpt, longest: 
 def start_emission(model: HMM, rows: Excerpt, states: Array) -> HMM:
     """Return the model with its emission started from a state for each row."""
     members = jax.nn.one_hot(states, model.num_states) * rows.weights[:, None]
+    members = jnp.where(members.any(0, keepdims=True), members, rows.weights[:, None])  # an empty state takes all
     return model.replace_unchecked(emission=model.emission.start(rows.x, members))
 
 

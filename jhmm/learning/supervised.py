@@ -16,6 +16,7 @@ from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import Plan, read_plan, require_possible
 from jhmm.learning.starts import Blueprint, excerpt, read_blueprint, start_emission
 from jhmm.numerics import in_working_precision, is_traced
+from jhmm.parameters.part import Part
 
 
 @jax.jit
@@ -51,7 +52,7 @@ def fit_supervised(
         refuse(
             labels < 0, labels, "labels", "but fit_supervised needs them all; use fit if some are unknown", table.place
         )
-        if num_states is None and isinstance(options.get("transition"), type | None):
+        if num_states is None and isinstance(options.get("transition"), type | None) and not isinstance(family, Part):
             num_states = int(np.max(labels, initial=0)) + 1
     blueprint, batch = read_blueprint(family, data, num_states, **options)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where

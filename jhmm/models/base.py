@@ -3,7 +3,7 @@
 import abc
 import operator
 import weakref
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.data.arrays import Place
+from jhmm.data.arrays import Columns, Place, keep_columns
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.lanes import to_slots
 from jhmm.data.reading import read
@@ -63,8 +63,18 @@ class Model(Part):
     def emit(self, key: Array, states: Array) -> Any:
         """Draw an observation for each of the states [n]."""
 
+    @property
     @abc.abstractmethod
-    def named_after(self, steps: Steps) -> "Model":
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns that it reads, if it knows them."""
+
+    @property
+    @abc.abstractmethod
+    def is_stacked(self) -> bool:
+        """Whether its leaves hold several models along a leading axis, as the result of a `vmap` does."""
+
+    @abc.abstractmethod
+    def named_after(self, steps: Steps) -> Self:
         """Return the model that remembers the names of the data's columns."""
 
 
@@ -94,6 +104,8 @@ def require_model(model: Any) -> None:
     if not isinstance(model, Model):
         hint = "; pass its .model" if hasattr(model, "model") else ""
         raise ValueError(f"model is a {type(model).__name__}, but must be a model such as jhmm.HMM{hint}.")
+    if model.is_stacked:
+        raise ValueError("model holds several models along a leading axis; map over them with jax.vmap.")
 
 
 def prepare(model: Model, data: Any) -> Batch:
@@ -101,7 +113,11 @@ def prepare(model: Model, data: Any) -> Batch:
     require_model(model)
     if isinstance(data, Batch):
         check_packed(model, data)
+        x = data.lanes.inputs.observations
+        if model.columns and isinstance(x, Columns) and len(x.names) > len(model.columns):
+            inputs = data.lanes.inputs.replace(observations=Columns(x.select(model.columns, "data"), model.columns))
+            return data.replace(lanes=data.lanes.replace(inputs=inputs))  # or unread columns would count as observed
         return data
-    table = read(data)
-    model.check(table.steps, table.place)
+    table = read(keep_columns(data, model.columns) if model.columns else data)
+    table.check_with(model.check)
     return table.pack()

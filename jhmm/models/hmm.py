@@ -65,6 +65,7 @@ class HMM(Model):
             transition = Dense(transition)
         if not isinstance(emission, Emission):
             raise ValueError(f"emission is {emission!r}, but must be an instance such as emissions.Poisson([1, 5]).")
+        initial = Stationary() if initial is Stationary else initial
         sizes = {"transition": transition.num_states, "emission": emission.num_states}
         if not isinstance(initial, Stationary):
             initial = stored(read_probabilities(initial, "initial", "K"))
@@ -97,9 +98,15 @@ class HMM(Model):
         """The distribution of the first state, [K], also where `initial` is `Stationary()`."""
         return _stationary(self.transition) if isinstance(self.initial, Stationary) else self.initial
 
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        return self.emission.columns
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.transition.table().ndim > 2 if isinstance(self.initial, Stationary) else self.initial.ndim > 1
+
     def chain(self) -> Chain:
-        if self.initial_probs.ndim != 1:
-            raise ValueError("model holds several models along a leading axis; map over them with jax.vmap.")
         log_final = None if self.final is None else safe_log(self.final)
         scorer = Partial(_scores, self.emission)
         return Chain(log_probabilities(self.initial_probs), self.transition.operator(), scorer, log_final)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jhmm.chain.operators import Operator
 from jhmm.numerics import einsum, safe_divide, safe_log
-from jhmm.parameters.tables import estimate_probabilities, weighted_log
+from jhmm.parameters.tables import estimate_probabilities
 from jhmm.struct import Struct
 
 MAX_STATES = 512  # the elimination's derivative holds K**3 numbers
@@ -54,27 +54,48 @@ def estimate_stationary(table: Array, counts: Array, starts: Array, stationary: 
     """Maximise sum(counts * log(table)) + sum(starts * log(stationary(table))) from `table`, never lowering it."""
     totals = counts.sum(-1, keepdims=True)
 
-    def start_term(table: Array) -> Array:
-        initial = stationary(table / table.sum(-1, keepdims=True))
-        return weighted_log(starts, initial) + jnp.where(jnp.all((initial > 0) | (starts == 0)), 0, -jnp.inf)
+    def initial_of(table: Array) -> Array:
+        return stationary(table / table.sum(-1, keepdims=True))
 
-    def improve(_: int, table: Array) -> Array:
-        # At the optimum counts + pull = totals * table. Each side takes the positive terms, with some damping.
-        pull = table * jax.grad(start_term)(table)
+    def direction(table: Array) -> Array:
+        """Return a Gauss-Newton step in log(table). Where moves are rare, the starts couple them tightly."""
+        initial, slope = jax.linearize(lambda change: initial_of(table * (1 + change)), jnp.zeros_like(table))
+        transposed = jax.linear_transpose(slope, table)
+        (pull,) = transposed(safe_divide(starts, initial))
+        diagonal = (counts + totals * table) / 2 + 1e-3 * (abs(pull) + 1e-3 * starts.sum() * table)
 
-        def proposal(damping: Array) -> Array:
-            held = damping * starts.sum() * table
-            ratio = safe_divide(counts + pull.clip(0) + held, totals * table + (-pull).clip(0) + held)
-            return estimate_probabilities(table * ratio, table)
+        def curvature(step: Array) -> Array:
+            return diagonal * step + transposed(starts.sum() * safe_divide(slope(step), initial))[0]
+
+        def conjugate_gradient(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            step, residual, search, size = state
+            scaled = safe_divide(residual, diagonal)
+            new_size = jnp.sum(residual * scaled)
+            search = scaled + safe_divide(new_size, size) * search
+            bent = curvature(search)
+            length = safe_divide(new_size, jnp.sum(search * bent))
+            return step + length * search, residual - length * bent, search, new_size
+
+        zeros = jnp.zeros_like(table)
+        first = (zeros, counts - totals * table + pull, zeros, jnp.zeros(()))
+        return lax.fori_loop(0, min(len(starts), 10), conjugate_gradient, first)[0].clip(-4, 4)
+
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        table, _, count = state
 
         def gain(other: Array) -> Array:
             change = other - table  # exact when small, where a difference of two objectives is only rounding
-            relative = safe_divide(change, table)
+            relative, initial = safe_divide(change, table), initial_of(other)
             log_ratio = jnp.where(abs(relative) < 0.5, jnp.log1p(relative), safe_log(safe_divide(other, table)))
-            value = jnp.sum(jnp.where(counts > 0, counts * log_ratio, 0) - totals * change) + start_term(other)
+            value = jnp.sum(jnp.where(counts > 0, counts * log_ratio, 0) - totals * change)
+            value += jnp.sum(jnp.where(starts > 0, starts * safe_log(initial), 0)) + 0 * initial.sum()
             return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
-        candidates = jnp.concatenate([jax.vmap(proposal)(jnp.array([1e-3, 0.3, 3, 30])), table[None]])
-        return candidates[jax.vmap(gain)(candidates).argmax()]
+        steps = table[None] * jnp.exp(jnp.array([2, 1, 0.3, 0.03])[:, None, None] * direction(table)[None])
+        proposals = estimate_probabilities(jnp.concatenate([steps, counts[None]]), table[None])
+        candidates = jnp.concatenate([proposals, table[None]])
+        best = candidates[jax.vmap(gain)(candidates).argmax()]
+        return best, abs(best - table).max() > 1e-5, count + 1
 
-    return lax.fori_loop(0, 12, improve, table) + 0 * totals
+    first = (table, jnp.array(True), jnp.array(0))
+    return lax.while_loop(lambda state: state[1] & (state[2] < 40), improve, first)[0] + 0 * totals

@@ -34,7 +34,7 @@ def forms_of_gappy():
     yield np.ma.array([0, 1, -99, 0, 1], mask=np.isnan(GAPPY))
     yield from (pd.Series([0, 1, None, 0, 1]).astype(dtype) for dtype in ("Int64", "Float64", "boolean", "category"))
     yield pd.DataFrame({"x": pd.array([0, 1, None, 0, 1], "Int8")})
-    yield [0, 1, None, 0, 1]
+    yield from ([0, 1, None, 0, 1], [0, 1, pd.NA, 0, 1])
     yield jhmm.sequence([0, 1, -99, 0, 1], observed=~np.isnan(GAPPY))
 
 
@@ -148,6 +148,10 @@ def test_bad_observations(model, data, message):
         (lambda: jhmm.split(CLEAN), "exactly one"),
         (lambda: jhmm.batch(np.zeros((2, 3)), lengths=[3, 4]), "sequence 1 is 4"),
         (lambda: jhmm.batch(np.zeros((2, 3)), lengths=[3]), "one length for each"),
+        (lambda: jhmm.stack([BASE, BASE + 1e10]), "sequence 1.*float32 cannot hold"),
+        (lambda: jhmm.fit(KEY, emissions.Gaussian, BASE * 1e-19, 2), "variance that float32 cannot hold"),
+        (lambda: jhmm.num_parameters(jax.tree.map(lambda leaf: leaf[None], POISSON)), "several models"),
+        (lambda: jhmm.fit_classifier(KEY, emissions.Normal, [CLEAN], {0: "a"}, 1), "flat list"),
         (lambda: jhmm.batch([]), "no data"),
         (lambda: jhmm.batch(CLEAN), "list of sequences"),
         (lambda: jhmm.batch([CLEAN], weights=[-1]), "weights at sequence 0 is -1"),
@@ -177,3 +181,24 @@ def test_bad_observations(model, data, message):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_columns_that_a_model_does_not_read_change_nothing():
+    frame = pd.DataFrame({"a": GAPPY, "b": 3 * GAPPY + CLEAN[::-1]})
+    model = VECTOR.replace(emission=VECTOR.emission.replace(features=["a", "b"]))
+    expected = jhmm.anomaly_score(model, frame)
+    assert_log_close(jhmm.anomaly_score(model, [frame.assign(who="x"), frame.assign(c=np.inf)]), [expected] * 2)
+    assert_log_close(jhmm.anomaly_score(model, jhmm.batch([frame.assign(c=1.0)])), [expected])
+    step = jhmm.filter_step(model, jhmm.filter_start(model), frame[["b", "a"]].assign(who="x").iloc[0])[1]
+    assert_log_close(step.log_likelihood, jhmm.log_likelihood(model, frame[:1]))
+    assert jhmm.em_step(VECTOR, frame)[0].emission.features == ("a", "b")
+
+
+def test_concrete_padding_with_a_traced_length():
+    def total(length):
+        return jhmm.log_likelihood(
+            categorical_pair(), jhmm.sequence([0, 2, 1, -1], length=length, labels=[-1] * 3 + [-100])
+        )
+
+    assert_log_close(jax.jit(total)(3), -3.885478)
+    assert np.isnan(jax.jit(total)(4))

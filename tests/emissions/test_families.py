@@ -126,3 +126,10 @@ def log_joint(emission, x, states, prior):
     return total + jnp.sum(
         stats.gamma.logpdf(1 / variances, prior.shape, scale=1 / prior.scale) - 2 * jnp.log(variances)
     )
+
+
+def test_poisson_draws_keep_their_spread_at_large_rates():
+    rates, states = np.array([9e3, 2e4, 1e8, 2e9]), np.arange(80_000) % 4
+    x = reference.f64(emissions.Poisson(rates).sample(KEY, jnp.asarray(states))).reshape(-1, 4)
+    assert_probs_close((x.mean(0) - rates) / np.sqrt(rates), 0, atol=0.03)
+    assert_log_close(x.var(0), rates, rtol=0.04)

@@ -188,7 +188,7 @@ def test_minibatches_approach_the_optimum():
     xs = [simulate(rng, gaussian_pair(), length)[0] for length in rng.integers(10, 40, 60)]
     start = jhmm.HMM([0.5, 0.5], STICKY, unit(-1, 1))
     fit = jhmm.fit_gradient(
-        start, xs, optax.adam(optax.cosine_decay_schedule(0.1, 400)), max_steps=400, batch_size=8, key=KEY
+        start, xs, optax.adam(optax.cosine_decay_schedule(0.03, 2000)), max_steps=2000, batch_size=8, key=KEY
     )
     assert abs(fit.log_likelihood - jhmm.fit_em(start, xs).log_likelihood) < 0.5
     assert_log_close(fit.log_likelihood, jhmm.log_likelihood(fit.model, xs).sum())
@@ -201,3 +201,22 @@ def test_zeros_survive_optax_steps_and_priors():
     for fit in (jhmm.fit_gradient(model, x, ADAM, max_steps=100, prior=1), jhmm.fit_em(model, x, prior=1)):
         chex.assert_trees_all_equal(*jax.tree.map(lambda leaf: leaf == 0, (model, fit.model)))
         assert fit.history[fit.num_steps] > fit.history[0]
+
+
+@pytest.mark.parametrize("scale", [1e-2, 100, 1e6])
+def test_gradients_reach_the_optimum_from_a_start_for_other_units(scale):
+    by_gradient, by_em = (train(gaussian_pair(), BASE * scale) for train in (jhmm.fit_gradient, jhmm.fit_em))
+    assert by_gradient.log_likelihood > by_em.log_likelihood - 0.01
+    assert by_gradient.history[0] == by_em.history[0]
+
+
+def test_an_optimiser_that_pauses_has_not_converged():
+    late = optax.adam(optax.linear_schedule(0, 0.05, 100, transition_begin=20))
+    assert_probs_close(jhmm.fit_gradient(gaussian_pair(), BASE, late).log_likelihood, -290.6804, atol=0.05)
+    assert jhmm.fit_gradient(gaussian_pair(), BASE, freeze=("initial", "transition", "emission")).converged
+
+
+def test_a_constant_first_column_does_not_leave_the_order_to_chance():
+    for seed in range(4):
+        x = np.column_stack([np.ones(200), BASE])
+        assert decodes_base(jhmm.fit(jax.random.key(seed), emissions.DiagonalGaussian, x, 2), x)

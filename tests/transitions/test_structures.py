@@ -79,3 +79,20 @@ def test_stationary_m_step_agrees_with_a_numerical_optimiser(length, float64):
     fitted, total = jhmm.em_step(model, jhmm.batch(xs))
     assert_log_close(total, sum(each.log_likelihood for each in solved))
     assert_probs_close(fitted.transition.matrix, softmax(minimize(loss, np.zeros(9)).x.reshape(3, 3), 1), atol=1e-3)
+
+
+def test_a_stationary_fit_of_short_sequences_with_rare_changes():
+    """Here the starts say far more about the ratio of the two rates than the moves say about either."""
+    paths = np.repeat([[0] * 5, [1] * 5, [0, 0, 1, 1, 1], [1, 1, 1, 1, 0]], [600, 396, 3, 1], 0)
+    fit = jhmm.fit_supervised(
+        unit(0, 0), jhmm.batch(np.zeros(paths.shape), labels=paths), initial=jhmm.Stationary(), freeze="emission"
+    )
+
+    def loss(logs):
+        up, down = np.exp(logs)
+        moves = 3 * np.log(up) + np.log(down) + 2403 * np.log1p(-up) + 1593 * np.log1p(-down)
+        return -moves - 603 * np.log(down / (up + down)) - 397 * np.log(up / (up + down))
+
+    assert_log_close(
+        fit.model.transition.matrix[[0, 1], [1, 0]], np.exp(minimize(loss, [-6, -6], method="Nelder-Mead").x), 0.01, 0
+    )
