@@ -8,6 +8,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 
 
+@pytest.fixture(autouse=True)
+def _optimize_only_where_it_pays(request):
+    """Compiling is most of the suite's time, and a third of that is machine-code optimisation."""
+    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimized") is None)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     if not os.environ.get("JHMM_DATA"):

@@ -13,6 +13,8 @@ import pytest
 import jhmm
 from examples import distributed
 
+pytestmark = pytest.mark.optimized
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -84,16 +84,17 @@ def _aligned(items: list[Steps]) -> list[Steps]:
     """Make sequences agree: in having labels, in the order of named columns, and in shape where empty."""
     if any(item.labels is not None for item in items):
         items = [item.replace(labels=np.full(item.num_rows, -1)) if item.labels is None else item for item in items]
-    first = next((i for i, item in enumerate(items) if item.num_rows), 0)
+    first = min(
+        range(len(items)), key=lambda i: (not items[i].num_rows, not isinstance(items[i].observations, Columns))
+    )
 
     def align(like: Any, part: Any, name: str) -> Any:
         if isinstance(like, Columns) and isinstance(part, Columns) and set(like.names) == set(part.names):
             return Columns(part.select(like.names, name), like.names)
-        if not isinstance(like, Columns) and not isinstance(part, Columns):
-            if {like.shape[1:], part.shape[1:]} == {(), (1,)}:
-                return part.reshape(len(part), *like.shape[1:])
-            if like.shape[1:] == part.shape[1:]:
-                return part
+        if not isinstance(part, Columns):
+            shape = jax.tree.leaves(like)[0].shape[1:]
+            if part.shape[1:] == shape or {shape, part.shape[1:]} == {(), (1,)}:
+                return jax.tree.map(lambda _: part.reshape(len(part), *shape), like)
         expected, found = (getattr(p, "names", None) or f"shape {p.shape}" for p in (like, part))
         raise ValueError(f"{name} has {found}, but sequence {first} has {expected}; their features must agree.")
 

@@ -98,8 +98,8 @@ class Emission(Part):
         """Return, for each way to leave the support, where NumPy or JAX values do so."""
         return {}
 
-    def collapsed(self, statistics: Any, rules: Rules) -> Array:
-        """Return whether a state has shrunk onto repeated values, where the likelihood has no maximum."""
+    def collapsed(self, statistics: Any, rules: Rules, x: Array | None) -> Array:
+        """Return whether a state has shrunk onto repeated values. `x` holds some of the data, if any are at hand."""
         return jnp.array(False)
 
     def restate(self, statistics: Any, other: Any) -> Any:

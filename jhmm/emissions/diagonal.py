@@ -111,8 +111,10 @@ class _Diagonal(Emission):
             scales = jnp.broadcast_to(scales.max(0), scales.shape)
         return self._with_columns(means, scales)
 
-    def collapsed(self, statistics: Moments, rules: Rules) -> Array:
-        return spread.on_floor(statistics.count, *self._estimate(statistics, rules)) & ("scales" not in rules.frozen)
+    def collapsed(self, statistics: Moments, rules: Rules, x: Array | None) -> Array:
+        means, scales = self._estimate(statistics, rules)
+        spike = spread.on_one_value(None if self.tied or rules.prior else x, means, scales)
+        return (spread.on_floor(statistics.count, means, scales) | spike) & ("scales" not in rules.frozen)
 
     def restate(self, statistics: Moments, other: Self) -> Moments:
         (means, scales), (new_means, new_scales) = self._columns(), other._columns()

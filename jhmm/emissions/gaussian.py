@@ -227,10 +227,13 @@ class Gaussian(Emission):
         covariances = jnp.where(estimated[:, None, None], covariances, self.covariances)
         return self.replace_unchecked(means=means, covariances=covariances)
 
-    def collapsed(self, statistics: Moments, rules: Rules) -> Array:
+    def collapsed(self, statistics: Moments, rules: Rules, x: Array | None) -> Array:
         means, scales, correlations, estimated = self._estimate(statistics, rules)
         flat = self._spectrum(statistics.count, means, scales, correlations)[-1] & estimated[:, None]
-        return (flat.any() | spread.on_floor(statistics.count, means, scales)) & ("covariances" not in rules.frozen)
+        spike = spread.on_one_value(None if self.tied or rules.prior else x, means, scales)
+        return (flat.any() | spike | spread.on_floor(statistics.count, means, scales)) & (
+            "covariances" not in rules.frozen
+        )
 
     def restate(self, statistics: Moments, other: Self) -> Moments:
         scales = self._in_units()[0]

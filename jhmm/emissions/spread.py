@@ -51,6 +51,20 @@ def on_floor(count: Array, means: Array, scales: Array) -> Array:
     return jnp.any((count > 0) & (scales <= floor) & (overall_scale(count, means, scales) > floor))
 
 
+def on_one_value(x: Array | None, means: Array, scales: Array) -> Array:
+    """Return whether all rows of x [n, D] near some state's mean repeat one value, in a feature that has others.
+
+    On rounded data, a few stray neighbours can hold such a spike just above the floor.
+    """
+    if x is None:
+        return jnp.array(False)
+    x = x.reshape(len(x), -1)[: max(256, (1 << 21) // means.size)].T[None]
+    z = (x - means[..., None]) / scales[..., None]
+    near = abs(z) < 3
+    width = jnp.where(near, z, -3).max(-1) - jnp.where(near, z, 3).min(-1)
+    return jnp.any((near.sum(-1) >= 8) & (width < 0.05) & (jnp.nanmax(x, -1) > jnp.nanmin(x, -1)))
+
+
 def held_means(means: Any, scales: Any) -> Any:
     """Refuse concrete means that the working precision would move by a good part of their scale."""
     if is_traced(means, scales):

@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 
 from jhmm.chain.paths import best_path
 from jhmm.chain.smoothing import attempt_expectations, expectations
-from jhmm.data.containers import Batch
-from jhmm.data.lanes import Lanes, from_slots
+from jhmm.data.containers import Batch, Steps
+from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.data.sharding import Shards, summed
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, has_failed
@@ -67,19 +67,22 @@ def _em_step(model: M, lanes: Lanes | Shards, plan: Plan) -> tuple[M, Array]:
 
 
 @jax.jit
-def evaluate(model: Model, statistics: Statistics, rules: Rules) -> Evaluation:
-    """Judge a model by its own statistics."""
-    model, rules = in_working_precision((model, rules))
+def evaluate(model: Model, statistics: Statistics, rules: Rules, steps: Steps | None = None) -> Evaluation:
+    """Judge a model by its own statistics, and some of the data."""
+    model, rules, steps = in_working_precision((model, rules, steps))
     objective = statistics.log_likelihood + model.log_prior(rules.prior)
-    return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules), jnp.array(True))
+    return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules, steps), jnp.array(True))
 
 
 def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, rivals: str | None = None) -> Run:
     """Run EM on packed data. For `rivals`, see `climb`."""
+    steps = None
+    if isinstance(lanes, Lanes):  # a few thousand rows, from all over the data
+        steps = jax.tree.map(lambda values: to_slots(values[:: 1 + lanes.num_slots // 4096]), lanes.inputs)
 
     def advance(model: Model) -> tuple[Evaluation, Model]:
         statistics = expect(model, lanes, plan)
-        return evaluate(model, statistics, plan.rules), maximize(model, statistics, plan.rules)
+        return evaluate(model, statistics, plan.rules, steps), maximize(model, statistics, plan.rules)
 
     return climb(
         advance, in_working_precision(model), plan.max_steps, plan.tol, count_observations(lanes), rivals=rivals

@@ -15,7 +15,7 @@ class Status(enum.IntEnum):
 
     CONVERGED = 0
     OUT_OF_STEPS = 1
-    COLLAPSED = 2  # a state shrank onto repeated values, where the likelihood has no maximum
+    COLLAPSED = 2  # a state shrank onto repeated values, which gives a likelihood that means nothing
     FAILED = 3  # the objective was NaN or infinite
 
     def __repr__(self) -> str:

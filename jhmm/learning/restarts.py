@@ -1,5 +1,6 @@
 """From raw data to the best model."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,6 @@ from jax.tree_util import Partial
 from jhmm.data.containers import Batch, observations_per_sequence
 from jhmm.data.lanes import Lanes
 from jhmm.learning.em import run_em, to_fit
-from jhmm.learning.loop import Run
 from jhmm.learning.outcome import Fit, Status, has_failed
 from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, hopefully, read_plan, require_possible
 from jhmm.learning.starts import Blueprint, draw_start, read_blueprint
@@ -49,15 +49,19 @@ def _in_order(model: HMM, prior: Any) -> HMM:
     return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=3)
+def _draw_starts(key: Array, blueprint: Blueprint, lanes: Lanes, count: int) -> HMM:
+    return jax.vmap(draw_start, (0, 0, None, None))(jax.random.split(key, count), jnp.arange(count), blueprint, lanes)
+
+
 def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fit:
     """Run all restarts side by side, and keep the best of those that neither failed nor collapsed."""
+    return _race(_draw_starts(key, blueprint, lanes, plan.num_restarts), lanes, plan, blueprint.exchangeable)
 
-    def restart(key: Array, attempt: Array) -> Run:
-        return run_em(draw_start(key, attempt, blueprint, lanes), lanes, plan, rivals="restarts")
 
-    attempts = jnp.arange(plan.num_restarts)
-    runs = jax.vmap(restart, axis_name="restarts")(jax.random.split(key, len(attempts)), attempts)
+@functools.partial(jax.jit, static_argnums=3)
+def _race(starts: HMM, lanes: Lanes, plan: Plan, exchangeable: bool) -> Fit:
+    runs = jax.vmap(lambda start: run_em(start, lanes, plan, rivals="restarts"), axis_name="restarts")(starts)
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
@@ -65,7 +69,7 @@ def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fi
     too_few = jnp.maximum(count_observations(lanes), observations_per_sequence(lanes).sum()) < run.point.num_states
     failed = too_few | (plan.hopeful & (trouble.max() == Status.FAILED))
     run = run._replace(status=jnp.where(failed, Status.FAILED.value, run.status))
-    if blueprint.exchangeable:
+    if exchangeable:
         run = run._replace(point=_in_order(run.point, plan.rules.prior))
     return to_fit(run, lanes, plan)
 

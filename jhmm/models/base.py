@@ -52,8 +52,8 @@ class Model(Part):
         """Return the emission statistics of n steps with marginals [n, K]."""
 
     @abc.abstractmethod
-    def collapsed(self, statistics: Statistics, rules: Rules) -> Array:
-        """Return whether the likelihood grows without bound from here."""
+    def collapsed(self, statistics: Statistics, rules: Rules, steps: Steps | None) -> Array:
+        """Return whether a state has shrunk onto repeated values. `steps` are some of the data, if any are at hand."""
 
     @abc.abstractmethod
     def restate(self, statistics: Statistics, other: Any) -> Statistics:

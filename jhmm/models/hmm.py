@@ -144,8 +144,9 @@ class HMM(Model):
     def restate(self, statistics: Statistics, other: "HMM") -> Statistics:
         return statistics.replace(emission=self.emission.restate(statistics.emission, other.emission))
 
-    def collapsed(self, statistics: Statistics, rules: Rules) -> Array:
-        return self.emission.collapsed(statistics.emission, rules.of("emission"))
+    def collapsed(self, statistics: Statistics, rules: Rules, steps: Steps | None) -> Array:
+        x = None if steps is None else self.emission.read(steps)
+        return self.emission.collapsed(statistics.emission, rules.of("emission"), x)
 
     def read_prior(self, prior: Any, name: str) -> dict[str, Any]:
         readers = {"transition": self.transition.read_prior, "emission": self.emission.read_prior}

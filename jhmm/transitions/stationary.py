@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.chain.operators import Operator
-from jhmm.numerics import einsum, safe_divide, safe_log
+from jhmm.numerics import einsum, limits, safe_divide, safe_log
 from jhmm.parameters.tables import estimate_probabilities
 from jhmm.struct import Struct
 
@@ -87,8 +87,9 @@ def estimate_stationary(table: Array, counts: Array, starts: Array, stationary: 
             change = other - table  # exact when small, where a difference of two objectives is only rounding
             relative, initial = safe_divide(change, table), initial_of(other)
             log_ratio = jnp.where(abs(relative) < 0.5, jnp.log1p(relative), safe_log(safe_divide(other, table)))
-            value = jnp.sum(jnp.where(counts > 0, counts * log_ratio, 0) - totals * change)
-            value += jnp.sum(jnp.where(starts > 0, starts * safe_log(initial), 0)) + 0 * initial.sum()
+            # An entry on its way to zero must be free to underflow.
+            value = jnp.sum(jnp.where(counts > limits().eps ** 2, counts * log_ratio, 0) - totals * change)
+            value += jnp.sum(jnp.where(starts > limits().eps ** 2, starts * safe_log(initial), 0)) + 0 * initial.sum()
             return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
         steps = table[None] * jnp.exp(jnp.array([2, 1, 0.3, 0.03])[:, None, None] * direction(table)[None])

@@ -69,7 +69,7 @@ def test_geyser_waiting_times(geyser, size, initial, expected):
 def test_geyser_durations_prefer_a_start_that_did_not_collapse(geyser, size):
     fits = [jhmm.fit(jax.random.key(seed), emissions.Normal, geyser["duration"], size) for seed in range(5)]
     for fit in fits:
-        assert (fit.status is jhmm.Status.COLLAPSED) == (fit.model.emission.scales.min() < 0.01)
+        assert (fit.status is jhmm.Status.COLLAPSED) == (fit.model.emission.scales.min() < 0.01), fit
     assert sum(bool(fit.converged) for fit in fits) >= 4
 
 

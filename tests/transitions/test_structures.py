@@ -24,6 +24,7 @@ def test_switch_counts_changes_over_transitions():
 
 
 @pytest.mark.parametrize("structure", ["Banded", "Sparse", "Switch"])
+@pytest.mark.optimized
 def test_twenty_thousand_states_never_form_a_matrix(structure):
     rng = np.random.default_rng(0)
     model = random_model(rng, "Normal", structure, size=20_000)
