@@ -25,8 +25,12 @@ def moving_average(points: Array, weights: Array, reach: Array) -> Array:
     return safe_divide(sums[:, 1:], sums[:, :1])
 
 
-def cluster(key: Array, points: Array, weights: Array, labels: Array, num_clusters: int, rounds: Array) -> Array:
-    """Return each point's cluster, [n], by k-means++ and `rounds` of Lloyd's update. A labelled point keeps its own."""
+def cluster(draws: Array, points: Array, weights: Array, labels: Array, rounds: Array) -> Array:
+    """Return each point's cluster, [n], by k-means++ and `rounds` of Lloyd's update. A labelled point keeps its own.
+
+    `draws` holds a few uniform numbers for each cluster, [K, tries].
+    """
+    num_clusters = len(draws)
 
     def centres_of(assignment: Array, fallback: Array) -> tuple[Array, Array]:
         members = jax.nn.one_hot(assignment, num_clusters) * weights[:, None]
@@ -37,10 +41,10 @@ def cluster(key: Array, points: Array, weights: Array, labels: Array, num_cluste
         return ((points - centre[None]) ** 2).sum(1)
 
     def seed(nearest: Array, known: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        key, centre, size = known
+        uniforms, centre, size = known
         # Of a few draws by squared distance, keep the one that serves all points best.
-        chances = weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30)
-        drawn = points[jax.random.choice(key, len(points), (2,), p=chances / chances.sum())]
+        chances = jnp.cumsum(weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30))
+        drawn = points[jnp.sum(chances[None] < chances[-1] * (1 - uniforms[:, None]), 1)]
         costs = jax.vmap(lambda centre: jnp.sum(weights * jnp.minimum(nearest, distances(centre))))(drawn)
         centre = jnp.where(size > 0, centre, drawn[costs.argmin()])
         return jnp.minimum(nearest, distances(centre)), centre
@@ -60,5 +64,5 @@ def cluster(key: Array, points: Array, weights: Array, labels: Array, num_cluste
     far = jnp.full(len(points), jnp.inf)
     known, sizes = centres_of(labels, jnp.zeros(()))
     order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
-    seeds = lax.scan(seed, far, (jax.random.split(key, num_clusters), known[order], sizes[order]))[1]
+    seeds = lax.scan(seed, far, (draws, known[order], sizes[order]))[1]
     return lax.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]

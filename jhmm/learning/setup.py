@@ -84,10 +84,9 @@ def count_observations(lanes: Lanes | Shards) -> Array:
 
 def require_observations(data: Batch | Shards) -> None:
     """Refuse concrete data with nothing to learn from."""
-    if not is_traced(data):
-        with jax.ensure_compile_time_eval():
-            if count_observations(data.lanes).item() == 0:
-                raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
+    count = count_observations(data.lanes)
+    if not is_traced(count) and count.item() == 0:
+        raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
 
 
 def require_possible(log_likelihood: Array, model: Model, data: Batch | Shards) -> None:

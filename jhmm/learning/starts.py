@@ -127,23 +127,22 @@ def excerpt(model: HMM, lanes: Lanes) -> Excerpt:
     return Excerpt(model.emission.read(steps), labels, marks.spread(lanes.weights), progress.clip(0, 1))
 
 
-def _assignment(key: Array, attempt: Array, model: HMM, rows: Excerpt, longest: Array) -> Array:
+def _assignment(key: Array, draws: Array, attempt: Array, model: HMM, rows: Excerpt, longest: Array) -> Array:
     """Return a rough state for each row. Attempts differ in kind, as no one kind of start suits all data."""
-    position_key, cluster_key, reach_key, warp_key = jax.random.split(key, 4)
     num_states = model.num_states
 
     # Most attempts cluster single steps. Every third clusters stretches of time by their level and spread,
     # which finds regimes that overlap step by step.
-    points = standardize(model.emission.coordinates(position_key, rows.x), rows.weights)
+    points = standardize(model.emission.coordinates(key, rows.x), rows.weights)
     most_reach = jnp.maximum(jnp.minimum(jnp.sum(rows.weights > 0) / num_states, longest) / 8, 2).clip(max=512)
-    reach = (most_reach ** jax.random.uniform(reach_key)).astype(jnp.int32)
+    reach = (most_reach ** draws[0]).astype(jnp.int32)
     stretches = moving_average(jnp.concatenate([points, abs(points)], 1), rows.weights, reach)
     points = jnp.where(attempt % 3 == 2, stretches, jnp.concatenate([points, 0 * points], 1))
     rounds = jnp.where(attempt % 3 == 1, 0, 8)  # seeds left as drawn vary more
-    clusters = cluster(cluster_key, points, rows.weights, rows.labels, num_states, rounds)
+    clusters = cluster(draws[2:].reshape(num_states, 2), points, rows.weights, rows.labels, rounds)
 
     # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
-    warp = jnp.where(attempt == 0, 1, jnp.exp(0.4 * jax.random.normal(warp_key)))
+    warp = jnp.where(attempt == 0, 1, 2 ** (2 * draws[1] - 1))
     parts = (rows.progress**warp * num_states).astype(jnp.int32).clip(0, num_states - 1)
     return jnp.where(model.transition.is_left_to_right() & (attempt % 3 != 2) & (rows.labels < 0), parts, clusters)
 
@@ -159,13 +158,17 @@ def start_emission(model: HMM, rows: Excerpt, states: Array) -> HMM:
 def draw_start(key: Array, attempt: Array, blueprint: Blueprint, lanes: Lanes) -> HMM:
     """Return a starting model on packed data."""
     model, lanes = in_working_precision((blueprint.model, lanes))
-    emission_key, transition_key = jax.random.split(key)
+    # All random numbers come from one call, as each call adds a good part of a second to compiling.
+    entries = model.transition.table().size
+    stay, noise, draws = jnp.split(jax.random.uniform(key, (3 + entries + 2 * model.num_states,)), [1, 1 + entries])
     if blueprint.draw_transition:
-        model = model.replace_unchecked(transition=model.transition.start(transition_key))
+        model = model.replace_unchecked(transition=model.transition.start(0.9 * stay[0], noise))
     if not blueprint.draw_emission:
         return model
     rows = excerpt(model, lanes)
-    return start_emission(model, rows, _assignment(emission_key, attempt, model, rows, lanes.lengths.max()))
+    return start_emission(
+        model, rows, _assignment(jax.random.fold_in(key, 1), draws, attempt, model, rows, lanes.lengths.max())
+    )
 
 
 def initialize(

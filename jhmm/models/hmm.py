@@ -70,14 +70,11 @@ class HMM(Model):
         if not isinstance(initial, Stationary):
             initial = stored(read_probabilities(initial, "initial", "K"))
             sizes["initial"] = len(initial)
-        elif not is_traced(transition):
-            with jax.ensure_compile_time_eval():
-                unique = not np.isnan(_stationary(transition)).any()
-            if not unique:
-                raise ValueError(
-                    "initial is Stationary(), but the transitions have no unique stationary distribution: no state "
-                    "can be reached from all the others. Give initial as probabilities."
-                )
+        elif not is_traced(probs := _stationary(transition)) and np.isnan(probs).any():
+            raise ValueError(
+                "initial is Stationary(), but the transitions have no unique stationary distribution: no state "
+                "can be reached from all the others. Give initial as probabilities."
+            )
         if final is not None:
             final = read_nonnegative(final, "final", "K")
             final = stored(

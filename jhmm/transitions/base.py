@@ -3,7 +3,6 @@
 import abc
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -60,11 +59,9 @@ class Transition(Part):
         """Return the distribution that a step leaves unchanged, [K], or NaN if there is more than one."""
         return stationary_distribution(self.operator())
 
-    def start(self, key: Array) -> Self:
-        """Return random values for EM to start from: staying put, mixed with a rough spread over all moves."""
-        spread_key, stay_key = jax.random.split(key)
-        spread = self.table() * jax.random.uniform(spread_key, self.table().shape, minval=0.5)
-        stay = jax.random.uniform(stay_key, maxval=0.9)
+    def start(self, stay: Array, noise: Array) -> Self:
+        """Return values for EM to start from: a share of staying put, and a spread roughened by noise in [0, 1)."""
+        spread = self.table() * (1 + noise.reshape(self.table().shape))
         table = (1 - stay) * spread / spread.sum(-1, keepdims=True) + jnp.where(self.moves() == 0, stay, 0)
         return self.with_table(table / table.sum(-1, keepdims=True))
 
