@@ -17,12 +17,12 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 def best_times(calls: dict[Any, Callable[[], Any]], rounds: int = 3) -> dict[Any, float]:
     """Return each call's best warm time, in seconds. Calls take turns, so that a slow spell hits all alike.
 
-    A call that takes over a second gets three runs in all.
+    A call that takes over half a second gets three runs in all, and one over two seconds two.
     """
     best = {name: min(timed(call)[1] for _ in range(2)) for name, call in calls.items()}
     for turn in range(rounds):
         for name, call in calls.items():
-            if best[name] < 1 or turn == 0:
+            if best[name] < (2 if turn == 0 else 0.5):
                 repeats = min(10, 1 + int(0.1 / best[name]))
                 best[name] = min(best[name], *(timed(call)[1] for _ in range(repeats)))
     return best

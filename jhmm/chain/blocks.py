@@ -51,10 +51,14 @@ class Join(NamedTuple):
     max_passes: int | Array
 
 
+def to_columns(tree: Any) -> Any:
+    """View a block as one wide step, [B, ..., L] -> [..., B * L]."""
+    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, 0, -2), values.ndim - 2), tree)
+
+
 def to_rows(tree: Any) -> Any:
     """View a block as independent rows, [B, ..., L] -> [B * L, ...], which in memory are the last axis."""
-    columns = jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, 0, -2), values.ndim - 2), tree)
-    return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), materialized(columns))
+    return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), materialized(to_columns(tree)))
 
 
 def blocks_to_slots(tree: Any) -> Any:

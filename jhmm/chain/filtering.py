@@ -44,10 +44,8 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
     """Run alpha_t = (alpha_{t-1} A) * b_t, normalised at each step. Return the log normalisers and what is kept."""
     predict, push = chain.predictor(ring), chain.transition.pusher(ring)
 
-    def step(carry: Carry, inputs: tuple[Array, Array, Any]) -> tuple[Carry, Any]:
-        scores, start, given = inputs
-        shift = finite_max(scores, 0)
-        evidence = ring.from_log(scores - shift)
+    def step(carry: Carry, inputs: tuple[Any, ...]) -> tuple[Carry, Any]:
+        evidence, scores, start, given = inputs
         predicted = predict(carry.filtered, start, given)
         joint = ring.times(predicted, evidence)
         total = ring.sum(joint)[None]
@@ -60,12 +58,19 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
         kept: Any = carry.filtered if keep == "previous" else None
         if keep == "logs":
             log_predicted = jnp.where(start[None], chain.log_initial[:, None], ring.to_log(predicted))
-            kept = log_predicted, LOG.divide(log_predicted + (scores - shift), ring.to_log(total))
-        return Carry(ring.divide(joint, total), lost), ((ring.to_log(total) + shift)[0], kept)
+            kept = log_predicted, LOG.divide(log_predicted + scores, ring.to_log(total))
+        return Carry(ring.divide(joint, total), lost), (total[0], kept)
 
-    carry, (log_normalizers, kept) = lax.scan(
-        step, carry, (block_scores(chain, block), block.marks.starts, block.inputs)
+    scores = block_scores(chain, block)
+    shift = finite_max(scores, 1)
+    inputs = (
+        ring.from_log(scores - shift),
+        scores - shift if keep == "logs" else None,
+        block.marks.starts,
+        block.inputs,
     )
+    carry, (totals, kept) = lax.scan(step, carry, inputs)
+    log_normalizers = ring.to_log(totals) + shift[:, 0]
     # A step with nothing observed adds exactly 0, not the rounding of a row's sum.
     log_normalizers -= lax.stop_gradient(jnp.where(abs(log_normalizers) < 4 * limits().eps, log_normalizers, 0))
     if keep in ("normalizers", "logs"):

@@ -43,6 +43,10 @@ class Ring(abc.ABC):
         """Return the elementwise sum of a few arrays."""
         return self.sum(jnp.stack(terms))
 
+    def _written_out(self, columns: Array, values: Array) -> Array:
+        """Return `matvec` term by term. A CPU fuses that into one loop, and a reduction it does not."""
+        return self.add(*(self.times(columns[j, :, None], values[j, None]) for j in range(len(values))))
+
 
 class Linear(Ring):
     """Plain probabilities: matrix products make it fast, and it can underflow."""
@@ -68,6 +72,8 @@ class Linear(Ring):
         return functools.reduce(jnp.add, terms)
 
     def matvec(self, matrix: Array, values: Array) -> Array:
+        if values.size <= 4:  # mapped over models, so small a product is slow as a batch of matrices
+            return self._written_out(matrix.T, values)
         return einsum("ij,jl->il", matrix, values)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
@@ -124,10 +130,7 @@ class Max(Log):
         return functools.reduce(jnp.maximum, terms)
 
     def matvec(self, matrix: Array, values: Array) -> Array:
-        def written_out(columns: Array, part: Array) -> Array:  # a CPU fuses this, and a reduction it does not
-            return self.add(*(columns[j, :, None] + part[j, None] for j in range(len(part))))
-
-        return self._in_groups(written_out, matrix, values)
+        return self._in_groups(self._written_out, matrix, values)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         return jax.ops.segment_max(values, segments, size)

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.chain import proof
-from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, to_rows, walk
+from jhmm.chain.blocks import (
+    Block,
+    Join,
+    block_length,
+    blocks_to_slots,
+    from_next_lane,
+    to_columns,
+    to_rows,
+    walk,
+)
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import exactly
 from jhmm.chain.filtering import Filter, run_filter
@@ -34,8 +43,8 @@ class Posterior(NamedTuple):
 
     def moves(self, chain: Chain, inputs: Any) -> Array:
         """Return a number whose derivatives by log initial and transition weights are their expected counts."""
-        predicted = jax.vmap(chain.predictor(self.ring))(self.previous, self.block.marks.starts, inputs)
-        return jnp.sum(predicted * (self.pull * self.weights))
+        predicted = chain.predictor(self.ring)(*to_columns((self.previous, self.block.marks.starts, inputs)))
+        return jnp.sum(predicted * to_columns(self.pull * self.weights))
 
 
 Visit = Callable[[Posterior], tuple[Any, Any]]
@@ -66,7 +75,8 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     def body(later: Array, block: Block, stored: Any) -> tuple[Array, Any, Any]:
         previous = filter_.previous(chain, block, stored)
         later = safe_divide(later, later.sum(0, keepdims=True))
-        later, (marginals, pull) = lax.scan(step, later, (previous, block.marks.starts, block.inputs), reverse=True)
+        inputs = (previous, block.marks.starts, block.inputs)
+        later, (marginals, pull) = lax.scan(step, later, inputs, reverse=True)
         return later, *visit(Posterior(ring, block, previous, marginals, pull, block.marks.spread(weights)[:, None]))
 
     # This recursion never amplifies an error, and each pass settles at least one more lane.

@@ -40,12 +40,13 @@ def test_a_sequence_that_no_class_can_make_gets_no_class():
         _ = result.classes
 
 
+@pytest.mark.optimized
 def test_left_to_right_speaker_models_survive_stretching_in_time(data_dir):
     (train, speakers), (test, truth) = (
         read_utterances(data_dir / "japanese_vowels" / f"{part}.csv.gz") for part in ("train", "test")
     )
     band = transitions.Banded.left_to_right(5, 1)
-    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, train, speakers, transition=band)
+    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, train, speakers, transition=band, num_restarts=2)
     accuracies = []
     for stretch in (1, 1.5, 3):
         stretched = [x[(np.arange(int(stretch * len(x))) / stretch).astype(int)] for x in test]

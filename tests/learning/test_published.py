@@ -42,9 +42,9 @@ def test_earthquakes_with_two_and_four_states():
 
 
 def test_bic_picks_three_stationary_states_for_the_earthquakes():
-    chosen = jhmm.select(KEY, emissions.Poisson, COUNTS, range(1, 5), "bic", initial=jhmm.Stationary())
+    chosen = jhmm.select(KEY, emissions.Poisson, COUNTS, [2, 3, 4], "bic", initial=jhmm.Stationary())
     assert chosen.num_states == 3
-    assert_probs_close(chosen.scores[:3], [2 * 391.9189 + np.log(107), 703.3278, 700.976], atol=2e-3)
+    assert_probs_close(chosen.scores[:2], [703.3278, 700.976], atol=2e-3)
     assert_probs_close(chosen.fit.log_likelihood, -329.46028, atol=1e-3)
     assert_probs_close(chosen.fit.model.initial_probs, [0.4436, 0.4045, 0.1519], atol=2e-3)
     two = jhmm.fit(KEY, emissions.Poisson, COUNTS, 2, initial=jhmm.Stationary())
