@@ -1,6 +1,6 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, emissions, priors, transitions
+from jhmm import chain, durations, emissions, priors, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
 from jhmm.analysis.matching import match_states, permute
@@ -10,34 +10,54 @@ from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.ragged import Ragged
 from jhmm.data.sharding import Shards, shard
+from jhmm.inference.components import cluster_marginals, component_marginals
 from jhmm.inference.decoding import best_paths, path_log_prob
 from jhmm.inference.posterior import backward, forward, log_likelihood, pair_marginals, smooth, viterbi
 from jhmm.inference.prediction import Forecast, forecast, surprise
 from jhmm.inference.sampling import Sample, sample, sample_posterior
 from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals
+from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
 from jhmm.learning.gradients import fit_gradient, unconstrain
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.restarts import fit
+from jhmm.learning.restarts import fit, fit_mixture, refit
 from jhmm.learning.selection import Selection, aic, bic, num_parameters, select
 from jhmm.learning.starts import initialize
 from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
 from jhmm.learning.supervised import fit_supervised
+from jhmm.learning.variational import MeanField, fit_mean_field, mean_field
 from jhmm.models.base import Statistics
+from jhmm.models.coupled import CoupledHMM
+from jhmm.models.dbn import DBN
+from jhmm.models.factorial import FactorialHMM
 from jhmm.models.hmm import HMM
+from jhmm.models.hmm_mixture import HMMMixture
+from jhmm.models.hsmm import HSMM
+from jhmm.models.markov import MarkovChain
+from jhmm.models.mixture import Mixture
+from jhmm.models.mother import mother_model
 from jhmm.parameters.checks import normalize
+from jhmm.transitions.logistic import Softmax
 from jhmm.transitions.stationary import Stationary
 
 __all__ = [
+    "DBN",
     "HMM",
+    "HSMM",
     "Backward",
     "Batch",
     "Classification",
     "Classifier",
+    "CoupledHMM",
+    "FactorialHMM",
     "FilterState",
     "Filtered",
     "Fit",
     "Forecast",
+    "HMMMixture",
+    "MarkovChain",
+    "MeanField",
+    "Mixture",
     "OnlineEM",
     "Path",
     "Ragged",
@@ -47,6 +67,7 @@ __all__ = [
     "Sequence",
     "Shards",
     "Smoothed",
+    "Softmax",
     "Stationary",
     "Statistics",
     "Status",
@@ -59,6 +80,9 @@ __all__ = [
     "bic",
     "chain",
     "classify",
+    "cluster_marginals",
+    "component_marginals",
+    "durations",
     "e_step",
     "em_step",
     "emissions",
@@ -70,6 +94,10 @@ __all__ = [
     "fit_em",
     "fit_em_batches",
     "fit_gradient",
+    "fit_markov_chain",
+    "fit_mean_field",
+    "fit_mixture",
+    "fit_noisy_or",
     "fit_supervised",
     "fixed_lag_marginals",
     "forecast",
@@ -80,6 +108,8 @@ __all__ = [
     "log_likelihood",
     "m_step",
     "match_states",
+    "mean_field",
+    "mother_model",
     "normalize",
     "num_parameters",
     "online_em_start",
@@ -88,6 +118,7 @@ __all__ = [
     "path_log_prob",
     "permute",
     "priors",
+    "refit",
     "sample",
     "sample_posterior",
     "select",

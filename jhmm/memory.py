@@ -8,6 +8,8 @@ import jax
 
 from jhmm.numerics import float_dtype
 
+MAX_STATES = 1 << 24  # float32 can number these
+
 
 class TooLargeError(ValueError, MemoryError):
     """A result would not fit in the device's memory."""
@@ -19,6 +21,15 @@ def _device_bytes() -> float:
     if limit is None and hasattr(os, "sysconf"):  # a CPU reports none
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return limit or math.inf
+
+
+def require_states(size: int, alternative: str) -> None:
+    """Raise if exact inference cannot hold so many joint states."""
+    if size > MAX_STATES:
+        raise TooLargeError(
+            f"The model has {size:,} joint states, {size * float_dtype().itemsize / 1e9:.3g} GB for each step, but "
+            f"exact inference is limited to {MAX_STATES:,}. {alternative}"
+        )
 
 
 def require_room(shape: tuple[int, ...], what: str) -> None:

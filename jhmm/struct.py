@@ -41,6 +41,14 @@ class Struct:
     def _assign(self, **fields: Any) -> None:
         vars(self).update(fields)
 
+    @classmethod
+    def unchecked(cls, **fields: Any) -> Self:
+        """Return an instance of values that are valid by construction."""
+        declared = dataclasses.fields(cls)  # type: ignore[arg-type]
+        node = object.__new__(cls)
+        node._assign(**{field.name: fields.get(field.name, field.default) for field in declared})
+        return node
+
     def replace(self, **fields: Any) -> Self:
         """Return a copy with some fields changed, checked as the constructor checks them."""
         if unknown := fields.keys() - vars(self).keys():
@@ -49,9 +57,7 @@ class Struct:
 
     def replace_unchecked(self, **fields: Any) -> Self:
         """Return a copy with some fields changed, for values that are valid by construction."""
-        node = object.__new__(type(self))
-        node._assign(**(vars(self) | fields))
-        return node
+        return self.unchecked(**(vars(self) | fields))
 
     def __repr__(self) -> str:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

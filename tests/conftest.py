@@ -4,6 +4,9 @@ from pathlib import Path
 import jax
 import pytest
 
+# JAX 0.10's older code generator compiles three times as fast. Set XLA_FLAGS="" to test with the default one.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 

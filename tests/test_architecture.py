@@ -6,7 +6,8 @@ from pathlib import Path
 import jhmm
 
 PACKAGE = Path(jhmm.__file__).parent
-LAYERS = "struct numerics memory data chain parameters priors transitions emissions models inference learning analysis"
+LAYERS = """struct extras numerics memory summaries clustering data chain parameters priors transitions emissions
+    durations models inference learning analysis tagging phylo plot interop storage testing"""
 
 
 def test_imports_point_only_upwards():

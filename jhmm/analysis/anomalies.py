@@ -10,7 +10,8 @@ from jhmm.data.containers import observations_per_sequence, observed_steps
 from jhmm.data.lanes import to_slots
 from jhmm.inference.posterior import log_likelihood
 from jhmm.inference.prediction import surprise
-from jhmm.models.base import Model, prepare
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare
 from jhmm.numerics import safe_divide
 
 

@@ -20,9 +20,8 @@ from jhmm.data.layout import deal
 from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.restarts import fit_packed, read_fit
 from jhmm.learning.setup import Plan, hopefully, require_possible
-from jhmm.learning.starts import Blueprint
-from jhmm.models.base import prepare
-from jhmm.models.hmm import HMM
+from jhmm.models.preparation import prepare
+from jhmm.models.starts import Blueprint
 from jhmm.numerics import finite_max, in_working_precision, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
 from jhmm.struct import Struct, static
@@ -35,7 +34,7 @@ class Classifier(Struct):
     class_priors: Array  # [C]
     fits: Fit  # with a leading axis [C]
 
-    def model_of(self, label: Hashable) -> HMM:
+    def model_of(self, label: Hashable) -> Any:
         """Return one class's model."""
         if label not in self.classes:
             raise ValueError(f"There is no class {label!r}; the classes are {list(self.classes)}.")
@@ -77,7 +76,7 @@ def fit_classifier(
     family: Any,
     data: Any,
     classes: Any,
-    num_states: int | None = None,
+    num_states: Any = None,
     *,
     class_priors: Any = None,
     **options: Any,
@@ -102,11 +101,10 @@ def fit_classifier(
 
     weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
     observations = np.asarray(observations_per_sequence(batch.lanes)) * (weights > 0)
+    size = max(jax.tree.leaves(blueprint.model.view.sizes()))
     for name, group in zip(names, groups, strict=True):
-        if (count := int(observations[group].sum())) < blueprint.model.num_states:
-            raise ValueError(
-                f"Class {name!r} has more states ({blueprint.model.num_states}) than observations ({count})."
-            )
+        if (count := int(observations[group].sum())) < size:
+            raise ValueError(f"Class {name!r} has more states ({size}) than observations ({count}).")
     if class_priors is None:
         class_priors = [weights[group].sum() / weights.sum() for group in groups]
     elif isinstance(class_priors, Mapping):
@@ -131,7 +129,7 @@ def fit_classifier(
 @jax.jit
 def _classify(classifier: Classifier, lanes: Lanes) -> tuple[Array, Array]:
     classifier, lanes = in_working_precision((classifier, lanes))
-    scores = jax.vmap(lambda model: log_partitions(model.chain(), lanes))(classifier.fits.model)
+    scores = jax.vmap(lambda model: log_partitions(model.chain(lanes.inputs), lanes))(classifier.fits.model)
     # The leader is taken off first, so that a long sequence's rounding does not swamp the priors.
     scores = scores - finite_max(scores, 0) + safe_log(classifier.class_priors)[:, None]
     total = logsumexp(scores)

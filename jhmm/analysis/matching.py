@@ -9,23 +9,24 @@ import numpy as np
 from jhmm.analysis.segments import holds_many, read_path
 from jhmm.data.arrays import Columns, to_array
 from jhmm.models.base import Model, require_model
-from jhmm.models.hmm import HMM
 from jhmm.numerics import is_traced
 
 M = TypeVar("M", bound=Model)
 
 
-def _model_costs(reference: HMM, other: HMM) -> np.ndarray:
+def _model_costs(reference: Model, other: Model) -> np.ndarray:
     """Return how much each pair of states disagree, in log density, on draws from the reference's state."""
     size = reference.num_states
     if other.num_states != size:
         raise ValueError(f"reference has {size} states and other has {other.num_states}; they must agree.")
+    if not all(isinstance(model.view.shown, int) and model.observer.num_states == size for model in (reference, other)):
+        raise ValueError("match_states compares models with one chain and one emission a state; match their paths.")
     costs = np.empty((size, size))
-    features = reference.columns
+    features = reference.observer.feature_names
     for state in range(size):
-        x: Any = reference.emission.sample(jax.random.key(state), jnp.full(256, state))
-        x = x if features is None else Columns(x, features)
-        gaps = np.abs(np.asarray(other.emission.log_prob(x)) - np.asarray(reference.emission.log_prob(x))[:, [state]])
+        x: Any = reference.observer.sample(jax.random.key(state), jnp.full(256, state))
+        x = x if features is None or isinstance(x, dict) else Columns(x, features)
+        gaps = np.abs(np.asarray(other.observer.log_prob(x)) - np.asarray(reference.observer.log_prob(x))[:, [state]])
         costs[state] = np.where(np.isfinite(gaps), gaps, 30).mean(0)  # a zero counts as a very small probability
     return costs
 
@@ -57,11 +58,11 @@ def match_states(reference: Any, other: Any) -> np.ndarray:
     """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
-    if isinstance(reference, HMM) != isinstance(other, HMM):
+    if isinstance(reference, Model) != isinstance(other, Model):
         raise ValueError("match_states takes two models or two labellings, not one of each.")
-    return linear_sum_assignment((_model_costs if isinstance(reference, HMM) else _labelling_costs)(reference, other))[
-        1
-    ]
+    return linear_sum_assignment(
+        (_model_costs if isinstance(reference, Model) else _labelling_costs)(reference, other)
+    )[1]
 
 
 def permute(model: M, order: Any) -> M:

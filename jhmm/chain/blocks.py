@@ -4,6 +4,7 @@ Only the recursion itself must go step by step. Scores and statistics are comput
 which is wide enough to be fast and small enough to stay in cache, so no [T, K] array of scores is formed.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from jhmm.chain.rings import LOG, Ring
 from jhmm.data.lanes import Lanes, Marks
 from jhmm.data.layout import wanted_lanes
 from jhmm.numerics import add_compensated, any_mapped, materialized
+from jhmm.summaries import rejoin, separate
 
 MAX_BLOCK_STEPS = 128  # bounds the drift of the posterior's sum, which is corrected once a block
 WARM_UP_STEPS = 96
+MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
 
 
 class Block(NamedTuple):
@@ -30,7 +33,7 @@ class Block(NamedTuple):
 
 
 Body = Callable[[Any, Block, Any], tuple[Any, Any, Any]]
-"""Maps (carry, block, the block's part of `extra`) to (carry, terms to be summed, outputs to be stacked)."""
+"""Maps (carry, block, the block's part of `extra`) to (carry, statistics to be combined, outputs to be stacked)."""
 
 
 class Walk(NamedTuple):
@@ -56,6 +59,11 @@ def to_columns(tree: Any) -> Any:
     return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, 0, -2), values.ndim - 2), tree)
 
 
+def from_columns(tree: Any, shape: tuple[int, ...]) -> Any:
+    """Undo `to_columns`, for a block of the shape (B, L)."""
+    return jax.tree.map(lambda values: jnp.moveaxis(values.reshape(*values.shape[:-1], *shape), -2, 0), tree)
+
+
 def to_rows(tree: Any) -> Any:
     """View a block as independent rows, [B, ..., L] -> [B * L, ...], which in memory are the last axis."""
     return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), materialized(to_columns(tree)))
@@ -69,7 +77,7 @@ def blocks_to_slots(tree: Any) -> Any:
 def block_scores(chain: Chain, block: Block) -> Array:
     """Return a block's scores, [B, K, L], with final weights added and 0 on padding."""
     marks = block.marks
-    scores = jnp.moveaxis(chain.scorer(to_rows(block.inputs)).T.reshape(-1, *marks.real.shape), 0, 1)
+    scores = from_columns(chain.scorer(to_rows(block.inputs)).T, marks.real.shape)
     if chain.log_final is not None:
         scores += jnp.where(marks.ends[:, None], chain.log_final[None, :, None], 0)
     return jnp.where(marks.real[:, None], scores, 0)
@@ -83,12 +91,15 @@ def block_length(ring: Ring, chain: Chain, lanes: Lanes) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
     features = size(lanes.inputs) // (num_steps * num_lanes)
-    per_row = chain.num_states * max(1, features // 16)
+    per_row = max(chain.num_states * max(1, features // 16), chain.transition.width)
     if ring is LOG:  # its derivatives hold a number for each transition
         per_row = max(per_row, size(chain.transition) // 8)
     # Each block also does some work for each parameter and sequence, such as adding to a table of counts.
     elements = max(256 * wanted_lanes(), 2 * size(chain), size(lanes.lengths))
-    most = min(WARM_UP_STEPS if lanes.joined else MAX_BLOCK_STEPS, elements // (per_row * num_lanes))
+    most = elements // (per_row * num_lanes)
+    if chain.num_states * lanes.num_slots > MAX_KEPT:  # balance the checkpoints against one block's arrays
+        most = max(most, math.isqrt(num_steps * chain.num_states // (64 * per_row)))
+    most = min(most, WARM_UP_STEPS if lanes.joined else MAX_BLOCK_STEPS)
     return max(length for length in range(1, max(most, 1) + 1) if num_steps % length == 0)
 
 
@@ -112,7 +123,9 @@ def walk(
 
     @jax.jit  # traced once, though called again for its shapes
     def visit(carry: Any, number: Array, inputs: Any, extra: Any) -> tuple[Any, Any, Any]:
-        return body(carry, Block(inputs, lanes.marks(number * length, length), number), extra)
+        carry, statistics, outputs = body(carry, Block(inputs, lanes.marks(number * length, length), number), extra)
+        terms, pieces = separate(statistics)
+        return carry, terms, (outputs, pieces)
 
     def step(state: tuple[Any, Any, Any], block: Any) -> tuple[tuple[Any, Any, Any], Any]:
         carry, terms, outputs = visit(state[0], *block)
@@ -127,10 +140,12 @@ def walk(
     if lanes.joined:
         assert join is not None
         outputs = jax.tree.map(lambda shape: jnp.zeros((count, *shape.shape), shape.dtype), outputs)
-        return _walk_joined(step, zeros, outputs, blocks, min(count, -(-WARM_UP_STEPS // length)), reverse, join)
-    step = jax.checkpoint(step, prevent_cse=False)
-    (carry, sums, _), outputs = lax.scan(step, (carry, zeros, zeros), blocks, reverse=reverse)
-    return Walk(carry, sums, outputs, jnp.array(True))
+        warm_up = min(count, -(-WARM_UP_STEPS // length))
+        carry, sums, outputs, agreed = _walk_joined(step, zeros, outputs, blocks, warm_up, reverse, join)
+    else:
+        step, agreed = jax.checkpoint(step, prevent_cse=False), jnp.array(True)
+        (carry, sums, _), outputs = lax.scan(step, (carry, zeros, zeros), blocks, reverse=reverse)
+    return Walk(carry, rejoin(sums, outputs[1]), outputs[0], agreed)
 
 
 def _walk_joined(

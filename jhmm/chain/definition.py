@@ -4,49 +4,52 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jhmm.chain.operators import Operator
+from jhmm.chain.operators import Operator, Varying
 from jhmm.chain.rings import Ring
-from jhmm.data.arrays import Place, refuse
-from jhmm.numerics import is_traced
-from jhmm.struct import Struct
+from jhmm.chain.views import View
+from jhmm.struct import Struct, static
 
 
 class Chain(Struct):
-    """A path's log weight is its initial weight, plus its transitions and scores, plus its final weight."""
+    """A path's log weight is its initial weight, plus its transitions and scores, plus its final weight.
+
+    Its functions are `jax.tree_util.Partial`s. Its K states are the inner ones, which `view` turns into results.
+    """
 
     log_initial: Array  # [K], at most 0
     transition: Operator
-    scorer: Callable[[Any], Array]  # a `jax.tree_util.Partial` from the inputs of n steps to scores [n, K]
+    scorer: Any  # from the inputs of n steps to scores [n, K]
+    view: View
     log_final: Array | None = None  # [K]
+    opening: Callable[[Any], Array] | None = None  # from a first step's inputs [..., L], added to `log_initial`
+    best_scorer: Callable[[Any], Array] | None = None  # where `scorer` sums over something that Viterbi must choose
+    conditional: bool = static(default=False)  # a path's probability is its share of the weight of all paths
 
     @property
     def num_states(self) -> int:
         return self.log_initial.shape[-1]
 
-    def chain(self) -> "Chain":
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether anything but its scorer does."""
+        return self.opening is not None or isinstance(self.transition, Varying) or self.best_scorer is not None
+
+    def chain(self, inputs: Any) -> "Chain":
         """Return itself, so that a bare chain can go wherever a model does."""
         return self
 
+    def log_start(self, inputs: Any) -> Array:
+        """Return the log weights of a first state, [K, L], or [K, 1] where they are the same for all lanes."""
+        return self.log_initial[:, None] if self.opening is None else self.log_initial[:, None] + self.opening(inputs)
+
     def predictor(self, ring: Ring) -> Callable[[Array, Array, Any], Array]:
         """Return the step, [K, L], to the next state from the one before, or from a fresh start."""
-        initial, push = ring.from_log(self.log_initial)[:, None], self.transition.pusher(ring)
-        return lambda previous, start, inputs: jnp.where(start[None], initial, push(previous, inputs))
+        constant, push = ring.from_log(self.log_initial)[:, None], self.transition.pusher(ring)
 
+        def predict(previous: Array, start: Array, inputs: Any) -> Array:
+            initial = constant if self.opening is None else ring.from_log(self.log_start(inputs))
+            return jnp.where(start[None], initial, push(previous, inputs))
 
-def restrict(scores: Array, labels: Array | None) -> Array:
-    """Forbid, in scores [n, K], the states that labels [n] rule out. A label that is no state gives NaN."""
-    if labels is None:
-        return scores
-    labels, num_states = labels[:, None], scores.shape[1]
-    allowed = (labels == -1) | (labels == jnp.arange(num_states)[None])
-    return jnp.where((labels < -1) | (labels >= num_states), jnp.nan, jnp.where(allowed, scores, -jnp.inf))
-
-
-def check_labels(labels: Any, num_states: int, place: Place) -> None:
-    """Refuse a concrete label that is no state."""
-    if labels is not None and not is_traced(labels):
-        bad = (labels < -1) | (labels >= num_states) | (labels > np.floor(labels))
-        refuse(bad, labels, "labels", f"but a label is a state from 0 to {num_states - 1}, or -1 where unknown", place)
+        return predict

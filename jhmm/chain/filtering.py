@@ -6,15 +6,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.chain import proof
-from jhmm.chain.blocks import Block, block_length, block_scores, walk
+from jhmm.chain.blocks import MAX_KEPT, Block, block_length, block_scores, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.proof import Carry
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
+from jhmm.memory import require_room
 from jhmm.numerics import finite_max, limits
 from jhmm.struct import Struct, static
-
-MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
 
 Keep = Literal["nothing", "normalizers", "previous", "logs"]
 """What to store of a step: its log normaliser, the distribution before it, or log (predicted, filtered, that)."""
@@ -57,7 +56,7 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
 
         kept: Any = carry.filtered if keep == "previous" else None
         if keep == "logs":
-            log_predicted = jnp.where(start[None], chain.log_initial[:, None], ring.to_log(predicted))
+            log_predicted = jnp.where(start[None], chain.log_start(given), ring.to_log(predicted))
             kept = log_predicted, LOG.divide(log_predicted + scores, ring.to_log(total))
         return Carry(ring.divide(joint, total), lost), (total[0], kept)
 
@@ -81,6 +80,9 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
 def run_filter(ring: Ring, chain: Chain, lanes: Lanes, keep: Keep) -> Filter:
     """Filter all lanes."""
     too_long = keep == "previous" and chain.num_states * lanes.num_slots > MAX_KEPT
+    length = block_length(ring, chain, lanes)
+    kept_steps = 4 * length + (lanes.shape[0] // length if keep == "previous" else 0)
+    require_room((kept_steps, chain.num_states, lanes.shape[1]), "The filter")
 
     def body(carry: Carry, block: Block, _: None) -> tuple[Carry, Array, Any]:
         after, log_normalizers, kept = _filter_block(ring, chain, carry, block, "nothing" if too_long else keep)
@@ -89,8 +91,6 @@ def run_filter(ring: Ring, chain: Chain, lanes: Lanes, keep: Keep) -> Filter:
 
     zeros = jnp.zeros((chain.num_states, lanes.shape[1]))
     first = Carry(ring.from_log(zeros), zeros if ring is LINEAR else None)
-    last, totals, outputs, agreed = walk(
-        body, first, lanes, block_length(ring, chain, lanes), join=proof.join(first, lanes)
-    )
+    last, totals, outputs, agreed = walk(body, first, lanes, length, join=proof.join(first, lanes))
     checkpoints, kept = outputs
     return Filter(totals, checkpoints, kept, last.filtered, agreed & proof.holds(last), ring)

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,6 +30,11 @@ class Operator(Struct, abc.ABC):
     @abc.abstractmethod
     def num_states(self) -> int: ...
 
+    @property
+    def width(self) -> int:
+        """The most numbers that one step holds for one lane."""
+        return self.num_states
+
     @abc.abstractmethod
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
         """Return the map from v to the sum over i of v[i] A[i, j], or in reverse over j of A[i, j] v[j]."""
@@ -44,10 +50,11 @@ class Operator(Struct, abc.ABC):
     def log_matrices(self, inputs: Any) -> Array:
         """Return all log weights, [K, K, L], or [K, K, 1] where they are the same for all lanes."""
         require_room((self.num_states, self.num_states), "The dense matrix")
-        return self.rows(jnp.arange(self.num_states), None).T[..., None]
+        num_lanes = next((leaf.shape[-1] for leaf in jax.tree.leaves(inputs)), 1)
+        return jax.vmap(lambda state: self.rows(jnp.full(num_lanes, state), inputs))(jnp.arange(self.num_states))
 
-    def expand(self, counts: Any) -> Array | None:
-        """Return expected counts as [K, K], or None if moves that share a weight cannot be told apart."""
+    def expand(self, counts: Any) -> Any:
+        """Return expected counts as [K, K] for the shown states, or None if they do not tell those."""
         return None
 
     def _only(self, states: Array) -> Array:
@@ -67,6 +74,9 @@ class Matrix(Operator):
         matrix = ring.from_log(self.log_weights if reverse else self.log_weights.T)
         return lambda values, inputs: ring.matvec(matrix, values)
 
+    def log_matrices(self, inputs: Any) -> Array:
+        return self.log_weights[..., None]
+
     def rows(self, states: Array, inputs: Any) -> Array:
         return self.log_weights[states].T
 
@@ -83,6 +93,10 @@ class Varying(Operator):
     @property
     def num_states(self) -> int:
         return self.log_weights.shape[-1]
+
+    @property
+    def width(self) -> int:
+        return self.num_states**2
 
     def log_matrices(self, inputs: Any) -> Array:
         return self.log_weights[..., None] + self.change(inputs)

@@ -14,14 +14,30 @@ from jhmm.chain.blocks import to_rows
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import in_logs, settle
 from jhmm.chain.filtering import Filter, Keep, run_filter
-from jhmm.chain.rings import LINEAR
+from jhmm.chain.memoryless import Redraw, independent_expectations
+from jhmm.chain.rings import LINEAR, LOG
 from jhmm.chain.smoothing import Posterior, sweep
 from jhmm.data.lanes import Lanes, from_slots
 
 
 def log_partitions(chain: Chain, lanes: Lanes) -> Array:
     """Return the log of the total weight of all paths, for each sequence, [N]."""
+    if isinstance(chain.transition, Redraw):
+        return independent_expectations(chain, lanes, None)[0]
     return _log_partitions("nothing", chain, lanes)[0]
+
+
+def to_log_probs(log_weights: Array, chain: Chain, lanes: Lanes) -> Array:
+    """Return the log-probabilities of paths, or of sets of them, from their log weights, [N, ...]."""
+    if not chain.conditional:
+        return log_weights
+    totals = log_partitions(chain, lanes.replace(inputs=lanes.inputs.replace(labels=None)))
+    return LOG.divide(log_weights, jnp.expand_dims(totals, tuple(range(1, log_weights.ndim))))
+
+
+def log_probs(chain: Chain, lanes: Lanes) -> Array:
+    """Return the log-probability of each sequence with its labels, [N]."""
+    return to_log_probs(log_partitions(chain, lanes), chain, lanes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

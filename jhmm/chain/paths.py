@@ -76,6 +76,21 @@ def best_path(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
     return with_derivatives_of(lambda chain, lanes: _best_path(chain, lanes.unjoined()), _best_path)(chain, lanes)
 
 
+def walk_forward(key: Array, chain: Chain, inputs: Any, num_steps: int) -> Array:
+    """Draw a path, [T], from a chain of probabilities that scores nothing. Weights that are not valid give -1."""
+
+    def step(state: Array, given: tuple[Array, Array, Any]) -> tuple[Array, Array]:
+        start, uniform, inputs = jax.tree.map(lambda values: values[..., None], given)
+        probs = jnp.exp(
+            jnp.where(start[None], chain.log_start(inputs), chain.transition.rows(state[None], inputs))[:, 0]
+        )
+        cumulative = jnp.where(probs > 0, jnp.cumsum(probs), 0)  # so that rounding gives a zero no chance
+        state = jnp.argmax(cumulative > uniform * cumulative.max()).astype(jnp.int32)
+        return state, jnp.where(jnp.isnan(probs).any(), -1, state)
+
+    return lax.scan(step, jnp.int32(0), (jnp.arange(num_steps) == 0, jax.random.uniform(key, (num_steps,)), inputs))[1]
+
+
 def draw_paths(chain: Chain, lanes: Lanes, keys: Array) -> Array:
     """Return one path from the posterior for each key, [number of slots, number of keys]."""
     chain, lanes = lax.stop_gradient((chain, lanes))

@@ -1,4 +1,7 @@
-"""What queries return. Shapes are for one sequence; for many, scalars become [N] and per-step arrays `Ragged`."""
+"""What queries return. Shapes are for one sequence; for many, scalars become [N] and per-step arrays `Ragged`.
+
+With several chains, an array over states becomes a tuple of them, or for named variables a dict.
+"""
 
 from typing import Any
 
@@ -31,7 +34,7 @@ class Deferred(Struct):
     compute: jax.tree_util.Partial
     mapped: Array  # a scalar, which gains an axis from each vmap that returns it
 
-    def value(self) -> Array:
+    def value(self) -> Any:
         return jax.vmap(Deferred.value)(self) if self.mapped.ndim else self.compute()
 
 
@@ -40,10 +43,10 @@ class Smoothed(Struct):
 
     marginals: Any  # [T, K], gamma_t = p(z_t | x)
     log_likelihood: Array
-    counts: Array | Deferred
+    counts: Any
 
     @property
-    def transition_counts(self) -> Array:
+    def transition_counts(self) -> Any:
         """Expected moves, [K, K], summed over steps and sequences. A structure builds them only on request."""
         return self.counts.value() if isinstance(self.counts, Deferred) else self.counts
 

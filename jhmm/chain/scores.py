@@ -11,9 +11,10 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain import queries
-from jhmm.chain.definition import Chain, check_labels, restrict
+from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.results import Backward, Filtered, Path, Smoothed
+from jhmm.chain.views import View
 from jhmm.data.arrays import to_array
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import pack
@@ -29,7 +30,7 @@ class _Inputs(NamedTuple):
 
 
 def _score(inputs: _Inputs) -> Array:
-    return restrict(inputs.scores, inputs.labels)
+    return View(inputs.scores.shape[1:]).restrict(inputs.scores, inputs.labels)
 
 
 def _transition(inputs: _Inputs) -> Array:
@@ -51,7 +52,7 @@ def _run(query: Callable[..., Any], weights: list[Any], length: Any, labels: Any
         valid = (length >= 0) & (length <= num_steps) & (length == jnp.floor(length))
         scores, length = jnp.where(valid, scores, jnp.nan), jnp.where(valid, length, num_steps)[None]
     inputs = _Inputs(scores, cast_labels(labels), None)
-    chain = Chain(log_initial, Matrix(log_transition), Partial(_score), log_final)
+    chain = Chain(log_initial, Matrix(log_transition), Partial(_score), View((num_states,)), log_final)
     if log_transition.ndim == 3:
         inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
         chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
@@ -86,7 +87,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
             )
     real = steps if length is None else read_lengths([length], 1, steps)[0]
     if labels is not None and not isinstance(real, jax.core.Tracer):
-        check_labels(to_array(labels, "labels")[:real], states, lambda index: f"step {index[0]}")
+        View((states,)).check_labels(to_array(labels, "labels")[:real], lambda index: f"step {index[0]}")
     return _run(query, weights, length, labels)
 
 

@@ -13,6 +13,7 @@ from jhmm.chain.blocks import (
     Join,
     block_length,
     blocks_to_slots,
+    from_columns,
     from_next_lane,
     to_columns,
     to_rows,
@@ -45,6 +46,38 @@ class Posterior(NamedTuple):
         """Return a number whose derivatives by log initial and transition weights are their expected counts."""
         predicted = chain.predictor(self.ring)(*to_columns((self.previous, self.block.marks.starts, inputs)))
         return jnp.sum(predicted * to_columns(self.pull * self.weights))
+
+    def counts(self, chain: Chain) -> tuple[Array, Any]:
+        """Return the expected starts, [K], and moves, shaped like the operator's `log_weights`."""
+
+        def moves(log_initial: Array, log_weights: Any) -> Array:
+            transition = chain.transition.replace(log_weights=log_weights)
+            return self.moves(chain.replace(log_initial=log_initial, transition=transition), self.block.inputs)
+
+        return jax.grad(moves, (0, 1))(chain.log_initial, chain.transition.log_weights)
+
+    def pairs(self, chain: Chain) -> Any:
+        """Return xi for the shown states, [B, K, K, L], which is 0 at a first step."""
+        view, starts = chain.view, self.block.marks.starts
+        before, after, inputs = to_columns(
+            (self.ring.to_log(self.previous), jnp.where(starts[:, None], 0, self.marginals), self.block.inputs)
+        )
+        if view.is_plain:
+            joint = before[:, None] + chain.transition.log_matrices(inputs)
+            return from_columns(jnp.exp(LOG.divide(joint, logsumexp(joint)[None])) * after[None], starts.shape)
+        push = chain.transition.pusher(LOG)
+        predicted = push(before, inputs)
+
+        def of_digit(axis: int) -> Array:
+            digits = view.digit(jnp.arange(view.size), axis)
+
+            def leaving(state: Array) -> Array:
+                moved = push(jnp.where(digits[:, None] == state, before, -jnp.inf), inputs)
+                return jax.ops.segment_sum(jnp.exp(LOG.divide(moved, predicted)) * after, digits, view.shape[axis])
+
+            return from_columns(lax.map(leaving, jnp.arange(view.shape[axis])), starts.shape)
+
+        return view.each(of_digit)
 
 
 Visit = Callable[[Posterior], tuple[Any, Any]]
@@ -91,57 +124,76 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     return sums, blocks_to_slots(per_step)
 
 
-class Expectations(NamedTuple):
-    """What one forward and one backward pass give. Sums count each sequence by its weight."""
+class Expected(NamedTuple):
+    """What the posterior expects of n steps, with each counted by its sequence's weight."""
 
-    log_partitions: Array  # [N]
+    inputs: Any  # [n, ...]
+    marginals: Array  # [n, K]
+    starts: Array  # [n], whether a step is the first of its sequence
     initial: Array  # [K], expected starts
     transition: Any  # expected moves, shaped like the operator's `log_weights`
-    summary: Any  # the sum of what `summarize` gave
-    marginals: Any  # [number of slots, K], where there is no `summarize`
+    pairs: Any  # gives xi, [n, K, K], for the move into each step
 
 
-def _expectations(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Any) -> Expectations:
-    def visit(posterior: Posterior) -> tuple[Any, Any]:
-        def moves(log_initial: Array, log_weights: Any) -> Array:
-            transition = chain.transition.replace(log_weights=log_weights)
-            return posterior.moves(chain.replace(log_initial=log_initial, transition=transition), block.inputs)
+Summarize = Callable[[Expected], Any]
+"""A `jax.tree_util.Partial` that gives statistics, to be combined over all steps."""
+
+
+def _summaries(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
+    def visit(posterior: Posterior) -> tuple[Any, None]:
+        def pairs() -> Array:
+            return to_rows(posterior.pairs(chain) * posterior.weights[:, None])
 
         block = posterior.block
-        counts = jax.grad(moves, (0, 1))(chain.log_initial, chain.transition.log_weights)
-        if summarize is None:
-            return (*counts, None), jnp.where(block.marks.real[:, None], posterior.marginals, 0)
-        return (*counts, summarize(*posterior.rows(block.inputs))), None
+        rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
+        return summarize(Expected(*rows, *posterior.counts(chain), pairs)), None
 
-    (initial, transition, summary), marginals = sweep(filter_, chain, lanes, lanes.weights, visit)
-    return Expectations(filter_.log_partitions, initial, transition, summary, marginals)
+    return filter_.log_partitions, sweep(filter_, chain, lanes, lanes.weights, visit)[0]
 
 
-def expectations(chain: Chain, lanes: Lanes, summarize: jax.tree_util.Partial | None = None) -> Expectations:
-    """Return expected counts, with the marginals or else the sum of `summarize(inputs [n, ...], marginals [n, K])`."""
-    return exactly(_expectations, "previous", chain, lanes, summarize)
+def expectations(chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
+    """Return the log-partitions, [N], and the statistics of all steps."""
+    return exactly(_summaries, "previous", chain, lanes, summarize)
 
 
-def attempt_expectations(chain: Chain, lanes: Lanes, summarize: jax.tree_util.Partial) -> Expectations:
+def attempt_expectations(chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
     """As `expectations`, without log space: where that is needed, in any mapped member, the log-partitions are NaN."""
     attempt = run_filter(LINEAR, chain, lanes, "previous")
-    totals = jnp.where(any_mapped(~attempt.proved), jnp.nan, attempt.log_partitions)
-    return _expectations(attempt, chain, lanes, summarize)._replace(log_partitions=totals)
+    totals, statistics = _summaries(attempt, chain, lanes, summarize)
+    return jnp.where(any_mapped(~attempt.proved), jnp.nan, totals), statistics
 
 
-def _pairs(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:
-    def step(previous: Array, marginals: Array, start: Array, inputs: Any) -> Array:
-        joint = filter_.ring.to_log(previous)[:, None] + chain.transition.log_matrices(inputs)
-        return jnp.where(start[None, None], 0, jnp.exp(LOG.divide(joint, logsumexp(joint)[None])) * marginals[None])
+def _marginals(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[Array, Any, Any]:
+    def visit(posterior: Posterior) -> tuple[Any, Any]:
+        real = posterior.block.marks.real
+        values = jnp.where(real[:, None], posterior.marginals, 0)
+        if not chain.view.is_plain:
+            values = from_columns(
+                jax.tree.map(jnp.transpose, chain.view.marginals(*to_rows((values, posterior.block.inputs)))),
+                real.shape,
+            )
+        return posterior.counts(chain)[1], values
 
-    def visit(posterior: Posterior) -> tuple[None, Array]:
-        block = posterior.block
-        return None, jax.vmap(step)(posterior.previous, posterior.marginals, block.marks.starts, block.inputs)
-
-    return sweep(filter_, chain, lanes, None, visit)[1]
+    return filter_.log_partitions, *sweep(filter_, chain, lanes, lanes.weights, visit)
 
 
-def pairs(chain: Chain, lanes: Lanes) -> Array:
-    """Return xi, the joint posterior of the state before each step and the state at it, [number of slots, K, K]."""
-    require_room((lanes.num_slots, chain.num_states, chain.num_states), "The pair marginals, which smooth sums,")
-    return exactly(_pairs, "previous", chain, lanes)
+def marginals(chain: Chain, lanes: Lanes) -> tuple[Array, Any, Any]:
+    """Return the log-partitions, the operator's expected counts, and gamma for the shown states in slot order."""
+    return exactly(_marginals, "previous", chain, lanes)
+
+
+def pairs(chain: Chain, lanes: Lanes, summed: bool = False) -> Any:
+    """Return xi for the shown states before and at each step, [number of slots, K, K], or its weighted sum."""
+
+    def finish(filter_: Filter, chain: Chain, lanes: Lanes) -> Any:
+        def visit(posterior: Posterior) -> tuple[Any, Any]:
+            values = posterior.pairs(chain)
+            if summed:
+                return jax.tree.map(lambda xi: jnp.sum(xi * posterior.weights[:, None], (0, 3)), values), None
+            return None, values
+
+        return sweep(filter_, chain, lanes, lanes.weights, visit)[0 if summed else 1]
+
+    for size in () if summed else jax.tree.leaves(chain.view.sizes()):
+        require_room((lanes.num_slots, size, size), "The pair marginals, which smooth sums,")
+    return exactly(finish, "previous", chain, lanes)

@@ -14,7 +14,11 @@ Place = Callable[[tuple[int, ...]], str]
 """Says in words where an index into an array lies, such as "sequence 2, step 5"."""
 
 
-class Columns(Struct):
+class Channel(Struct):
+    """Observations that are more than an array. Every leaf has one row a step."""
+
+
+class Columns(Channel):
     """The numbers of a DataFrame, [T, D], with the names of its columns."""
 
     values: Any
@@ -39,8 +43,10 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
-def keep_columns(data: Any, names: tuple[str, ...]) -> Any:
+def keep_columns(data: Any, names: tuple[str, ...] | None) -> Any:
     """Drop from a DataFrame, or a list of them, the columns that a model does not read, whatever they hold."""
+    if names is None:
+        return data
     if isinstance(data, list) and any(map(is_frame, data)):
         return [keep_columns(item, names) for item in data]
     return data[list(names)] if is_frame(data) and set(names) <= set(data.columns) else data
@@ -82,7 +88,7 @@ def to_array(value: Any, name: str) -> Any:
 
 def to_channels(value: Any, name: str) -> Any:
     """Convert one sequence: to an array, to `Columns`, or to a dict or tuple of those."""
-    if isinstance(value, Columns):
+    if isinstance(value, Channel):
         return value
     if isinstance(value, Mapping):
         return {key: to_channels(part, f"{name}[{key!r}]") for key, part in value.items()}

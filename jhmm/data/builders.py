@@ -23,7 +23,7 @@ def sequence(
     Args:
         x: The observations, [T] or [T, D], or a dict or tuple of channels. NaN marks a missing value.
         length: The number of real steps, where the rest is padding. It may be traced.
-        labels: Known states, [T], with -1 where unknown.
+        labels: Known states, [T], with -1 where unknown. With several chains, a tuple or dict of such.
         covariates: Inputs that the model conditions on, [T, P], a dict or a DataFrame.
         observed: A mask, [T] or the shape of `x`, that is false where a value is missing.
 

@@ -21,6 +21,8 @@ class Steps(Struct):
     observations: Any  # NaN where missing
     labels: Any = None  # known states, -1 where unknown
     covariates: Any = None
+    lags: Any = None  # for a model that asks for them, the observations before, [n, p, D]
+    path: Any = None  # in hard EM, the inner state that each step is held to
 
     def blanks(self) -> "Steps":
         """Return, for each leaf, the value that says nothing."""
@@ -29,6 +31,13 @@ class Steps(Struct):
             jax.tree.map(lambda _: real(np.nan), self.observations),
             jax.tree.map(lambda _: np.int32(-1), self.labels),
             jax.tree.map(lambda _: real(0), self.covariates),
+            jax.tree.map(lambda _: real(np.nan), self.lags),
+        )
+
+    def unobserved(self) -> "Steps":
+        """Return the steps as they are before anything is seen at them."""
+        return self.replace(
+            observations=jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), self.observations), labels=None
         )
 
     @property
@@ -71,8 +80,11 @@ class Batch(Struct):
         """Shape a result [N, ...] as the caller gave the data."""
         return values[0] if self.single else values
 
-    def per_step(self, slots: Array, skip: int = 0) -> Any:
-        """Shape a result in slot order as the caller gave the data, without the first `skip` steps."""
+    def per_step(self, results: Any, skip: int = 0) -> Any:
+        """Shape a pytree of results in slot order as the caller gave the data, without the first `skip` steps."""
+        return jax.tree.map(lambda slots: self._shaped(slots, skip), results)
+
+    def _shaped(self, slots: Array, skip: int) -> Any:
         if self.single:
             return take(slots, slice(skip, self.longest))
         if skip == 0:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.data.arrays import Columns, is_frame, is_number, refuse, to_array, to_channels
+from jhmm.data.arrays import Channel, Columns, is_frame, is_number, refuse, to_array, to_channels
 from jhmm.data.containers import Sequence, Steps
 from jhmm.data.table import Table
 from jhmm.numerics import is_traced, namespace
@@ -17,14 +17,16 @@ def read_steps(x: Any, labels: Any = None, covariates: Any = None, name: str = "
     """Convert the parts of a sequence, and check that they agree on their first `axes` axes."""
     steps = Steps(
         to_channels(x, name),
-        None if labels is None else to_array(labels, f"labels of {name}"),
+        None
+        if labels is None
+        else to_channels(dict(labels.items()) if is_frame(labels) else labels, f"labels of {name}"),
         None if covariates is None else to_channels(covariates, f"covariates of {name}"),
     )
     if not jax.tree.leaves(steps.observations):
         raise ValueError(f"{name} holds no data: it has no channels.")
     shape = jax.tree.leaves(steps.observations)[0].shape[:axes]
     for path, array in jax.tree.leaves_with_path(steps):
-        if (array.shape if array is steps.labels else array.shape[:axes]) != shape:
+        if (array.shape if path[0].name == "labels" else array.shape[:axes]) != shape:
             raise ValueError(
                 f"In {name}, {jax.tree_util.keystr(path)[1:]} has shape {array.shape}, but the observations "
                 f"have {' x '.join(map(str, shape))} steps; give every part one entry a step."
@@ -82,8 +84,13 @@ def from_sequence(sequence: Sequence) -> Table:
 
 def _aligned(items: list[Steps]) -> list[Steps]:
     """Make sequences agree: in having labels, in the order of named columns, and in shape where empty."""
-    if any(item.labels is not None for item in items):
-        items = [item.replace(labels=np.full(item.num_rows, -1)) if item.labels is None else item for item in items]
+    known = next((item.labels for item in items if item.labels is not None), None)
+
+    def labelled(item: Steps) -> Steps:
+        unknown = jax.tree.map(lambda _: np.full(item.num_rows, -1), known)
+        return item.replace(labels=unknown) if item.labels is None else item
+
+    items = items if known is None else list(map(labelled, items))
     first = min(
         range(len(items)), key=lambda i: (not items[i].num_rows, not isinstance(items[i].observations, Columns))
     )
@@ -140,7 +147,7 @@ def read(data: Any) -> Table:
     """Read whatever a query takes, other than a batch. Type decides between one and many, never rank."""
     if isinstance(data, Sequence):
         return from_sequence(data).checked()
-    if isinstance(data, Struct) and not isinstance(data, Columns):
+    if isinstance(data, Struct) and not isinstance(data, Channel):
         raise ValueError(
             f"data is a {type(data).__name__}, which this function does not take. Pass the observations themselves; "
             "sharded data serve e_step, em_step, fit_em and fit_gradient only."

@@ -15,6 +15,7 @@ from jhmm.data.layout import deal
 from jhmm.data.reading import read
 from jhmm.data.table import Table, unpack, unpack_lanes
 from jhmm.struct import Struct, static
+from jhmm.summaries import rejoin, separate
 
 AXIS = "shards"
 
@@ -52,7 +53,8 @@ def summed(function: Callable[..., Any], lanes: Lanes | Shards, *shared: Any) ->
         return function(lanes, *shared)
 
     def on_device(stacked: Lanes, shared: Any) -> Any:
-        return lax.psum(function(jax.tree.map(lambda leaf: leaf[0], stacked), *shared), AXIS)
+        sums, pieces = separate(function(jax.tree.map(lambda leaf: leaf[0], stacked), *shared))
+        return rejoin(lax.psum(sums, AXIS), lax.all_gather(pieces, AXIS))
 
     specs = (PartitionSpec(AXIS), PartitionSpec())
     mapped = jax.shard_map(on_device, mesh=lanes.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)

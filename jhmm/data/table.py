@@ -53,10 +53,10 @@ class Table:
             for path, array in jax.tree.leaves_with_path(getattr(self.steps, name)):
                 channel = jax.tree_util.keystr(path).removesuffix(".values")
                 check_representable(array, name + channel, self.place)
-        labels = self.steps.labels
-        if labels is not None and not is_traced(labels):
-            cause = "but a label is a state, counted from 0, or -1 where unknown"
-            refuse(cast_labels(labels) < -1, labels, "labels", cause, self.place)
+        for labels in jax.tree.leaves(self.steps.labels):
+            if not is_traced(labels):
+                cause = "but a label is a state, counted from 0, or -1 where unknown"
+                refuse(cast_labels(labels) < -1, labels, "labels", cause, self.place)
         return self
 
     def pack(self) -> Batch:
@@ -79,9 +79,11 @@ class Table:
 
 
 def cast_labels(labels: Any) -> Any:
-    """Cast to int32, with -1 for NaN and -2 for what can be no state."""
-    if labels is None:
-        return None
+    """Cast a pytree of labels to int32, with -1 for NaN and -2 for what can be no state."""
+    return jax.tree.map(_cast_labels, labels)
+
+
+def _cast_labels(labels: Any) -> Any:
     xp = namespace(labels)
     labels = labels.astype(float if xp is np else float_dtype())
     valid = (labels == xp.floor(labels)) & (labels >= -1) & (labels < 2.0**31)
@@ -90,8 +92,7 @@ def cast_labels(labels: Any) -> Any:
 
 def cast(steps: Steps) -> Steps:
     """Cast values to the working precision, and labels to int32."""
-    observations, covariates = jax.tree.map(to_float, (steps.observations, steps.covariates))
-    return Steps(observations, cast_labels(steps.labels), covariates)
+    return jax.tree.map(to_float, steps.replace(labels=None)).replace(labels=cast_labels(steps.labels))
 
 
 def unpack_lanes(lanes: Lanes, numbers: np.ndarray | None = None) -> Table:

@@ -1,48 +1,31 @@
 """The interface of an emission family."""
 
 import abc
-import dataclasses
-import inspect
+import functools
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jhmm.data.arrays import Columns, Place, keep_columns, refuse
+from jhmm.data.arrays import Channel, Columns, Place, keep_columns, refuse
 from jhmm.data.containers import Steps
+from jhmm.data.lags import with_lags
+from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
-from jhmm.data.table import cast
-from jhmm.numerics import in_working_precision, is_traced, namespace
+from jhmm.numerics import einsum, in_working_precision, is_traced, namespace
 from jhmm.parameters.part import Part, Rules
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """A family with options, from `Family.spec(...)`."""
-
-    family: type["Emission"]
-    options: tuple[tuple[str, Any], ...] = ()
-
-    def template(self, steps: Steps, num_states: int, **more: Any) -> "Emission":
-        """Return an emission of the right shape for the data, with placeholder values."""
-        options = dict(self.options) | more
-        known = list(inspect.signature(self.family.template).parameters)[2:]
-        if unknown := sorted(options.keys() - set(known)):
-            raise ValueError(f"{self.family.__name__} has no option {unknown[0]!r}; its options are {known}.")
-        return self.family.template(_values(steps, self.family), num_states, **options)
-
-
-def _values(steps: Steps, family: type, names: tuple[str, ...] | None = None) -> Any:
+def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) -> Any:
     """Return the observations as one array, with named columns in the order of `names`."""
     x = steps.observations
     if isinstance(x, Columns):
         return x.select(names or x.names, "data")
-    if isinstance(x, dict | tuple):
+    if isinstance(x, dict | tuple | Channel):
         raise ValueError(
-            f"data is a {type(x).__name__} of channels, but {family.__name__} takes one array. "
-            "For many sequences, pass a list."
+            f"data is a {type(x).__name__}, but {family.__name__} takes one array. For many sequences, pass a list; "
+            "for several channels, use a dict of families."
         )
     return x
 
@@ -50,10 +33,12 @@ def _values(steps: Steps, family: type, names: tuple[str, ...] | None = None) ->
 class Emission(Part):
     """The distribution of an observation in each state.
 
-    Below, `x` is n independent steps, [n, *event_shape], with NaN where a value is missing.
+    Below, `x` is what `read` gives for n steps. Most often that is an array [n, *event_shape], with NaN where a
+    value is missing.
     """
 
-    takes_pseudo_counts: ClassVar[bool] = False
+    emits = True
+    is_discrete: ClassVar[bool] = False
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -61,36 +46,44 @@ class Emission(Part):
         return ()
 
     @property
-    def columns(self) -> tuple[str, ...] | None:
-        """The names of the columns that it reads, for a family with the field `features`."""
+    def feature_names(self) -> tuple[str, ...] | None:
+        """The columns of the observations that it reads, if it knows them by name."""
         return vars(self).get("features")
 
     @abc.abstractmethod
-    def log_density(self, x: Array) -> Array:
+    def log_density(self, x: Any) -> Array:
         """Return log p(x | state), [n, K], with missing values marginalised out before they meet any arithmetic."""
 
     @abc.abstractmethod
-    def statistics(self, x: Array, weights: Array) -> Any:
-        """Return what `update` needs, summed over rows with weights [n, K]. The statistics of two calls add."""
+    def statistics(self, x: Any, weights: Array) -> Any:
+        """Return what `update` needs of rows with weights [n, K]: sums, or else `summaries.Pieces`."""
 
     @abc.abstractmethod
-    def sample(self, key: Array, states: Array) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
         """Draw one observation for each of the states [n]."""
 
-    @abc.abstractmethod
-    def mean(self) -> Array:
-        """Return the expected observation in each state, [K, *event_shape]."""
-
     @classmethod
-    @abc.abstractmethod
-    def template(cls, x: Any, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int) -> Self:
         """Return an emission of the right shape for unchecked data. Further arguments are the family's options."""
+        raise ValueError(f"The data do not tell the shape of a {cls.__name__}; pass an instance to start from.")
 
-    @abc.abstractmethod
-    def start(self, x: Array, weights: Array) -> Self:
+    def start(self, key: Array, x: Any, weights: Array) -> Self:
         """Return values for EM to start from, given a rough assignment [n, K]. They must rule nothing out."""
+        return self
 
-    def coordinates(self, key: Array, x: Array) -> Array:
+    def mean(self) -> Any:
+        """Return the expected observation in each state, [K, *event_shape]."""
+        raise ValueError(f"{type(self).__name__} has no mean of its own.")
+
+    def expected(self, weights: Array, steps: Steps) -> Any:
+        """Return the expected observation, [n, ...], given the states' probabilities. An angle is a complex number."""
+        return einsum("nk,k...->n...", weights, self.mean())
+
+    def levels(self, x: Any) -> Array:
+        """Return what to order states by, [K, F], for some rows of the data."""
+        return self.mean().reshape(self.num_states, -1)
+
+    def coordinates(self, key: Array, x: Any) -> Array:
         """Return positions [n, F] in which rows that look alike lie close, for clustering."""
         return x.reshape(len(x), -1)
 
@@ -98,31 +91,41 @@ class Emission(Part):
         """Return, for each way to leave the support, where NumPy or JAX values do so."""
         return {}
 
-    def collapsed(self, statistics: Any, rules: Rules, x: Array | None) -> Array:
-        """Return whether a state has shrunk onto repeated values. `x` holds some of the data, if any are at hand."""
+    def invalid(self, x: Any) -> Array:
+        """Return the rows, [n], that `check` would have refused."""
+        return any_by_row(jnp.isinf(x), *self.violations(x).values())
+
+    def observed(self, x: Any) -> Array:
+        """Return the rows, [n], that have anything to score."""
+        return any_by_row(~jnp.isnan(x))
+
+    def collapsed(self, statistics: Any, rules: Rules, x: Any) -> Array:
+        """Return whether a state has shrunk onto repeated values. `x` holds some of the data, or is None."""
         return jnp.array(False)
 
     def restate(self, statistics: Any, other: Any) -> Any:
         """Return statistics as `other` would have gathered them, where they are taken about the parameters."""
         return statistics
 
+    def recalled(self, steps: Steps | None) -> Any:
+        """For a family that looks p steps back, return each observation p times, [n, p, D], or one row of NaN."""
+        return None
+
+    def for_data(self, steps: Steps) -> Self:
+        """Return an emission that scores data of this kind as it does, with any work done that all rows share."""
+        return self
+
     def permute(self, order: Array) -> Self:
         return jax.tree.map(lambda values: values[order], self)
 
-    @classmethod
-    def spec(cls, **options: Any) -> Spec:
-        """Return the family with options, for `fit`: `Categorical.spec(num_symbols=4)`."""
-        return Spec(cls, tuple(options.items()))
-
     def named_after(self, steps: Steps) -> Self:
-        """Return an emission that remembers the names of the data's columns, if it has several features."""
         if isinstance(steps.observations, Columns) and vars(self).get("features", ()) is None:
             return self.replace_unchecked(features=steps.observations.names)
         return self
 
     def read(self, steps: Steps) -> Any:
         """Return the `x` that the other methods take."""
-        x, event = _values(steps, type(self), self.columns), self.event_shape
+        x, event = one_array(steps, type(self), self.feature_names), self.event_shape
         if x.shape[1:] == event or len(x) == 0 or {x.shape[1:], event} == {(), (1,)}:
             return x.reshape(len(x), *event)
         hint = ""
@@ -136,40 +139,65 @@ class Emission(Part):
         raise ValueError(f"data has shape {x.shape}, but this {type(self).__name__} takes {expected}.{hint}")
 
     def check(self, steps: Steps, place: Place) -> None:
-        """Refuse data of the wrong shape, and concrete values outside the support."""
-        x = self.read(steps)
+        x = Emission.read(self, steps)
         if not is_traced(x):
             for cause, bad in self.violations(x).items():
                 refuse(bad, x, "observations", cause, place)
 
-    def scores(self, steps: Steps) -> Array:
+    def scores(self, steps: Steps) -> Any:
         """Return `log_density`, [n, K], and NaN for rows that `check` would have refused."""
         x = self.read(steps)
-        bad = jnp.isinf(x)
-        for mask in self.violations(x).values():
-            bad |= mask
-        return (
-            self.log_density(x) + jnp.where(bad.reshape(len(x), int(np.prod(x.shape[1:]))).any(1), jnp.nan, 0)[:, None]
-        )
+        flaws = jnp.where(self.invalid(x), jnp.nan, 0)[:, None]
+        return jax.tree.map(lambda scores: scores + flaws, self.log_density(x))
 
     def log_prob(self, x: Any) -> Array:
-        """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0."""
-        table = read(keep_columns(x, self.columns) if self.columns else x)
+        """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0.
+
+        For covariates, pass `jhmm.sequence(x, covariates=)`.
+        """
+        table = read(keep_columns(x, self.feature_names))
         if not table.single:
             raise ValueError("log_prob takes one sequence, but x holds many.")
-        self.check(table.steps, table.place)
-        return _scores(self, cast(table.steps))
+        table.check_with(self.check)
+        batch = table.pack()
+        return batch.per_step(_scores(self, remember(self, batch.lanes)))
 
 
 @jax.jit
-def _scores(emission: Emission, steps: Steps) -> Array:
-    return in_working_precision(emission).scores(steps)
+def _scores(emission: Emission, lanes: Lanes) -> Array:
+    emission, steps = in_working_precision((emission, jax.tree.map(to_slots, lanes.inputs)))
+    return emission.for_data(steps).scores(steps)
 
 
-def split_missing(x: Array) -> tuple[Array, Array]:
-    """Return `x` with 0 for NaN, and where it is observed."""
+@jax.jit
+def _remember(emission: Emission, lanes: Lanes, earlier: Any) -> Lanes:
+    return with_lags(lanes, emission.recalled(jax.tree.map(to_slots, lanes.inputs)), earlier)
+
+
+def looks_back(emission: Emission) -> bool:
+    """Return whether an observation depends on earlier ones."""
+    return bool(jax.tree.leaves(emission.recalled(None)))
+
+
+def remember(emission: Emission, lanes: Lanes, earlier: Any = None) -> Lanes:
+    """Return lanes with the lags that the emission reads, if any. For `earlier`, see `with_lags`."""
+    return _remember(emission, lanes, earlier) if looks_back(emission) else lanes
+
+
+def as_observations(expected: Any) -> Any:
+    """Return the result of `Emission.expected` with angles as angles."""
+    return jax.tree.map(lambda values: jnp.angle(values) if jnp.iscomplexobj(values) else values, expected)
+
+
+def any_by_row(*masks: Array) -> Array:
+    """Return the rows, [n], in which any of the masks [n, ...] has a mark."""
+    return functools.reduce(jnp.logical_or, (mask.any(tuple(range(1, mask.ndim))) for mask in masks))
+
+
+def split_missing(x: Array, filler: Any = 0) -> tuple[Array, Array]:
+    """Return `x` with `filler` for NaN, and where it is observed."""
     seen = ~jnp.isnan(x)
-    return jnp.where(seen, x, 0), seen
+    return jnp.where(seen, x, filler), seen
 
 
 def not_whole(x: Any, what: str) -> dict[str, Any]:
@@ -179,3 +207,17 @@ def not_whole(x: Any, what: str) -> dict[str, Any]:
         f"but a {what} cannot be negative; use NaN for a missing value": x < 0,
         f"but a {what} must be a whole number, not fractional": x > whole,
     }
+
+
+def count_features(steps: Steps, family: type) -> int:
+    """Return D for data to be fitted, refusing shapes that are more likely mistakes."""
+    x = one_array(steps, family)
+    if x.ndim > 2:
+        raise ValueError(f"data has shape {x.shape}, but must be [T, D]. For many sequences, pass jhmm.batch(data).")
+    return x.shape[1] if x.ndim == 2 else 1
+
+
+def parameter_shape(steps: Steps, num_states: int, family: type) -> tuple[int, ...]:
+    """Return [K] for data of one feature, and otherwise [K, D]."""
+    size = count_features(steps, family)
+    return (num_states,) if size == 1 else (num_states, size)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.emissions.base import Emission, not_whole
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission, not_whole, one_array
 from jhmm.numerics import einsum, is_traced, safe_divide
 from jhmm.parameters.checks import read_count, read_probabilities, stored
 from jhmm.parameters.constraints import Constraint, Simplex
@@ -17,21 +18,49 @@ from jhmm.parameters.tables import estimate_probabilities, log_probabilities, re
 MAX_SYMBOLS = 1 << 24  # float32 holds every whole number up to here
 
 
-class Categorical(Emission):
+class Frequencies(Emission):
+    """A family whose parameter is a table `probs`, [K, V], and whose statistics are its counts."""
+
+    probs: Array
+    is_discrete = True
+    takes_pseudo_counts = True
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-2]
+
+    def update(self, statistics: Array, rules: Rules) -> Self:
+        return self.replace_unchecked(probs=estimate_probabilities(statistics, self.probs, rules.prior))
+
+    def read_prior(self, prior: Any, name: str) -> Array:
+        return read_pseudo_counts(prior, self.probs.shape, name)
+
+    def log_prior(self, prior: Array | None) -> Array:
+        return weighted_log(prior, self.probs)
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"probs": Simplex(self.probs)}
+
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
+        counts = self.statistics(x, weights)
+        overall = counts.sum(0, keepdims=True) + 0.1
+        mixed = safe_divide(counts, counts.sum(1, keepdims=True)) + overall / overall.sum(1, keepdims=True)
+        return self.replace_unchecked(probs=estimate_probabilities(mixed * (self.probs > 0), self.probs))
+
+
+class Categorical(Frequencies):
     """Symbols 0 to V - 1: `probs[k, v]`, [K, V], is the probability of symbol v in state k.
 
     In `fit`, V is the largest symbol plus one unless `num_symbols=` declares it.
     """
 
-    probs: Array
-    takes_pseudo_counts = True
-
     def __init__(self, probs: Any) -> None:
         self._assign(probs=stored(read_probabilities(probs, "probs", "K, V")))
 
     @classmethod
-    def template(cls, x: Any, num_states: int, num_symbols: int | None = None) -> Self:
+    def template(cls, steps: Steps, num_states: int, num_symbols: int | None = None) -> Self:
         if num_symbols is None:
+            x = one_array(steps, cls)
             if is_traced(x):
                 raise ValueError("Traced symbols do not show the size of the alphabet; pass num_symbols=.")
             num_symbols = int(np.nanmax(x, initial=0)) + 1
@@ -42,10 +71,6 @@ class Categorical(Emission):
                 "Number them from 0, as np.unique(x, return_inverse=True) does."
             )
         return cls(np.full((num_states, num_symbols), 1 / num_symbols))
-
-    @property
-    def num_states(self) -> int:
-        return self.probs.shape[-2]
 
     @property
     def num_symbols(self) -> int:
@@ -68,30 +93,12 @@ class Categorical(Emission):
             return einsum("nk,vn->kv", weights, jax.nn.one_hot(self._codes(x), self.num_symbols, axis=0))
         return jax.ops.segment_sum(weights, self._codes(x), self.num_symbols).T
 
-    def update(self, statistics: Array, rules: Rules) -> Self:
-        return self.replace_unchecked(probs=estimate_probabilities(statistics, self.probs, rules.prior))
-
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return read_pseudo_counts(prior, self.probs.shape, name)
-
-    def log_prior(self, prior: Array | None) -> Array:
-        return weighted_log(prior, self.probs)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": Simplex(self.probs)}
-
     def coordinates(self, key: Array, x: Array) -> Array:
         # Symbols have no order, so each gets a random position.
         positions = jax.random.normal(key, (self.num_symbols, 8))
         return positions.at[self._codes(x)].get(mode="fill", fill_value=np.nan)
 
-    def start(self, x: Array, weights: Array) -> Self:
-        counts = self.statistics(x, weights)
-        overall = counts.sum(0, keepdims=True) + 0.1
-        mixed = safe_divide(counts, counts.sum(1, keepdims=True)) + overall / overall.sum(1, keepdims=True)
-        return self.replace_unchecked(probs=mixed / mixed.sum(1, keepdims=True))
-
-    def sample(self, key: Array, states: Array) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         # Bisection on each state's own row: a draw through Gumbel noise would take [n, V] memory.
         cumulative = jnp.cumsum(self.probs, 1)
         # A parallel cumsum may rise by a rounding at a zero, which would give it a chance.

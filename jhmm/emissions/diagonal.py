@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.data.containers import Steps
 from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, split_missing
+from jhmm.emissions.base import Emission, count_features, split_missing
 from jhmm.emissions.spread import Moments
 from jhmm.numerics import einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
@@ -136,7 +137,7 @@ class _Diagonal(Emission):
     def constraints(self) -> dict[str, Constraint]:
         return {"means": Real(self.means, self.scales), "scales": Positive(self.scales, self.tied)}
 
-    def start(self, x: Array, weights: Array) -> Self:
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
         rows = x.reshape(len(x), -1)
         low, high = (jnp.nan_to_num(extreme(rows, 0, keepdims=True)) for extreme in (jnp.nanmin, jnp.nanmax))
         width = jnp.where(high > low, high - low, jnp.where(high == 0, 1, abs(high)))
@@ -149,7 +150,7 @@ class _Diagonal(Emission):
         typical = safe_divide((statistics.count * scales).sum(0), statistics.count.sum(0))
         return self._with_columns(means, jnp.maximum(scales, 0.2 * typical[None]))
 
-    def sample(self, key: Array, states: Array) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         means = self.means[states]
         return means + self.scales[states] * jax.random.normal(key, means.shape)
 
@@ -167,7 +168,7 @@ class Normal(_Diagonal):
         self._assign_checked(means, scales, "K", tied)
 
     @classmethod
-    def template(cls, x: Any, num_states: int, tied: bool = False) -> Self:
+    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
         return cls(np.zeros(num_states), np.ones(num_states), tied)
 
     @property
@@ -189,8 +190,8 @@ class DiagonalGaussian(_Diagonal):
         self._assign(features=spread.read_features(features, self.means.shape[1]))
 
     @classmethod
-    def template(cls, x: Any, num_states: int, tied: bool = False) -> Self:
-        shape = (num_states, spread.count_features(x))
+    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
+        shape = (num_states, count_features(steps, cls))
         return cls(np.zeros(shape), np.ones(shape), tied)
 
     @property

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from jhmm.data.containers import Steps
 from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, split_missing
+from jhmm.emissions.base import Emission, count_features, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments
 from jhmm.numerics import any_mapped, einsum, is_traced, limits, namespace, safe_divide, safe_sqrt
@@ -59,7 +60,7 @@ def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) ->
         rows = jnp.nonzero(wanted, size=len(x) + -len(x) % size, fill_value=len(x))[0]
         return lax.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
 
-    return lax.cond(any_mapped(wanted.any()), tiles, lambda: total) if size else total
+    return lax.cond(any_mapped(wanted.any()), tiles, lambda: total) if size and x.shape[1] > 1 else total
 
 
 class Gaussian(Emission):
@@ -87,8 +88,8 @@ class Gaussian(Emission):
         )
 
     @classmethod
-    def template(cls, x: Any, num_states: int, tied: bool = False) -> Self:
-        size = spread.count_features(x)
+    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
+        x, size = one_array(steps, cls), count_features(steps, cls)
         if not is_traced(x):
             widths = np.fmax.reduce(x, 0).astype(float) - np.fmin.reduce(x, 0)
             beyond = (widths > 0) & (widths < 1e4 * limits().tiny ** 0.5) | (widths > limits().max ** 0.5)
@@ -156,12 +157,7 @@ class Gaussian(Emission):
         )
 
         def with_gaps(row: Array, weight: Array) -> Moments:
-            """Take the missing features' mean and covariance given the observed ones."""
-            z, factors, seen = self._marginal(row)
-            correlations = self._in_units()[1]
-            slopes = cho_solve((factors, True), seen[..., None] * correlations)
-            z = jnp.where(seen, z, einsum("kij,ki->kj", slopes, z))
-            left = _outer(~seen, ~seen) * (correlations - einsum("kij,kjl->kil", correlations, slopes))
+            z, left = self._conditional(row)
             weighted = weight[:, None] * z
             return Moments(weight[:, None], weighted, _outer(weighted, z) + weight[:, None, None] * left)
 
@@ -170,6 +166,25 @@ class Gaussian(Emission):
             return jax.tree.map(lambda total, term: total + term.sum(0), moments, terms)
 
         return _fold_gaps(add, moments, x)
+
+    def _conditional(self, row: Array) -> tuple[Array, Array]:
+        """Return, for one row, the mean and the covariance of z given the features that are observed."""
+        z, factors, seen = self._marginal(row)
+        correlations = self._in_units()[1]
+        slopes = cho_solve((factors, True), seen[..., None] * correlations)
+        left = _outer(~seen, ~seen) * (correlations - einsum("kij,kjl->kil", correlations, slopes))
+        return jnp.where(seen, z, einsum("kij,ki->kj", slopes, z)), left
+
+    def completed(self, x: Array, weights: Array) -> tuple[Array, Array]:
+        """Return z, [K, D, n], with expected values in the gaps, and the weighted sum of their covariances."""
+
+        def add(totals: tuple[Array, Array], rows: Array, flags: Array) -> tuple[Array, Array]:
+            z, left = jax.vmap(self._conditional, out_axes=-1)(jnp.where(flags[:, None], x[rows], jnp.nan))
+            return totals[0].at[..., rows].add(z), totals[1] + einsum(
+                "kijn,nk->kij", left, weights[rows] * flags[:, None]
+            )
+
+        return _fold_gaps(add, (self._complete(x)[0], jnp.zeros_like(self.covariances)), x)
 
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array, Array, Array]:
         """Return the best means, scales and correlations before any floor, and which states have an estimate."""
@@ -259,12 +274,12 @@ class Gaussian(Emission):
     def constraints(self) -> dict[str, Constraint]:
         return {"means": Real(self.means, self._in_units()[0]), "covariances": Covariance(self.covariances, self.tied)}
 
-    def start(self, x: Array, weights: Array) -> Self:
-        diagonal = DiagonalGaussian.template(x, self.num_states, self.tied).start(x, weights)
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
+        diagonal = DiagonalGaussian.template(Steps(x), self.num_states, self.tied).start(key, x, weights)
         covariances = self._identity() * (diagonal.scales**2)[..., None]
         return self.replace_unchecked(means=diagonal.means, covariances=covariances)
 
-    def sample(self, key: Array, states: Array) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         factors = jnp.linalg.cholesky(self.covariances)
         noise = jax.random.normal(key, (len(states), self.means.shape[1]))
         shaped = lax.map(lambda step: einsum("ij,j->i", factors[step[0]], step[1]), (states, noise), batch_size=1024)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.data.covariates import read_names
 from jhmm.numerics import is_traced, limits, safe_divide
 from jhmm.parameters.checks import require
 from jhmm.struct import Struct
@@ -83,13 +84,4 @@ def check_tied(values: Any, name: str, tied: bool) -> Any:
 
 def read_features(features: Any, size: int) -> tuple[str, ...] | None:
     """Check the names of D features."""
-    if features is not None and (isinstance(features, str) or not len(features) == len(set(features)) == size):
-        raise ValueError(f"features is {features!r}, but must be {size} different names, one a feature.")
-    return None if features is None else tuple(features)
-
-
-def count_features(x: Any) -> int:
-    """Return D for data to be fitted, refusing shapes that are more likely mistakes."""
-    if x.ndim > 2:
-        raise ValueError(f"data has shape {x.shape}, but must be [T, D]. For many sequences, pass jhmm.batch(data).")
-    return x.shape[1] if x.ndim == 2 else 1
+    return read_names(features, size, "features")

@@ -1,27 +1,37 @@
 """Paths other than the best."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.chain.definition import Chain, check_labels
-from jhmm.chain.partition import log_partitions
+from jhmm.chain.definition import Chain
+from jhmm.chain.partition import log_probs, to_log_probs
 from jhmm.chain.queries import compiled
 from jhmm.chain.ranking import ranked_paths
 from jhmm.chain.results import Path
+from jhmm.chain.views import View
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.ragged import Ragged
 from jhmm.data.reading import from_list, read
 from jhmm.data.table import cast_labels
 from jhmm.memory import require_room
-from jhmm.models.base import Model, prepare
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare
 from jhmm.numerics import namespace
 from jhmm.parameters.checks import read_count
 
-_ranked_paths = compiled(ranked_paths, static_argnums=2)
+
+@functools.partial(compiled, static_argnums=2)
+def _ranked_paths(chain: Chain, lanes: Lanes, count: int) -> tuple[Any, Array]:
+    if chain.best_scorer is not None:
+        raise ValueError("best_paths ranks only variables that link time slices, but this model has others too.")
+    paths, log_weights = ranked_paths(chain, lanes, count)
+    return chain.view.states(paths, None), to_log_probs(log_weights, chain, lanes)
 
 
 def best_paths(model: Model, data: Any, count: int) -> Path:
@@ -36,35 +46,42 @@ def best_paths(model: Model, data: Any, count: int) -> Path:
     """
     batch, count = prepare(model, data), read_count(count, "count")
     require_room((3, batch.lanes.num_slots, count), "The paths")
-    states, log_probs = _ranked_paths(model, batch.lanes, count)
-    return Path(batch.per_step(states), batch.per_sequence(log_probs))
+    states, totals = _ranked_paths(model, batch.lanes, count)
+    return Path(batch.per_step(states), batch.per_sequence(totals))
 
 
 @compiled
-def _path_log_prob(chain: Chain, lanes: Lanes, states: Array, offsets: Array) -> Array:
+def _path_log_prob(chain: Chain, lanes: Lanes, states: Any, offsets: Array) -> Array:
     marks, known = lanes.marks(), lanes.inputs.labels
     rows = from_slots(jnp.arange(lanes.num_slots), lanes.shape) + (offsets - lanes.offsets)[marks.owners]
-    labels = jnp.where(marks.real, jnp.append(states, -1)[rows], -1)
-    if known is None:
-        return log_partitions(chain, lanes.replace(inputs=lanes.inputs.replace(labels=labels)))
-    merged = lanes.inputs.replace(labels=jnp.where(labels == -1, known, labels))
-    conflicts = lanes.totals((known >= 0) & (known != merged.labels), marks)
-    return jnp.where(conflicts > 0, -jnp.inf, log_partitions(chain, lanes.replace(inputs=merged)))
+    labels = jax.tree.map(lambda path: jnp.where(marks.real, jnp.append(path, -1)[rows], -1), states)
+    if isinstance(labels, dict) and known is not None:  # each may name only some variables
+        labels, known = known | labels, labels | known
+    known = labels if known is None else known
+    merged = jax.tree.map(lambda new, old: jnp.where(new == -1, old, new), labels, known)
+    conflicts = jax.tree.map(lambda new, old: lanes.totals((old >= 0) & (old != new), marks), merged, known)
+    totals = log_probs(chain, lanes.replace(inputs=lanes.inputs.replace(labels=merged)))
+    return jnp.where(sum(jax.tree.leaves(conflicts)) > 0, -jnp.inf, totals)
 
 
-def _read_paths(states: Any, batch: Batch, num_states: int) -> tuple[Any, Any, Any]:
+def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
     """Return paths one after another, where each begins, and which have the wrong length."""
     lengths: Any
     offsets: Any
-    if isinstance(states, Ragged):
-        rows, offsets, lengths = states.slots, states.offsets, states.lengths
+    parts, form = jax.tree.flatten(states, lambda node: not isinstance(node, dict | tuple))
+    if parts and isinstance(parts[0], Ragged):
+        rows, offsets, lengths = (
+            jax.tree.unflatten(form, [part.slots for part in parts]),
+            parts[0].offsets,
+            parts[0].lengths,
+        )
     else:
         table = read(states) if batch.single else from_list(states)
         rows, offsets, lengths = table.steps.observations, np.cumsum(table.sizes) - table.sizes, table.sizes
-        check_labels(rows, num_states, table.place)
-    if rows.ndim != 1 or len(lengths) != len(batch):
+        view.check_labels(rows, table.place)
+    if any(path.ndim != 1 for path in jax.tree.leaves(rows)) or len(lengths) != len(batch):
         raise ValueError(f"states must hold one path, [T], for each of the {len(batch)} sequences.")
-    xp, padded = namespace(lengths, batch.lengths), batch.single and len(rows) == batch.longest
+    xp, padded = namespace(lengths, batch.lengths), batch.single and len(jax.tree.leaves(rows)[0]) == batch.longest
     wrong = (xp.asarray(lengths) != xp.asarray(batch.lengths)) & (not padded)
     if xp is np and wrong.any():
         i = wrong.argmax()
@@ -78,5 +95,5 @@ def path_log_prob(model: Model, data: Any, states: Any) -> Array:
     Subtract `log_likelihood` for log p(states | x). A state of -1 is summed over.
     """
     batch = prepare(model, data)
-    rows, offsets, wrong = _read_paths(states, batch, model.num_states)
+    rows, offsets, wrong = _read_paths(states, batch, model.view)
     return batch.per_sequence(jnp.where(wrong, jnp.nan, _path_log_prob(model, batch.lanes, rows, offsets)))

@@ -9,7 +9,8 @@ from jax import Array
 
 from jhmm.chain import queries
 from jhmm.chain.results import Backward, Filtered, Path, Smoothed
-from jhmm.models.base import Model, prepare
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare
 
 
 def log_likelihood(model: Model, data: Any) -> Array:
@@ -35,7 +36,11 @@ def forward(model: Model, data: Any) -> Filtered:
 
 
 def backward(model: Model, data: Any) -> Backward:
-    """Return `.log_beta`, [T, K], which is log p(x after t | z_t) normalised at each step, and `.log_normalizers`."""
+    """Return `.log_beta`, [T, K], which is log p(x after t | z_t) normalised at each step, and `.log_normalizers`.
+
+    Where the future depends on more than the shown state, as with durations or several chains, its second axis
+    runs over the joint inner states, `model.view.shape` flattened.
+    """
     return queries.backward(model, prepare(model, data))
 
 

@@ -3,38 +3,28 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.queries import compiled, filter_slots, log_normalizers
-from jhmm.chain.rings import LOG
-from jhmm.data.lanes import Lanes
-from jhmm.emissions.base import Emission
-from jhmm.models.base import Model, prepare
-from jhmm.models.hmm import HMM
-from jhmm.numerics import einsum, logsumexp
+from jhmm.chain.queries import compiled, filter_slots, log_normalizers, require_generative
+from jhmm.chain.results import Deferred
+from jhmm.chain.rings import LINEAR, LOG
+from jhmm.data.arrays import is_number, keep_columns, to_float
+from jhmm.data.containers import Steps
+from jhmm.data.lags import following_lags
+from jhmm.data.lanes import Lanes, to_slots
+from jhmm.data.reading import read
+from jhmm.data.table import cast
+from jhmm.emissions.base import as_observations, looks_back
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare, read_covariates
+from jhmm.numerics import einsum, in_working_precision, logsumexp, namespace, safe_divide
 from jhmm.parameters.checks import read_count
-from jhmm.struct import Struct
-
-
-class Forecast(Struct):
-    """The next H steps. For many sequences, each array has a leading axis [N]."""
-
-    log_marginals: Array  # [H, K]
-    mean: Array  # [H, ...], the expected observation
-    emission: Emission
-
-    @property
-    def marginals(self) -> Array:
-        """The distribution of the state at each step ahead, [H, K]."""
-        return jnp.exp(self.log_marginals)
-
-    def log_prob(self, values: Any) -> Array:
-        """Return the log density of each of n values, at each step ahead, [H, n]."""
-        return logsumexp(
-            jnp.add(*jnp.broadcast_arrays(self.log_marginals[..., None, :], self.emission.log_prob(values))), -1
-        )
+from jhmm.struct import Struct, describe
 
 
 def surprise(model: Model, data: Any) -> Any:
@@ -45,29 +35,144 @@ def surprise(model: Model, data: Any) -> Any:
 
 @compiled
 def _surprise(chain: Chain, lanes: Lanes) -> Array:
+    require_generative(chain)
     return 0 - log_normalizers(chain.replace(log_final=None), lanes)
 
 
-def predict_next(chain: Chain, lanes: Lanes, log_filtered: Array) -> Array:
-    """Return the log distribution of the state after each sequence, [K, N], from the filter in slot order."""
-    last = log_filtered[lanes.offsets + lanes.lengths - 1].T
-    return chain.predictor(LOG)(last, lanes.lengths == 0, None)
+def lags_after(model: Model, lanes: Lanes) -> Any:
+    """Return the lags of the step after each sequence, [N, p, D], which are missing after an empty one."""
+    if not looks_back(model.observer):
+        return None
+    last = jax.tree.map(lambda values: to_slots(values)[lanes.offsets + lanes.lengths - 1], lanes.inputs)
+    lags = following_lags(last.lags, model.observer.recalled(last))
+    return jax.tree.map(lambda values: jnp.where(lanes.lengths[:, None, None] > 0, values, jnp.nan), lags)
 
 
-@functools.partial(compiled, static_argnums=2)
-def _states_ahead(chain: Chain, lanes: Lanes, horizon: int) -> Array:
-    push = chain.transition.pusher(LOG)
+class _Outlook(Struct):
+    """The H steps after one sequence."""
 
-    def step(log_probs: Array, _: None) -> tuple[Array, Array]:
-        log_probs = log_probs - LOG.sum(log_probs)[None]  # NaN after an impossible sequence
-        return push(log_probs, None), log_probs
-
-    first = predict_next(chain, lanes, filter_slots(chain, lanes)[0][1])
-    return jnp.moveaxis(lax.scan(step, first, length=horizon)[1], -1, 0)
+    log_probs: Array  # [H, S], of the inner states
+    covariates: Any  # [H, ...]
+    lags: Any  # [p, D], of the first of them
 
 
-def forecast(model: HMM, data: Any, horizon: int = 1) -> Forecast:
+def _one_lane(covariates: Any) -> Steps:
+    return Steps(None, None, jax.tree.map(lambda values: values[..., None], covariates))
+
+
+def _repeated(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda values: jnp.broadcast_to(values, (count, *values.shape)), tree)
+
+
+def _means(model: Model, outlook: _Outlook) -> Any:
+    """Return the expected observations, [H, ...]."""
+    emission, probs = model.observer, jnp.exp(outlook.log_probs)
+    if outlook.lags is None:
+        steps = Steps(None, None, outlook.covariates)
+        return as_observations(emission.expected(model.emitting.marginals(probs, steps), steps))
+    size, push = probs.shape[1], model.dynamics().transition.pusher(LINEAR)
+
+    # A mean is linear in the lags, so it is enough to carry their expected values given each state.
+    def step(lags: Any, given: tuple[Array, Any, Any]) -> tuple[Any, Any]:
+        probs, covariates, next_covariates = given
+        steps = Steps(None, None, _repeated(covariates, size), lags)
+        means = emission.expected(model.emitting.marginals(jnp.eye(size), steps), steps)
+        move = jax.vmap(lambda values: push((probs * values)[:, None], _one_lane(next_covariates))[:, 0], 1, 1)
+
+        def given_next_state(values: Array) -> Array:
+            return safe_divide(move(values.reshape(size, -1)), move(jnp.ones((size, 1)))).reshape(values.shape)
+
+        lags = following_lags(lags, emission.recalled(Steps(as_observations(means))))
+        return jax.tree.map(given_next_state, lags), jax.tree.map(
+            lambda each: einsum("s,s...->...", probs, each), means
+        )
+
+    following = jax.tree.map(lambda values: jnp.roll(values, -1, 0), outlook.covariates)
+    return as_observations(lax.scan(step, _repeated(outlook.lags, size), (probs, outlook.covariates, following))[1])
+
+
+def _log_probs(model: Model, outlook: _Outlook, values: Steps) -> Array:
+    """Return the log density of n values at each step, [H, n]."""
+
+    def step(log_probs: Array, covariates: Any) -> Array:
+        steps = values.replace(
+            covariates=_repeated(covariates, values.num_rows), lags=_repeated(outlook.lags, values.num_rows)
+        )
+        return logsumexp(log_probs[None] + model.chain(steps).scorer(steps), 1)
+
+    return jax.vmap(step)(outlook.log_probs, outlook.covariates)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _for_each(function: Any, model: Model, outlook: _Outlook, *more: Any) -> Any:
+    """Apply a function of one sequence's outlook to that of one sequence or of many."""
+    model, outlook, more = in_working_precision((model, outlook, more))
+    one = functools.partial(function, model)
+    return (one if outlook.log_probs.ndim == 2 else jax.vmap(one, (0, *[None] * len(more))))(outlook, *more)
+
+
+def _all_means(model: Model, outlook: _Outlook) -> Any:
+    return _for_each(_means, model, outlook)
+
+
+class Forecast(Struct):
+    """The next H steps. For many sequences, each array has a leading axis [N]."""
+
+    log_marginals: Any  # [H, K]
+    details: Deferred
+
+    @property
+    def marginals(self) -> Any:
+        """The distribution of the state at each step ahead, [H, K]."""
+        return jax.tree.map(jnp.exp, self.log_marginals)
+
+    @property
+    def mean(self) -> Any:
+        """The expected observation at each step ahead, [H, ...]. For an angle, it is the mean direction."""
+        return self.details.value()
+
+    def log_prob(self, values: Any) -> Array:
+        """Return the log density of each of n values, at each step ahead, [H, n]."""
+        model, outlook = self.details.compute.args
+        if outlook.lags is not None and outlook.log_probs.shape[-2] > 1:
+            raise ValueError("Under an autoregression, the density is known only one step ahead; use horizon=1.")
+        table = read(keep_columns(values, model.observer.feature_names))
+        if not table.single:
+            raise ValueError("log_prob takes values as one sequence, but they are many.")
+        stand_ins = jax.tree.map(
+            lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
+        )
+        model.check(table.steps.replace(covariates=stand_ins), table.place)
+        return _for_each(_log_probs, model, outlook, cast(table.steps))
+
+    def __repr__(self) -> str:
+        return describe("Forecast", {"marginals": self.marginals})
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _look_ahead(model: Model, lanes: Lanes, covariates: Any, horizon: int) -> tuple[Any, _Outlook]:
+    model, lanes, covariates = in_working_precision((model, lanes, covariates))
+    chain = model.chain(lanes.inputs)
+    predict = chain.predictor(LOG)
+
+    def step(before: tuple[Array, Array], covariates: Any) -> tuple[tuple[Array, Array], Array]:
+        log_probs = predict(*before, Steps(None, None, covariates))
+        log_probs -= LOG.sum(log_probs)[None]  # NaN after an impossible sequence
+        return (log_probs, jnp.zeros_like(before[1])), log_probs
+
+    last = filter_slots(chain, lanes)[1][lanes.offsets + lanes.lengths - 1].T
+    by_step = jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates)
+    log_probs = jnp.moveaxis(lax.scan(step, (last, lanes.lengths == 0), by_step, length=horizon)[1], -1, 0)
+    shown = jax.vmap(lambda values: chain.view.marginals(values, Steps(None), LOG))(log_probs)
+    return shown, _Outlook(log_probs, covariates, lags_after(model, lanes))
+
+
+def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates: Any = None) -> Forecast:
     """Predict the `horizon` steps after the data: `.marginals`, [H, K], `.mean`, and `.log_prob(values)`.
+
+    Args:
+        horizon: H. By default it is 1, or the number of rows of `covariates`.
+        covariates: Those of the steps ahead, [H, P]. For many sequences, the same for all, or a list with one each.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
@@ -75,7 +180,14 @@ def forecast(model: HMM, data: Any, horizon: int = 1) -> Forecast:
     [9.0, 1.0]
     """
     batch = prepare(model, data)
-    log_marginals = batch.per_sequence(_states_ahead(model, batch.lanes, read_count(horizon, "horizon")))
-    means = model.emission.mean()
-    mean = einsum("...k,kd->...d", jnp.exp(log_marginals), means.reshape(len(means), -1))
-    return Forecast(log_marginals, mean.reshape(*mean.shape[:-1], *means.shape[1:]), model.emission)
+    one_each = isinstance(covariates, list) and not batch.single and not all(map(is_number, covariates))
+    each = [read_covariates(model, own) for own in (covariates if one_each else [covariates])]
+    lengths = {len(values) for values in jax.tree.leaves(each)}
+    horizon = read_count(max(lengths, default=1) if horizon is None else horizon, "horizon")
+    if lengths - {horizon} or (one_each and len(each) != len(batch)):
+        raise ValueError(f"covariates must have {horizon} rows, one a step ahead, for each of {len(batch)} sequences.")
+    ahead = jax.tree.map(
+        lambda *own: jnp.broadcast_to(to_float(namespace(own).stack(own)), (len(batch), *own[0].shape)), *each
+    )
+    shown, outlook = jax.tree.map(batch.per_sequence, _look_ahead(model, batch.lanes, ahead, horizon))
+    return Forecast(shown, Deferred(Partial(_all_means, model, outlook), jnp.zeros(())))

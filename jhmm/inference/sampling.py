@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.tree_util import Partial
+from jax import Array
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.paths import draw_paths
 from jhmm.chain.queries import compiled
-from jhmm.data.lanes import pack
+from jhmm.data.arrays import to_float
+from jhmm.data.lanes import Lanes, to_slots
 from jhmm.memory import require_room
-from jhmm.models.base import Model, prepare, require_model
+from jhmm.models.base import Model, require_model
+from jhmm.models.preparation import prepare, read_covariates
 from jhmm.numerics import in_working_precision
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
@@ -23,43 +23,27 @@ from jhmm.struct import Struct
 class Sample(Struct):
     """One sequence drawn from a model."""
 
-    states: Array  # [T]
+    states: Any  # [T]
     observations: Any  # [T, ...]
 
 
-def _walk(key: Array, chain: Chain, num_steps: int) -> Array:
-    """Draw states forwards, [T], or -1 from weights that are not valid."""
-
-    def step(log_probs: Array, noise: Array) -> tuple[Array, Array]:
-        state = jnp.argmax(log_probs + noise).astype(jnp.int32)
-        return chain.transition.rows(state[None], None)[:, 0], jnp.where(jnp.isnan(log_probs).any(), -1, state)
-
-    return lax.scan(step, chain.log_initial, jax.random.gumbel(key, (num_steps, chain.num_states)))[1]
-
-
 @functools.partial(jax.jit, static_argnums=2)
-def _sample(key: Array, model: Model, num_steps: int) -> Sample:
-    model = in_working_precision(model)
-    state_key, emission_key = jax.random.split(key)
-    chain = model.chain()
-    if chain.log_final is None:
-        states = _walk(state_key, chain, num_steps)
-    else:  # the end bears on every step
-        lanes = pack(jnp.zeros((num_steps, chain.num_states)), jnp.zeros(()), np.array([num_steps]))
-        chain = chain.replace(scorer=Partial(jnp.zeros_like))
-        states = draw_paths(chain, lanes, state_key[None])[:num_steps, 0]
+def _sample(key: Array, model: Model, num_steps: int, covariates: Any) -> Sample:
+    drawn = Sample(*in_working_precision(model).simulate(key, num_steps, covariates))
+    flaws = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves((model, covariates))]
+    valid = ~jnp.array(flaws + [jnp.any(states < 0) for states in jax.tree.leaves(drawn.states)]).any()
 
     def spoil(values: Array) -> Array:
-        valid = jnp.all(states >= 0) & ~jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(model)]))
         return jnp.where(valid, values, jnp.nan if jnp.issubdtype(values.dtype, jnp.floating) else -1)
 
-    return jax.tree.map(spoil, Sample(states, model.emit(emission_key, states)))
+    return jax.tree.map(spoil, drawn)
 
 
-def sample(key: Array, model: Model, num_steps: int) -> Sample:
+def sample(key: Array, model: Model, num_steps: int | None = None, *, covariates: Any = None) -> Sample:
     """Draw one sequence: `.states`, [T], and `.observations`, [T, ...]. Map over keys for many.
 
-    With final weights, paths are drawn in proportion to their weight; if none can end, the states are -1.
+    `covariates`, [T, P], make `num_steps` optional. With final weights, paths are drawn in proportion to their
+    weight; if none can end, the states are -1.
 
     >>> import jax, jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
@@ -67,11 +51,23 @@ def sample(key: Array, model: Model, num_steps: int) -> Sample:
     [0, 1, 0, 1]
     """
     require_model(model)
-    require_room((read_count(num_steps, "num_steps", least=0), model.num_states), "The noise for this sample")
-    return _sample(key, model, int(num_steps))
+    covariates = jax.tree.map(to_float, read_covariates(model, covariates))
+    lengths = {len(values) for values in jax.tree.leaves(covariates)}
+    num_steps = read_count(max(lengths, default=None) if num_steps is None else num_steps, "num_steps", least=0)
+    if lengths - {num_steps}:
+        raise ValueError(f"covariates has {min(lengths - {num_steps})} rows, but there are {num_steps} steps to draw.")
+    require_room((num_steps, 4), "This sample")
+    return _sample(key, model, num_steps, covariates)
 
 
-_sample_posterior = compiled(draw_paths)
+@compiled
+def _sample_posterior(chain: Chain, lanes: Lanes, keys: Array) -> Any:
+    inputs = jax.tree.map(to_slots, lanes.inputs)
+
+    def shown(path: Array, key: Array) -> Any:
+        return chain.view.states(path, inputs, jax.random.split(key)[0])
+
+    return jax.vmap(shown, (1, 0), 1)(draw_paths(chain, lanes, keys), keys)
 
 
 def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | None = None) -> Any:
@@ -86,4 +82,4 @@ def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | Non
     keys = jax.random.split(key, 1 if num_samples is None else read_count(num_samples, "num_samples"))
     require_room((batch.lanes.num_slots, len(keys)), "The paths")
     paths = _sample_posterior(model, batch.lanes, keys)
-    return batch.per_step(paths[:, 0] if num_samples is None else paths)
+    return batch.per_step(jax.tree.map(lambda states: states[:, 0], paths) if num_samples is None else paths)

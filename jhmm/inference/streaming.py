@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.queries import compiled, filter_slots
+from jhmm.chain.queries import compiled, filter_slots, filtered_fields
 from jhmm.chain.results import Filtered
 from jhmm.chain.rings import LOG
 from jhmm.data.arrays import to_array
+from jhmm.data.builders import sequence
 from jhmm.data.lanes import Lanes, to_slots
-from jhmm.inference.prediction import predict_next
-from jhmm.models.base import Model, prepare, require_model
+from jhmm.inference.prediction import lags_after
+from jhmm.models.base import Model, require_model
+from jhmm.models.preparation import prepare
 from jhmm.numerics import add_compensated, in_working_precision
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
@@ -23,10 +25,12 @@ from jhmm.struct import Struct
 class FilterState(Struct):
     """All that a filter needs of the past."""
 
-    log_predicted: Array  # [K], for the next step
+    recent: Array  # [lag + 1, K], the last log filtered distributions, and -inf before the first
+    num_steps: Array
     log_likelihood: Array  # of everything so far
     rounding: Array  # what that sum has yet to make up for
-    recent: Array  # [lag, K], the last log filtered distributions, and -inf before the first
+    lags: Any = None  # [p, D], for an autoregression
+    inputs: Any = None  # of the last `lag` steps, where looking back reads them
 
 
 class Update(Filtered):
@@ -35,25 +39,28 @@ class Update(Filtered):
     lagged: Any  # [T, K], at step t the distribution of the state `lag` steps back, given x up to t
 
 
-def _look_back(chain: Chain, log_filtered: Array, ends: Array, lag: int) -> Array:
-    """Return, for each row of a filter [n, K], the smoothed distribution given the rows up to `ends` [n]."""
+def _look_back(chain: Chain, log_filtered: Array, inputs: Any, ends: Array, lag: int, real: Array) -> Any:
+    """Return, for each of the first rows of a filter, the smoothed distribution given the rows up to `ends` [n]."""
     push = chain.transition.pusher(LOG)
 
     def one(row: Array, end: Array) -> Array:
         def back(marginals: Array, distance: Array) -> tuple[Array, None]:
-            transpose = jax.vjp(lambda values: push(values, None), log_filtered[row + distance][:, None])[1]
+            entered = jax.tree.map(lambda values: values[row + distance + 1][..., None], inputs)
+            transpose = jax.vjp(lambda values: push(values, entered), log_filtered[row + distance][:, None])[1]
             return jnp.where(row + distance < end, transpose(marginals)[0], marginals), None
 
         return lax.scan(back, jnp.exp(log_filtered[end])[:, None], jnp.arange(lag), reverse=True)[0][:, 0]
 
-    return lax.map(lambda pair: one(*pair), (jnp.arange(len(ends)), ends), batch_size=256)
+    marginals = lax.map(lambda pair: one(*pair), (jnp.arange(len(ends)), ends), batch_size=256)
+    own = jax.tree.map(lambda values: values[: len(ends)], inputs)
+    return chain.view.marginals(jnp.where(real[:, None], marginals, 0), own)
 
 
 @functools.partial(compiled, static_argnums=2)
-def _fixed_lag(chain: Chain, lanes: Lanes, lag: int) -> Array:
-    marks = jax.tree.map(to_slots, lanes.marks())
+def _fixed_lag(chain: Chain, lanes: Lanes, lag: int) -> Any:
+    marks, inputs = jax.tree.map(to_slots, (lanes.marks(), lanes.inputs))
     ends = jnp.minimum(jnp.arange(lanes.num_slots) + lag, (lanes.offsets + lanes.lengths - 1)[marks.owners])
-    return jnp.where(marks.real[:, None], _look_back(chain, filter_slots(chain, lanes)[0][1], ends, lag), 0)
+    return _look_back(chain, filter_slots(chain, lanes)[1], inputs, ends, lag, marks.real)
 
 
 def fixed_lag_marginals(model: Model, data: Any, lag: int) -> Any:
@@ -63,25 +70,46 @@ def fixed_lag_marginals(model: Model, data: Any, lag: int) -> Any:
 
 
 def filter_start(model: Model, lag: int = 0) -> FilterState:
-    """Return the state before any data. With a `lag`, updates also smooth the state that many steps back."""
+    """Return the state before any data. With a `lag`, updates also smooth the state that many steps back.
+
+    If that needs past covariates, the first update adds them to the state, so take it outside a `lax.scan`.
+    """
     require_model(model)
-    log_initial = in_working_precision(model).chain().log_initial
-    recent = jnp.full((read_count(lag, "lag", least=0), len(log_initial)), -jnp.inf, log_initial.dtype)
-    return FilterState(log_initial, jnp.zeros(()), jnp.zeros(()), recent)
+    recent = jnp.full((read_count(lag, "lag", least=0) + 1, model.view.size), -jnp.inf, float)
+    lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), model.observer.recalled(None))
+    return FilterState(recent, jnp.int32(0), jnp.zeros(()), jnp.zeros(()), lags)
 
 
-@compiled
-def _update(chain: Chain, lanes: Lanes, state: FilterState) -> tuple[FilterState, list[Array], Array]:
-    chain, lag = chain.replace(log_initial=state.log_predicted), len(state.recent)
-    per_step, (total,) = filter_slots(chain, lanes)
-    history = jnp.concatenate([state.recent, per_step[1]])
-    lagged = _look_back(chain, history, jnp.arange(lanes.num_slots) + lag, lag)
-    state = FilterState(
-        predict_next(chain, lanes, per_step[1])[:, 0],
-        *add_compensated(state.log_likelihood, state.rounding, total),
-        lax.dynamic_slice_in_dim(history, lanes.lengths[0], lag),
+@jax.jit
+def _update(model: Model, lanes: Lanes, state: FilterState) -> tuple[FilterState, list[Any], Array]:
+    model, lanes, state = in_working_precision((model, lanes, state))
+    chain, lag, length = model.chain(lanes.inputs), len(state.recent) - 1, lanes.lengths[0]
+    first = jax.tree.map(lambda values: values[0, ..., :1], lanes.inputs)
+    log_initial = chain.predictor(LOG)(state.recent[-1][:, None], (state.num_steps == 0)[None], first)[:, 0]
+    log_predicted, log_filtered, normalizers, (total,) = filter_slots(
+        chain.replace(log_initial=log_initial, opening=None), lanes
     )
-    return state, [*per_step, jnp.where(to_slots(lanes.marks().real)[:, None], lagged, 0)], total
+
+    history, inputs = jnp.concatenate([state.recent, log_filtered]), jax.tree.map(to_slots, lanes.inputs)
+    remembers = lag > 0 and chain.reads_inputs
+    if remembers:
+        before = (
+            jax.tree.map(lambda values: values[jnp.zeros(lag, int)], inputs) if state.inputs is None else state.inputs
+        )
+        inputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), before, inputs)
+    lagged = _look_back(
+        chain, history[1:], inputs, jnp.arange(lanes.num_slots) + lag, lag, to_slots(lanes.marks().real)
+    )
+    state = FilterState(
+        lax.dynamic_slice_in_dim(history, length, lag + 1),
+        jnp.minimum(state.num_steps + length, 1 << 30),
+        *add_compensated(state.log_likelihood, state.rounding, total),
+        jax.tree.map(lambda old, new: jnp.where(length > 0, new[0], old), state.lags, lags_after(model, lanes))
+        if jax.tree.leaves(state.lags)
+        else state.lags,
+        jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, length, lag), inputs) if remembers else None,
+    )
+    return state, [*filtered_fields(chain, lanes, log_predicted, log_filtered), normalizers, lagged], total
 
 
 def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterState, Update]:
@@ -95,19 +123,36 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
     >>> print(f"{update.filtered[-1, 0]:.4f}")
     0.0034
     """
-    batch = prepare(model, data)
+    batch = prepare(model, data, state.lags)
     if not batch.single:
         raise ValueError("A filter's state follows one sequence, but data holds many; use jax.vmap over states.")
-    if state.log_predicted.shape != (model.num_states,):
-        raise ValueError(f"state is for {state.log_predicted.shape} states, but the model has {model.num_states}.")
+    if state.recent.shape[1:] != (model.view.size,):
+        raise ValueError(f"state is for {state.recent.shape[1:]} states, but the model has {model.view.size}.")
     state, per_step, total = _update(model, batch.lanes, state)
-    filtered, log_filtered, predicted, log_normalizers, lagged = map(batch.per_step, per_step)
+    filtered, log_filtered, predicted, log_normalizers, lagged = batch.per_step(per_step)
     return state, Update(filtered, log_filtered, predicted, log_normalizers, total, lagged)
 
 
-def filter_step(model: Model, state: FilterState, observation: Any) -> tuple[FilterState, Update]:
+def _one_row(value: Any, name: str) -> Any:
+    if hasattr(value, "to_frame"):  # a DataFrame's row, whose labels name the features
+        return value.to_frame().T
+    if isinstance(value, dict):
+        return {key: _one_row(part, name) for key, part in value.items()}
+    return None if value is None else to_array(value, name)[None]
+
+
+def filter_step(
+    model: Model, state: FilterState, observation: Any, covariates: Any = None
+) -> tuple[FilterState, Update]:
     """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`."""
-    is_row = hasattr(observation, "to_frame")  # a DataFrame's row, whose labels name the features
-    part = observation.to_frame().T if is_row else to_array(observation, "observation")[None]
-    state, update = filter_update(model, state, part)
+    require_model(model)
+    by_chain = isinstance(getattr(model.observer, "parts", None), tuple)
+    x = (
+        tuple(_one_row(part, "observation") for part in observation)
+        if by_chain
+        else _one_row(observation, "observation")
+    )
+    state, update = filter_update(
+        model, state, x if covariates is None else sequence(x, covariates=_one_row(covariates, "covariates"))
+    )
     return state, jax.tree.map(lambda values: values[0] if values.ndim else values, update)

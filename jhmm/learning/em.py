@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jhmm.chain.memoryless import Redraw, independent_expectations
 from jhmm.chain.paths import best_path
 from jhmm.chain.smoothing import attempt_expectations, expectations
+from jhmm.chain.views import label_scores
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.lanes import Lanes, from_slots, to_slots
+from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.sharding import Shards, summed
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, has_failed
@@ -21,29 +23,36 @@ from jhmm.learning.setup import (
     Plan,
     count_observations,
     hopefully,
-    prepare_training,
     read_plan,
     require_observations,
     require_possible,
+    some_steps,
     total_log_likelihood,
     weighted_total,
 )
 from jhmm.models.base import Model, Statistics
+from jhmm.models.preparation import prepare_training
 from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.part import Rules
 
 M = TypeVar("M", bound=Model)
 
 
+def _along_path(scorer: Any, steps: Steps) -> Array:
+    scores = scorer(steps)
+    return scores + label_scores(steps.path, scores.shape[1])
+
+
 def _expect(lanes: Lanes, model: Model, plan: Plan) -> Statistics:
-    chain = model.chain()
+    chain = model.chain(lanes.inputs)
     if plan.hard:
-        lanes = lanes.replace(inputs=lanes.inputs.replace(labels=from_slots(best_path(chain, lanes)[0], lanes.shape)))
-    expected = (attempt_expectations if plan.hopeful else expectations)(
-        chain, lanes, Partial(type(model).summarize, model)
-    )
-    total = weighted_total(expected.log_partitions, lanes)
-    return Statistics(expected.initial, expected.transition, expected.summary, total)
+        lanes = lanes.replace(inputs=lanes.inputs.replace(path=from_slots(best_path(chain, lanes)[0], lanes.shape)))
+        chain = chain.replace(scorer=Partial(_along_path, chain.scorer))
+    run: Any = attempt_expectations if plan.hopeful else expectations
+    if isinstance(chain.transition, Redraw):
+        run = independent_expectations
+    totals, statistics = run(chain, lanes, Partial(type(model).summarize, model))
+    return statistics.replace(log_likelihood=weighted_total(totals, lanes))
 
 
 @jax.jit
@@ -56,8 +65,7 @@ def expect(model: Model, lanes: Lanes | Shards, plan: Plan) -> Statistics:
 def maximize(model: M, statistics: Statistics, rules: Rules) -> M:
     """The M-step."""
     model, statistics, rules = in_working_precision((model, statistics, rules))
-    frozen = {path: constraint.current for path, constraint in model.constraints().items() if path in rules.frozen}
-    return model.update(statistics, rules).with_fields(frozen)
+    return model.update(statistics, rules).with_fields(model.values_of(rules.frozen))
 
 
 @jax.jit
@@ -76,9 +84,7 @@ def evaluate(model: Model, statistics: Statistics, rules: Rules, steps: Steps | 
 
 def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, rivals: str | None = None) -> Run:
     """Run EM on packed data. For `rivals`, see `climb`."""
-    steps = None
-    if isinstance(lanes, Lanes):  # a few thousand rows, from all over the data
-        steps = jax.tree.map(lambda values: to_slots(values[:: 1 + lanes.num_slots // 4096]), lanes.inputs)
+    steps = some_steps(lanes) if isinstance(lanes, Lanes) else None
 
     def advance(model: Model) -> tuple[Evaluation, Model]:
         statistics = expect(model, lanes, plan)

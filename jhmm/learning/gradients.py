@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jhmm.data.arrays import to_float
 from jhmm.data.containers import Batch
+from jhmm.data.lanes import Lanes
 from jhmm.learning.em import fit_prepared
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, Status
@@ -19,12 +21,13 @@ from jhmm.learning.setup import (
     TOL,
     Plan,
     count_observations,
-    prepare_training,
     read_plan,
     require_observations,
+    some_steps,
     total_log_likelihood,
 )
 from jhmm.models.base import Model, require_model
+from jhmm.models.preparation import prepare_training, read_covariates
 from jhmm.numerics import in_working_precision, limits
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.constraints import Constraint
@@ -36,11 +39,12 @@ def _rebuild(model: Model, constraints: dict[str, Constraint], free: Free) -> Mo
     return model.with_fields({path: constraint.value(free[path]) for path, constraint in constraints.items()})
 
 
-def unconstrain(model: Model, freeze: Any = ()) -> tuple[Free, Callable[[Free], Any]]:
+def unconstrain(model: Model, freeze: Any = (), covariates: Any = None) -> tuple[Free, Callable[[Free], Any]]:
     """Return `(free, rebuild)`: unconstrained arrays for any optimiser, by field name, and the way back to a model.
 
     `free` measures the change from `model`, so it starts at zero and belongs with its own `rebuild`. Its units
-    do not depend on the scale of the data. Zeros, ties and frozen fields are kept by `rebuild`.
+    do not depend on the scale of the observations, nor on that of the `covariates` if you pass some rows of
+    those. Zeros, ties and frozen fields are kept by `rebuild`.
 
     >>> import jax, jhmm
     >>> free, rebuild = jhmm.unconstrain(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([2])))
@@ -51,6 +55,9 @@ def unconstrain(model: Model, freeze: Any = ()) -> tuple[Free, Callable[[Free], 
     require_model(model)
     model, frozen = in_working_precision(model), model.read_frozen(freeze)
     constraints = {path: constraint for path, constraint in model.constraints().items() if path not in frozen}
+    if covariates is not None:
+        covariates = jax.tree.map(to_float, read_covariates(model, covariates))
+        constraints = {path: constraint.for_covariates(covariates) for path, constraint in constraints.items()}
     free = {path: jnp.zeros(constraint.shape()) for path, constraint in constraints.items()}
     return free, Partial(_rebuild, model, constraints)
 
@@ -61,7 +68,8 @@ def _fit_gradient(
 ) -> Run:
     import optax  # slow to import, and EM does not need it
 
-    free, rebuild = unconstrain(model, plan.rules.frozen)
+    own = lanes if isinstance(lanes, Lanes) else jax.tree.map(lambda values: values[0], lanes.stacked)
+    free, rebuild = unconstrain(model, plan.rules.frozen, some_steps(own).covariates)
     rules, size = in_working_precision(plan.rules), count_observations(lanes)
     optimizer = optax.with_extra_args_support(optax.lbfgs(memory_size=20) if optimizer is None else optimizer)
     state = optimizer.init(free)
@@ -129,8 +137,12 @@ def fit_gradient(
 
     # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
     # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
-    held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith("emission")}
-    rough = fit_prepared(model, batch, Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3), hard=False))
+    held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith(model.learned[-1])}
+    rough = fit_prepared(
+        model,
+        batch,
+        Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3) * (optimizer is None), hard=False),
+    )
     if optimizer is None and plan.max_steps:
         far = rough.history[1] - rough.history[0] > count_observations(batch.lanes)
         model = jax.tree.map(

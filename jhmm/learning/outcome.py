@@ -37,7 +37,24 @@ class _Statuses(np.ndarray):
     __str__ = __repr__
 
 
-class Fit(Struct):
+class Outcome(Struct):
+    """The result of a loop, which has a field `status_code`."""
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or under or after a transform integers that compare with one."""
+        if is_traced(codes := vars(self)["status_code"]):
+            return codes
+        codes = np.asarray(codes)
+        return codes.view(_Statuses) if codes.ndim else Status(int(codes))
+
+    @property
+    def converged(self) -> Array:
+        """Whether the status is `Status.CONVERGED`."""
+        return vars(self)["status_code"] == Status.CONVERGED.value
+
+
+class Fit(Outcome):
     """A trained model, and how its training went."""
 
     model: Any
@@ -45,19 +62,6 @@ class Fit(Struct):
     history: Array  # [max_steps + 1], the objective at the start and after each step, then NaN
     num_steps: Array
     status_code: Array
-
-    @property
-    def status(self) -> Any:
-        """A `Status`, or under or after a transform integers that compare with one."""
-        if is_traced(self.status_code):
-            return self.status_code
-        codes = np.asarray(self.status_code)
-        return codes.view(_Statuses) if codes.ndim else Status(int(codes))
-
-    @property
-    def converged(self) -> Array:
-        """Whether the status is `Status.CONVERGED`."""
-        return self.status_code == Status.CONVERGED.value
 
     def __repr__(self) -> str:
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code

@@ -1,6 +1,7 @@
 """From raw data to the best model."""
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -8,49 +9,68 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.data.containers import Batch, observations_per_sequence
+from jhmm.data.containers import Batch, Steps, observations_per_sequence
 from jhmm.data.lanes import Lanes
+from jhmm.emissions.base import Emission
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.outcome import Fit, Status, has_failed
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, hopefully, read_plan, require_possible
-from jhmm.learning.starts import Blueprint, draw_start, read_blueprint
-from jhmm.models.hmm import HMM
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    Plan,
+    count_observations,
+    hopefully,
+    read_plan,
+    require_observations,
+    require_possible,
+    some_steps,
+)
+from jhmm.learning.starts import draw_start, read_blueprint
+from jhmm.models.base import Model
+from jhmm.models.mixture import Mixture
+from jhmm.models.preparation import prepare
+from jhmm.models.starts import Blueprint
 from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count
 
 NUM_RESTARTS = 10
 
 
-def read_fit(
-    family: Any,
-    data: Any,
-    num_states: int | None,
+def _read_race(
+    model: Model,
     num_restarts: int = NUM_RESTARTS,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     hard: bool = False,
     freeze: Any = (),
     prior: Any = None,
-    **options: Any,
-) -> tuple[Blueprint, Batch, Plan]:
+) -> Plan:
+    return read_plan(model, freeze, prior, hard, max_steps, tol).replace(
+        num_restarts=read_count(num_restarts, "num_restarts")
+    )
+
+
+def read_fit(family: Any, data: Any, num_states: Any, **options: Any) -> tuple[Blueprint, Batch, Plan]:
     """Check the arguments of `fit`."""
+    race = {name: options.pop(name) for name in list(inspect.signature(_read_race).parameters)[1:] if name in options}
     blueprint, batch = read_blueprint(family, data, num_states, **options)
-    plan = read_plan(blueprint.model, freeze, prior, hard, max_steps, tol)
-    if plan.rules.of("transition").frozen:  # keep the even spread, not a random draw
-        blueprint = blueprint.replace(draw_transition=False)
-    return blueprint, batch, plan.replace(num_restarts=read_count(num_restarts, "num_restarts"))
+    plan = _read_race(blueprint.model, **race)
+    # Frozen moves keep their even spread, not a random draw.
+    kept = frozenset(path for path in plan.rules.frozen if not path.startswith(blueprint.model.learned[-1]))
+    return blueprint.replace(kept=kept), batch, plan
 
 
-def _in_order(model: HMM, prior: Any) -> HMM:
+def _in_order(model: Model, prior: Any, steps: Steps) -> Model:
     """Order states by the mean of the first feature in which they differ, unless the prior tells them apart."""
-    means = model.emission.mean().reshape(model.num_states, -1)
+    levels = model.observer.levels(model.observer.read(steps))
+    means = levels.reshape(-1, model.num_states, levels.shape[1]).mean(0)  # over the states before, if those matter
     ordered = model.permute(jnp.argsort(means[:, jnp.argmax(jnp.ptp(means, 0) > 0)]))
     same = jnp.isclose(ordered.log_prior(prior), model.log_prior(prior), rtol=64 * limits().eps, atol=1e-5)
     return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _draw_starts(key: Array, blueprint: Blueprint, lanes: Lanes, count: int) -> HMM:
+def _draw_starts(key: Array, blueprint: Blueprint, lanes: Lanes, count: int) -> Model:
     return jax.vmap(draw_start, (0, 0, None, None))(jax.random.split(key, count), jnp.arange(count), blueprint, lanes)
 
 
@@ -60,17 +80,19 @@ def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fi
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _race(starts: HMM, lanes: Lanes, plan: Plan, exchangeable: bool) -> Fit:
+def _race(starts: Model, lanes: Lanes, plan: Plan, exchangeable: bool) -> Fit:
     runs = jax.vmap(lambda start: run_em(start, lanes, plan, rivals="restarts"), axis_name="restarts")(starts)
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
     # Too few observations could not be refused if traced. A restart that lacked log space might have won.
-    too_few = jnp.maximum(count_observations(lanes), observations_per_sequence(lanes).sum()) < run.point.num_states
+    too_few = jnp.maximum(count_observations(lanes), observations_per_sequence(lanes).sum()) < max(
+        jax.tree.leaves(run.point.view.sizes())
+    )
     failed = too_few | (plan.hopeful & (trouble.max() == Status.FAILED))
     run = run._replace(status=jnp.where(failed, Status.FAILED.value, run.status))
     if exchangeable:
-        run = run._replace(point=_in_order(run.point, plan.rules.prior))
+        run = run._replace(point=_in_order(run.point, plan.rules.prior, some_steps(lanes)))
     return to_fit(run, lanes, plan)
 
 
@@ -85,8 +107,9 @@ def fit(
     key: Array,
     family: Any,
     data: Any,
-    num_states: int | None = None,
+    num_states: Any = None,
     *,
+    model: type[Model] | None = None,
     initial: Any = None,
     transition: Any = None,
     final: Any = None,
@@ -105,22 +128,53 @@ def fit(
 
     Args:
         key: A JAX random key.
-        family: An emission class, a `Family.spec(...)`, or an instance to start from.
+        family: An emission class, a `Family.spec(...)`, a dict of those by channel, or an instance to start from.
         data: One sequence or many.
-        num_states: K. It may be left out if an instance shows it.
-        initial: Probabilities [K] to start from, or `jhmm.Stationary()`.
-        transition: A structure to learn (`Dense`, the default, or `Switch`), or an instance to start from.
+        num_states: K. It may be left out if an instance shows it. A tuple, one for each chain, fits a
+            `FactorialHMM`, or with a tuple of families a `CoupledHMM`.
+        model: The class to fit, where the other arguments do not show it, such as `jhmm.Mixture`.
+        initial: Probabilities [K] to start from, `jhmm.Stationary()`, or the class `jhmm.Softmax`.
+        transition: A structure to learn (`Dense`, the default, `Switch`, `Logistic` or `HigherOrder`, or a
+            `.spec(...)` of one), or an instance to start from.
         final: Fixed weights on the last state, [K].
         num_restarts: The number of starts. Time and memory grow with it.
-        options: The family's own, such as `num_symbols=` or `tied=`.
+        options: The family's own, such as `num_symbols=` or `tied=`, and the model's: `longest=` and `durations=`
+            for an `HSMM`, `num_clusters=` for an `HMMMixture`, and `parents=` for a `CoupledHMM`.
 
     >>> import jax, jhmm
     >>> fit = jhmm.fit(jax.random.key(0), jhmm.emissions.Poisson, [30, 32, 31, 1, 2, 0], num_states=2)
     >>> fit.status, [round(rate) for rate in fit.model.emission.rates.tolist()]
     (Status.CONVERGED, [1, 31])
     """
-    options |= {"initial": initial, "transition": transition, "final": final}
-    blueprint, batch, plan = read_fit(
-        family, data, num_states, num_restarts, max_steps, tol, hard, freeze, prior, **options
+    options |= {"model": model, "initial": initial, "transition": transition, "final": final}
+    options |= {"num_restarts": num_restarts, "max_steps": max_steps, "tol": tol, "hard": hard}
+    return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, prior=prior, **options))
+
+
+def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None = None, **options: Any) -> Fit:
+    """Fit a `jhmm.Mixture` to rows, as `fit` fits an HMM, and with its options.
+
+    With labels on some or all rows and a dict of families, this is naive Bayes. `weights=` gives probabilities
+    [K] to start from, or the class `jhmm.Softmax` for weights that depend on covariates.
+
+    >>> import jax, jhmm
+    >>> fit = jhmm.fit_mixture(jax.random.key(0), jhmm.emissions.Poisson, [30, 1, 32, 31], num_components=2)
+    >>> fit.model.weights.round(2).tolist()
+    [0.25, 0.75]
+    """
+    if num_components is not None or not isinstance(family, Emission):
+        num_components = read_count(num_components, "num_components")
+    return fit(key, family, data, num_components, model=Mixture, **options)
+
+
+def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
+    """Fit a model of the same shape from random starts, as `fit` does. It takes `num_restarts` and `fit_em`'s options.
+
+    Zeros in tables and frozen fields stay as they are. States keep no particular order.
+    """
+    batch = prepare(model, data)
+    plan = _read_race(model, **options)
+    require_observations(batch)
+    return fit_checked(
+        key, Blueprint(model, frozenset({*model.learned, "emission"}), False, plan.rules.frozen), batch, plan
     )
-    return fit_checked(key, blueprint, batch, plan)

@@ -13,7 +13,8 @@ from jhmm.data.lanes import Lanes, blank_out, from_slots
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.restarts import fit_checked, read_fit
 from jhmm.learning.setup import count_observations, total_log_likelihood
-from jhmm.models.base import Model, prepare, require_model
+from jhmm.models.base import Model, require_model
+from jhmm.models.preparation import prepare
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, static
 
@@ -67,7 +68,7 @@ def _training_sets(key: Array, lanes: Lanes, num_folds: int) -> Iterator[Lanes]:
     edges = np.linspace(0, int(lanes.lengths[used[0]]), num_folds + 1).astype(int)
     for start, stop in itertools.pairwise(edges):
         inputs = blank_out(lanes.inputs, lanes.inputs.blanks(), (positions < start) | (positions >= stop))
-        yield lanes.replace(inputs=inputs.replace(covariates=lanes.inputs.covariates))
+        yield lanes.replace(inputs=inputs.replace(covariates=lanes.inputs.covariates, lags=lanes.inputs.lags))
 
 
 def select(
@@ -98,7 +99,7 @@ def select(
 
     def cross_validate(k: int) -> float:
         blueprint, batch, plan = jobs[k]
-        if plan.rules.prior is None:
+        if plan.rules.prior is None and blueprint.model.takes_pseudo_counts:
             plan = plan.replace(rules=plan.rules.replace(prior=blueprint.model.read_prior(FOLD_PSEUDO_COUNT, "prior")))
         total = 0.0
         for training in _training_sets(key, batch.lanes, num_folds):

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.chain.partition import log_partitions
+from jhmm.chain.partition import log_probs
 from jhmm.chain.queries import log_normalizers
-from jhmm.data.containers import Batch, observations_per_sequence
-from jhmm.data.lanes import Lanes, slots_of
+from jhmm.data.containers import Batch, Steps, observations_per_sequence
+from jhmm.data.lanes import Lanes, slots_of, to_slots
 from jhmm.data.sharding import Shards, local_parts, summed
-from jhmm.models.base import Model, check_packed, prepare, require_model
+from jhmm.models.base import Model
 from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Rules
@@ -55,15 +55,6 @@ def hopefully(run: Partial, plan: Plan, failed: Callable[[Any], Any]) -> Any:
     return run(plan)
 
 
-def prepare_training(model: Model, data: Any) -> Batch | Shards:
-    """As `prepare`, but sharded data are welcome."""
-    if not isinstance(data, Shards):
-        return prepare(model, data)
-    require_model(model)
-    check_packed(model, data)
-    return data
-
-
 def weighted_total(values: Array, lanes: Lanes) -> Array:
     """Sum over sequences [N] by their weights."""
     return values.sum() if lanes.weights is None else jnp.where(lanes.weights == 0, 0, lanes.weights * values).sum()
@@ -73,13 +64,18 @@ def weighted_total(values: Array, lanes: Lanes) -> Array:
 def total_log_likelihood(model: Model, lanes: Lanes | Shards) -> Array:
     """Return the log-likelihood of packed data, with sequences counted by their weights."""
     model, lanes = in_working_precision((model, lanes))
-    return summed(lambda lanes, model: weighted_total(log_partitions(model.chain(), lanes), lanes), lanes, model)
+    return summed(lambda lanes, model: weighted_total(log_probs(model.chain(lanes.inputs), lanes), lanes), lanes, model)
 
 
 @jax.jit
 def count_observations(lanes: Lanes | Shards) -> Array:
     """Return the number of steps at which anything was observed, with sequences counted by their weights."""
     return summed(lambda lanes: weighted_total(observations_per_sequence(lanes), lanes), lanes)
+
+
+def some_steps(lanes: Lanes) -> Steps:
+    """Return a few thousand rows, from all over the data."""
+    return jax.tree.map(lambda values: to_slots(values[:: 1 + lanes.num_slots // 4096]), lanes.inputs)
 
 
 def require_observations(data: Batch | Shards) -> None:

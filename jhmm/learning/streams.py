@@ -5,19 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jhmm.chain.smoothing import Expected
 from jhmm.data.containers import Steps
 from jhmm.data.table import cast
+from jhmm.emissions.base import looks_back
 from jhmm.learning.em import e_step, evaluate, expect, maximize
 from jhmm.learning.loop import Evaluation, climb
 from jhmm.learning.outcome import Fit
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, prepare_training, read_plan, require_possible
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_possible
 from jhmm.models.base import Model, Statistics, require_model
+from jhmm.models.preparation import covariate_readers, prepare_training
 from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.checks import read_real, require, stored
 from jhmm.struct import Struct
+from jhmm.summaries import keeps_rows, scale
 
 
 def _each_batch(batches: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
@@ -63,7 +66,7 @@ def fit_em_batches(
         total, number = None, 0
         for statistics in _each_batch(batches, lambda data: jax.device_get(e_step(model, data))):
             precise = jax.tree.map(lambda leaf: leaf.astype(float), statistics)  # float64, as batches may be many
-            total, number = precise if total is None else jax.tree.map(np.add, total, precise), number + 1
+            total, number = precise if total is None else total + precise, number + 1
         if number != len(sizes):
             raise ValueError(f"batches gave {len(sizes)} batches at first, but now {number}; it must start anew.")
         return evaluate(model, total, plan.rules), maximize(model, total, plan.rules)
@@ -76,7 +79,7 @@ class OnlineEM(Struct):
     """The state of stepwise EM. `.model` is the estimate so far."""
 
     model: Any
-    statistics: Statistics  # a running average over batches
+    statistics: Statistics | None  # a running average over batches
     num_batches: Array
     decay: Array
     plan: Plan
@@ -100,21 +103,35 @@ def online_em_start(model: Model, *, decay: float = 0.6, freeze: Any = (), prior
 def _online_start(model: Model, decay: Array, plan: Plan) -> OnlineEM:
     """Count the model as one observation in each state, so that a small first batch cannot collapse it."""
     model, draws = in_working_precision(model), 16
-    states = jnp.repeat(jnp.arange(model.num_states), draws)
-    steps = cast(Steps(model.emit(jax.random.key(0), states)))
-    emission = model.summarize(steps, jax.nn.one_hot(states, model.num_states) / draws)
-    chain = model.chain()
-    initial, transition = jax.tree.map(jnp.zeros_like, (chain.log_initial, chain.transition.log_weights))
-    return OnlineEM(model, Statistics(initial, transition, emission, jnp.zeros(())), jnp.int32(0), decay, plan)
+    if (
+        covariate_readers(model) or looks_back(model.observer) or model.view.size > 1024
+    ):  # no cheap rows to stand for it
+        return OnlineEM(model, None, jnp.int32(0), decay, plan)
+    chain, states = model.dynamics(), jnp.repeat(jnp.arange(model.view.size), draws)
+    key = jax.random.key(0)
+    steps = cast(Steps(model.observer.sample(key, model.emitting.states(states, Steps(None), key))))
+    initial, moves = jax.tree.map(jnp.zeros_like, (chain.log_initial, chain.transition.log_weights))
+    marginals = jax.nn.one_hot(states, model.view.size) * max(jax.tree.leaves(model.emitting.sizes())) / len(states)
+    statistics = model.summarize(Expected(steps, marginals, states < 0, initial, moves, None))
+    return OnlineEM(model, _of_fixed_size(statistics.replace(log_likelihood=jnp.zeros(()))), jnp.int32(0), decay, plan)
+
+
+def _of_fixed_size(statistics: Statistics) -> Statistics:
+    if keeps_rows(statistics):
+        raise ValueError(
+            "Online EM needs statistics of a fixed size, but a part of this model keeps every row. Use "
+            "fit_gradient with batch_size=, or fit_em_batches."
+        )
+    return statistics
 
 
 @jax.jit
 def _online_step(state: OnlineEM, lanes: Any) -> tuple[OnlineEM, Array]:
-    new, seen = expect(state.model, lanes, state.plan), state.num_batches + 1
+    new, seen = _of_fixed_size(expect(state.model, lanes, state.plan)), state.num_batches + 1
     share = (seen + 1) ** -state.decay
-    average = jax.tree.map(lambda old, new: old + share * (new - old), state.statistics, new)
+    average = new if state.statistics is None else scale(state.statistics, 1 - share) + scale(new, share)
     # Scaled to all data so far, against which the prior is to weigh.
-    model = maximize(state.model, jax.tree.map(lambda leaf: leaf * (seen + 1), average), state.plan.rules)
+    model = maximize(state.model, scale(average, seen + 1), state.plan.rules)
     return state.replace(
         model=model, statistics=state.model.restate(average, model), num_batches=seen
     ), new.log_likelihood

@@ -49,7 +49,7 @@ def read_nonnegative(value: Any, name: str, axes: str | None) -> Any:
     return require(values, values >= 0, name, "but must not be negative")
 
 
-def read_probabilities(value: Any, name: str, axes: str) -> Any:
+def read_probabilities(value: Any, name: str, axes: str | None) -> Any:
     """As `read_real`, for distributions along the last axis."""
     values = read_nonnegative(value, name, axes)
     totals = values.sum(-1, keepdims=True)
@@ -59,9 +59,16 @@ def read_probabilities(value: Any, name: str, axes: str) -> Any:
         fix = "If the figures are rounded, or are counts, pass jhmm.normalize(values)."
         if values.ndim == 2 and np.allclose(values.sum(0), 1, rtol=0, atol=1e-3):
             fix = "Its columns sum to 1, so it looks transposed: each row is the distribution for one state."
-        where = f"row {row} of " if values.ndim > 1 else ""
+        index = ", ".join(str(i) for i in np.unravel_index(row, values.shape[:-1]))
+        where = f"row {index} of " if values.ndim > 1 else ""
         raise ValueError(f"The sum of {where}{name} is {totals.flat[row]:.8g}, but must be 1. {fix}")
     return require(values, ok, name, "")
+
+
+def read_chances(value: Any, name: str, axes: str | None) -> Any:
+    """As `read_real`, for values from 0 to 1."""
+    values = read_nonnegative(value, name, axes)
+    return require(values, values <= 1, name, "but a probability is at most 1")
 
 
 def read_covariances(value: Any, name: str, axes: str | None) -> Any:
@@ -88,6 +95,13 @@ def same_shape(**arrays: Any) -> None:
     if len({array.shape for array in arrays.values()}) > 1:
         found = " and ".join(f"{name} has shape {array.shape}" for name, array in arrays.items())
         raise ValueError(f"{found}; they must agree.")
+
+
+def same_states(**sizes: int) -> None:
+    """Refuse parts that differ in their number of states."""
+    if len(set(sizes.values())) > 1:
+        found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
+        raise ValueError(f"The parts disagree on the number of states: {found}.")
 
 
 def stored(values: Any, dtype: Any = None) -> Array:

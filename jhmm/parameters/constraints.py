@@ -33,14 +33,34 @@ class Constraint(Struct, abc.ABC):
         """Return the degrees of freedom."""
         return int(np.prod(self.shape()))
 
+    def for_covariates(self, covariates: Any) -> "Constraint":
+        """Return the constraint with units that suit some rows of the data's covariates."""
+        return self
+
 
 class Real(Constraint):
     """Any number, moving in steps of `unit`."""
 
     unit: Array
+    movable: Any = None  # the entries that are parameters, if not all
 
     def value(self, free: Array) -> Array:
-        return self.current + self.unit * free
+        return self.current + self.unit * (free if self.movable is None else self.movable * free)
+
+    def count(self) -> int:
+        return self.current.size if self.movable is None else np.broadcast_to(self.movable, self.shape()).sum()
+
+
+class Slopes(Real):
+    """Weights [..., P] on covariates, whose scale only the data show."""
+
+    select: Any = None  # a `jax.tree_util.Partial` from all covariates to these, [n, P]
+
+    def for_covariates(self, covariates: Any) -> Constraint:
+        sizes = jnp.sqrt(jnp.mean(self.select(covariates) ** 2, 0))
+        return self.replace(
+            unit=self.unit / jnp.where(sizes > 0, sizes, 1).reshape((1,) * (self.unit.ndim - 1) + (-1,))
+        )
 
 
 class Positive(Constraint):
@@ -76,17 +96,18 @@ class Probability(Constraint):
 
 
 class Covariance(Constraint):
-    """Symmetric positive definite matrices [K, D, D], the same for all states if `tied`."""
+    """Symmetric positive definite matrices [K, D, D], the same for all states if `tied`, or one [D, D]."""
 
     tied: bool = static(default=False)
 
     def shape(self) -> tuple[int, ...]:
-        num_states, size, _ = self.current.shape
-        return (1 if self.tied else num_states, size * (size + 1) // 2)
+        size = self.current.shape[-1]
+        return (1 if self.tied else self.current.size // size**2, size * (size + 1) // 2)
 
     def value(self, free: Array) -> Array:
         rows, columns = np.tril_indices(self.current.shape[-1])
         entries = jnp.where((rows == columns)[None], jnp.exp(free), free)
-        change = jnp.zeros_like(self.current).at[:, rows, columns].set(entries)
-        factor = einsum("kij,kjl->kil", jnp.linalg.cholesky(self.current), change)
-        return einsum("kij,klj->kil", factor, factor)
+        current = self.current.reshape(-1, *self.current.shape[-2:])
+        change = jnp.zeros_like(current).at[:, rows, columns].set(entries)
+        factor = einsum("kij,kjl->kil", jnp.linalg.cholesky(current), change)
+        return einsum("kij,klj->kil", factor, factor).reshape(self.current.shape)

@@ -1,12 +1,17 @@
 """The interface that models, transitions and emissions share."""
 
 import abc
+import dataclasses
+import inspect
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jhmm.data.arrays import Place
+from jhmm.data.containers import Steps
 from jhmm.parameters.constraints import Constraint
 from jhmm.struct import Struct, static
 
@@ -18,13 +23,37 @@ class Rules(Struct):
     frozen: frozenset[str] = static(default=frozenset())  # trainable fields, such as "emission.means"
 
     def of(self, name: str) -> "Rules":
-        """Return the rules for the part in the field `name`."""
+        """Return the rules for the member `name`."""
         frozen = frozenset(path.removeprefix(f"{name}.") for path in self.frozen if path.startswith(f"{name}."))
         return Rules(None if self.prior is None else self.prior[name], frozen)
 
 
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A class of parts with options, from `Family.spec(...)`."""
+
+    family: Any
+    options: Mapping[str, Any]
+
+    def known_options(self) -> set[str]:
+        """Return the names of the options that it takes, with those of any families inside it."""
+        parameters = list(inspect.signature(self.family.template).parameters.values())[2:]
+        own = {parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
+        inner = [spec for spec in jax.tree.leaves(dict(self.options)) if isinstance(spec, Spec)]
+        return own.union(*(spec.known_options() for spec in inner))
+
+    def template(self, steps: Steps, num_states: Any, **more: Any) -> Any:
+        """Return a part of the right shape for the data, with placeholder values."""
+        options, known = {**self.options, **more}, self.known_options()
+        if unknown := sorted(options.keys() - known):
+            raise ValueError(f"{self.family.__name__} has no option {unknown[0]!r}; its options are {sorted(known)}.")
+        return self.family.template(steps, num_states, **options)
+
+
 class Part(Struct, abc.ABC):
     """Something with K states and parameters to learn."""
+
+    emits: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -42,9 +71,26 @@ class Part(Struct, abc.ABC):
         The caller puts frozen fields back. They matter here only where another field's optimum depends on them.
         """
 
-    @abc.abstractmethod
-    def permute(self, order: Array) -> "Part":
+    @classmethod
+    def spec(cls, **options: Any) -> Spec:
+        """Return the class with options, for `fit`: `Categorical.spec(num_symbols=4)`."""
+        return Spec(cls, options)
+
+    def permute(self, order: Array) -> Any:
         """Return the part whose state k is this one's state `order[k]`."""
+        raise ValueError(f"The states of a {type(self).__name__} have no one order to change.")
+
+    def check(self, steps: Steps, place: Place) -> None:
+        """Refuse data that it cannot take. Whether they pass may depend on its shapes, not its values."""
+
+    def named_after(self, steps: Steps) -> Self:
+        """Return the part that remembers the names of the columns that it reads."""
+        return self
+
+    @property
+    def takes_pseudo_counts(self) -> bool:
+        """Whether a bare number is a prior for it."""
+        return False
 
     def read_prior(self, prior: Any, name: str) -> Any:
         """Check a user's prior for this part, and return what `update` and `log_prior` take."""
@@ -56,20 +102,25 @@ class Part(Struct, abc.ABC):
 
     def with_fields(self, values: Mapping[str, Any]) -> Self:
         """Return a copy with valid values set by their dotted paths."""
-        part = self
-        for path, value in values.items():
-            name, _, rest = path.partition(".")
-            part = part.replace_unchecked(**{name: getattr(part, name).with_fields({rest: value}) if rest else value})
-        return part
+        return self.replace_unchecked(**values)
+
+    def values_of(self, paths: frozenset[str]) -> dict[str, Array]:
+        """Return some trainable fields, as `with_fields` takes them."""
+        return {path: each.current for path, each in self.constraints().items() if path in paths} if paths else {}
+
+    def as_field(self) -> Any:
+        """Return what stands for it in the part that holds it."""
+        return self
 
     def read_frozen(self, freeze: Any) -> frozenset[str]:
         """Return the trainable fields that the names in `freeze` cover."""
         paths = list(self.constraints())
-        groups = [name for name, value in vars(self).items() if isinstance(value, Struct)]
         frozen: set[str] = set()
         for name in (freeze,) if isinstance(freeze, str) else freeze or ():
-            covered = [path for path in paths if path == name or path.startswith(f"{name}.")]
+            prefix = f"{name}.".replace(".parts.", ".")  # a channel may be named with or without its dict
+            covered = [path for path in paths if f"{path}.".startswith(prefix)]
             if not covered and name not in vars(self):
-                raise ValueError(f"freeze names {name!r}, which is no field; choose from {sorted(paths + groups)}.")
+                choices = sorted({*paths, *(path.partition(".")[0] for path in paths)})
+                raise ValueError(f"freeze names {name!r}, which is no field; choose from {choices}.")
             frozen.update(covered)
         return frozenset(frozen)

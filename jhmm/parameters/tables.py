@@ -35,6 +35,14 @@ def estimate_probabilities(counts: Array, probs: Array, pseudo_counts: Array | N
     return jnp.where(visited(totals), counts / jnp.where(visited(totals), totals, 1), probs)
 
 
+def estimate_chances(counts: Array, probs: Array, pseudo_counts: Array | None = None) -> Array:
+    """As `estimate_probabilities`, for the chances `probs` of a success, from failures and successes [..., 2]."""
+    before = jnp.stack([1 - probs, probs], -1)
+    failure, success = jnp.unstack(estimate_probabilities(counts, before, pseudo_counts), axis=-1)
+    # Rounding must neither make a failure impossible, nor possible again.
+    return jnp.where(failure == 0, 1, jnp.minimum(success, 1 - limits().epsneg))
+
+
 def weighted_log(weights: Array | None, probs: Array) -> Array:
     """Return the sum of weights times log(probs) over entries that are not zero: a Dirichlet's log density."""
     return jnp.zeros(()) if weights is None else jnp.sum(weights * safe_log(jnp.where(probs > 0, probs, 1)))

@@ -4,9 +4,13 @@ import abc
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.chain.operators import Operator
+from jhmm.chain.smoothing import Expected
+from jhmm.chain.views import View
+from jhmm.data.containers import Steps
 from jhmm.parameters.part import Part, Rules
 from jhmm.parameters.tables import estimate_probabilities, read_pseudo_counts, weighted_log
 from jhmm.transitions.stationary import stationary_distribution
@@ -20,6 +24,8 @@ class Transition(Part):
     """
 
     exchangeable: ClassVar[bool] = False  # whether it has no values that tell one state from another
+    takes_pseudo_counts = True
+    emission_order = 1  # how many recent states the emission depends on
 
     @abc.abstractmethod
     def table(self) -> Array:
@@ -33,15 +39,35 @@ class Transition(Part):
     def operator(self) -> Operator:
         """Return the form that the recursions apply."""
 
-    @abc.abstractmethod
     def moves(self) -> Array:
         """Return by how many states each entry of the table moves."""
+        return jnp.arange(self.num_states)[None] - jnp.arange(self.num_states)[:, None]
+
+    def recent(self, count: int) -> View:
+        """Return how the operator's inner states show the last `count` states, as one number."""
+        return View((self.num_states,))
+
+    def entry(self) -> np.ndarray | None:
+        """Return the inner state in which each state begins a sequence, [K], if those differ."""
+        return None
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is one constant matrix [K, K]."""
+        return hasattr(type(self), "matrix") or "matrix" in vars(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.matrix, dtype)  # type: ignore[attr-defined]
+
+    def statistics(self, expected: Expected) -> Any:
+        """Return what `update` needs of some steps."""
+        return expected.transition
 
     @abc.abstractmethod
     def permute(self, order: Array) -> "Transition": ...
 
     @classmethod
-    def template(cls, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int) -> Self:
         """Return the structure that the bare class stands for in `fit`."""
         raise ValueError(f"transition={cls.__name__} does not say which moves are allowed; pass an instance.")
 
@@ -62,7 +88,9 @@ class Transition(Part):
     def start(self, stay: Array, noise: Array) -> Self:
         """Return values for EM to start from: a share of staying put, and a spread roughened by noise in [0, 1)."""
         spread = self.table() * (1 + noise.reshape(self.table().shape))
-        table = (1 - stay) * spread / spread.sum(-1, keepdims=True) + jnp.where(self.moves() == 0, stay, 0)
+        table = (1 - stay) * spread / spread.sum(-1, keepdims=True) + jnp.where(
+            (self.moves() == 0) & (spread > 0), stay, 0
+        )
         return self.with_table(table / table.sum(-1, keepdims=True))
 
     def update(self, statistics: Array, rules: Rules) -> Self:

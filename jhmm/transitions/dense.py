@@ -2,11 +2,11 @@
 
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.chain.operators import Matrix
+from jhmm.data.containers import Steps
 from jhmm.parameters.checks import read_probabilities, read_real, stored
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.tables import log_probabilities
@@ -30,7 +30,7 @@ class Dense(Transition):
         self._assign(matrix=stored(read_matrix(matrix)))
 
     @classmethod
-    def template(cls, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int) -> Self:
         return cls(np.full((num_states, num_states), 1 / num_states))
 
     @property
@@ -46,11 +46,13 @@ class Dense(Transition):
     def operator(self) -> Matrix:
         return Matrix(log_probabilities(self.matrix))
 
-    def moves(self) -> Array:
-        return jnp.arange(self.num_states)[None] - jnp.arange(self.num_states)[:, None]
-
     def constraints(self) -> dict[str, Constraint]:
         return {"matrix": Simplex(self.matrix)}
 
     def permute(self, order: Array) -> Self:
         return self.replace_unchecked(matrix=self.matrix[order][:, order])
+
+
+def as_transition(value: Any) -> Transition:
+    """Return a structure, where a bare matrix stands for `Dense`."""
+    return value if isinstance(value, Transition) else Dense(value)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import Ring
+from jhmm.data.containers import Steps
 from jhmm.memory import require_room
 from jhmm.numerics import safe_log
 from jhmm.parameters.checks import read_count, read_nonnegative, require, stored
@@ -55,7 +56,7 @@ class Switch(Transition):
         self._assign(rate=stored(rate), num_states=num_states)
 
     @classmethod
-    def template(cls, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int) -> Self:
         return cls(num_states, 1 - 1 / num_states)
 
     @property

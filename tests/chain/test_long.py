@@ -79,7 +79,7 @@ def test_chains_that_forget_stay_on_the_fast_path(name):
 
 @jax.jit(static_argnums=0)
 def proved(ring, model, lanes):
-    return filtering.run_filter(ring, model.chain(), lanes, "nothing").proved
+    return filtering.run_filter(ring, model.chain(lanes.inputs), lanes, "nothing").proved
 
 
 @pytest.mark.parametrize("name", ["mixing", "periodic"])

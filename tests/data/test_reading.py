@@ -123,7 +123,7 @@ def test_lanes_hold_little_padding_and_no_overlap(lengths):
         (gaussian_pair(), np.zeros((1, 9)), "transposed"),
         (gaussian_pair(), [[0, 1], [2, 3]], "ambiguous.*np.array.*jhmm.batch"),
         (gaussian_pair(), 1.0, "single value"),
-        (gaussian_pair(), {"a": [1.0]}, "dict of channels"),
+        (gaussian_pair(), {"a": [1.0]}, "data is a dict"),
         (gaussian_pair(), pd.Series(pd.date_range("2020", periods=2)), "real numbers"),
         (gaussian_pair(), np.array([1j]), "real numbers"),
         (VECTOR, np.array([[0, 0], [0, -np.inf]]), "step 1, feature 1 is -inf"),

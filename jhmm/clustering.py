@@ -25,12 +25,18 @@ def moving_average(points: Array, weights: Array, reach: Array) -> Array:
     return safe_divide(sums[:, 1:], sums[:, :1])
 
 
-def cluster(draws: Array, points: Array, weights: Array, labels: Array, rounds: Array) -> Array:
+def memberships(clusters: Array, num_clusters: int, weights: Array) -> Array:
+    """Return the weight of each row in each cluster, [n, K]. An empty cluster takes all rows."""
+    members = jax.nn.one_hot(clusters, num_clusters) * weights[:, None]
+    return jnp.where(members.any(0, keepdims=True), members, weights[:, None])
+
+
+def cluster(draws: Array, points: Array, weights: Array, known: Array | None, rounds: Array | int) -> Array:
     """Return each point's cluster, [n], by k-means++ and `rounds` of Lloyd's update. A labelled point keeps its own.
 
     `draws` holds a few uniform numbers for each cluster, [K, tries].
     """
-    num_clusters = len(draws)
+    num_clusters, labels = len(draws), jnp.full(len(points), -1, jnp.int32) if known is None else known
 
     def centres_of(assignment: Array, fallback: Array) -> tuple[Array, Array]:
         members = jax.nn.one_hot(assignment, num_clusters) * weights[:, None]
@@ -40,8 +46,8 @@ def cluster(draws: Array, points: Array, weights: Array, labels: Array, rounds: 
     def distances(centre: Array) -> Array:
         return ((points - centre[None]) ** 2).sum(1)
 
-    def seed(nearest: Array, known: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        uniforms, centre, size = known
+    def seed(nearest: Array, given: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        uniforms, centre, size = given
         # Of a few draws by squared distance, keep the one that serves all points best.
         chances = jnp.cumsum(weights * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-30))
         drawn = points[jnp.sum(chances[None] < chances[-1] * (1 - uniforms[:, None]), 1)]
@@ -62,7 +68,7 @@ def cluster(draws: Array, points: Array, weights: Array, labels: Array, rounds: 
         return centres_of(assignment, state[0])[0], assignment
 
     far = jnp.full(len(points), jnp.inf)
-    known, sizes = centres_of(labels, jnp.zeros(()))
+    centres, sizes = centres_of(labels, jnp.zeros(()))
     order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
-    seeds = lax.scan(seed, far, (draws, known[order], sizes[order]))[1]
+    seeds = lax.scan(seed, far, (draws, centres[order], sizes[order]))[1]
     return lax.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]

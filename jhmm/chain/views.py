@@ -1,0 +1,113 @@
+"""How a chain's S inner states show, where they are more than the states that a user asks about."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.rings import LINEAR, Ring
+from jhmm.data.arrays import Place, refuse
+from jhmm.numerics import is_traced
+from jhmm.struct import Struct, static
+
+
+class View(Struct):
+    """An inner state is a number with one digit for each entry of `shape`, and some digits show.
+
+    `shown` is one axis, for results that are one array, or a tuple of axes, for a tuple of arrays, or with
+    `names` a dict of them. Below, `inputs` are those of the same n steps.
+    """
+
+    shape: tuple[int, ...] = static()
+    shown: int | tuple[int, ...] = static(default=0)
+    names: tuple[str, ...] | None = static(default=None)
+
+    @property
+    def size(self) -> int:
+        """S."""
+        return math.prod(self.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the inner states are the ones shown."""
+        return len(self.shape) == 1 and self.shown == 0
+
+    def each(self, function: Callable[[int], Any]) -> Any:
+        """Return `function(axis)` for each shown digit, in the form of the results."""
+        if isinstance(self.shown, int):
+            return function(self.shown)
+        results = tuple(map(function, self.shown))
+        return results if self.names is None else dict(zip(self.names, results, strict=True))
+
+    def sizes(self) -> Any:
+        """Return the number of states of each variable."""
+        return self.each(self.shape.__getitem__)
+
+    def digit(self, states: Any, axis: int) -> Any:
+        """Return one digit of inner states."""
+        return states // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+
+    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Any:
+        """Return the states [n] that inner ones [n] show. Of any choice left: the best, or with a key a draw."""
+        return path if self.is_plain else self.each(lambda axis: jnp.where(path < 0, -1, self.digit(path, axis)))
+
+    def marginals(self, values: Array, inputs: Any, ring: Ring = LINEAR) -> Any:
+        """Sum weights [n, S] over all else than each variable, to [n, K]."""
+
+        def total(axis: int) -> Array:
+            split = values.T.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1, len(values))
+            return ring.sum(ring.sum(split).swapaxes(0, 1)).T
+
+        return values if self.is_plain else self.each(total)
+
+    def spread(self, scores: Any) -> Array:
+        """Return scores [n, S] as the sum of scores [n, K] for all variables, or in a dict for some."""
+        if self.is_plain:
+            return scores
+        axes = self.each(lambda axis: axis)
+        axes = {name: axes[name] for name in scores} if isinstance(scores, dict) else axes
+
+        def widen(values: Array, axis: int) -> Array:
+            wide = (math.prod(self.shape[:axis]), self.shape[axis], math.prod(self.shape[axis + 1 :]), len(values))
+            return jnp.broadcast_to(values.T[None, :, None], wide).reshape(self.size, len(values)).T
+
+        return jax.tree.reduce(jnp.add, jax.tree.map(widen, scores, axes))
+
+    def label_sizes(self, labels: Any) -> Any:
+        """Return the number of states for each array of labels. Refuse labels that are not in the results' form."""
+        sizes = self.sizes()
+        if isinstance(sizes, dict) and isinstance(labels, dict):
+            sizes = {name: size for name, size in sizes.items() if name in labels}
+        if jax.tree.structure(sizes) != jax.tree.structure(labels):  # type: ignore[operator]
+            many = f"a dict with keys among {list(self.sizes())}" if self.names else "a tuple with an array a chain"
+            raise ValueError(f"For this model, labels and paths are {'one array' if isinstance(sizes, int) else many}.")
+        return sizes
+
+    def restrict(self, scores: Array, labels: Any) -> Array:
+        """Forbid, in scores [n, S], the states that labels [n] rule out."""
+        if labels is None:
+            return scores
+        return scores + self.spread(jax.tree.map(label_scores, labels, self.label_sizes(labels)))
+
+    def check_labels(self, labels: Any, place: Place) -> None:
+        """Refuse a concrete label that is no state."""
+
+        def check(path: Any, values: Any, size: int) -> None:
+            if not is_traced(values):
+                bad = (values < -1) | (values >= size) | (values > np.floor(values))
+                cause = f"but a label is a state from 0 to {size - 1}, or -1 where unknown"
+                refuse(bad, values, f"labels{jax.tree_util.keystr(path)}", cause, place)
+
+        if labels is not None:
+            jax.tree.map_with_path(check, labels, self.label_sizes(labels))
+
+
+def label_scores(labels: Array, num_states: int) -> Array:
+    """Return [n, K]: -inf where labels [n] rule a state out, NaN for a label that is no state, and otherwise 0."""
+    labels = labels[:, None]
+    allowed = (labels == -1) | (labels == jnp.arange(num_states)[None])
+    return jnp.where((labels < -1) | (labels >= num_states), jnp.nan, jnp.where(allowed, 0.0, -jnp.inf))

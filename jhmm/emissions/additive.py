@@ -1,0 +1,171 @@
+"""A Gaussian whose mean is a sum over chains."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jhmm.clustering import cluster, memberships, standardize
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import any_by_row, split_missing
+from jhmm.emissions.by_chain import ByChain
+from jhmm.emissions.diagonal import DiagonalGaussian
+from jhmm.emissions.gaussian import Gaussian
+from jhmm.emissions.least_squares import Scatter, regress
+from jhmm.emissions.spread import Moments, read_features
+from jhmm.numerics import einsum, safe_divide
+from jhmm.parameters.checks import read_covariances, read_real, stored
+from jhmm.parameters.constraints import Constraint, Covariance, Real
+from jhmm.parameters.part import Rules
+from jhmm.struct import Struct, static
+
+
+class Products(Struct):
+    """Expected sums of products of the standardised residual z [D] and the chains' one-hot states s, [F] together."""
+
+    states: Array  # [F, F]
+    mixed: Array  # [D, F]
+    residuals: Array  # [D, D]
+
+
+class AdditiveGaussian(ByChain):
+    """A Gaussian with one `covariance` [D, D], about a sum of rows of `weights`, a [K_m, D] array a chain."""
+
+    weights: tuple[Array, ...]
+    covariance: Array
+    features: tuple[str, ...] | None = static(default=None)
+
+    def __init__(self, weights: Any, covariance: Any, features: Any = None) -> None:
+        weights = [read_real(each, f"weights[{m}]", "K, D") for m, each in enumerate(weights)]
+        covariance = read_covariances(covariance, "covariance", "D, D")
+        if {each.shape[1] for each in weights} != {len(covariance)}:
+            shapes = [each.shape for each in weights]
+            raise ValueError(f"weights has the shapes {shapes} and covariance {covariance.shape}; D must agree.")
+        features = read_features(features, len(covariance))
+        self._assign(weights=tuple(map(stored, weights)), covariance=stored(covariance), features=features)
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int) -> Self:
+        (covariance,) = Gaussian.template(steps, 1).covariances
+        return cls(
+            [np.zeros((size, len(covariance))) for size in getattr(num_states, "chains", [num_states])], covariance
+        )
+
+    @property
+    def chain_sizes(self) -> tuple[int, ...]:
+        return tuple(each.shape[-2] for each in self.weights)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.covariance.shape[-1:]
+
+    def scales(self) -> Array:
+        """Return the standard deviations, [D], as constants."""
+        return jax.lax.stop_gradient(jnp.sqrt(jnp.diagonal(self.covariance)))
+
+    def _means(self, states: tuple[Array, ...]) -> Array:
+        return sum(
+            (each[own] for each, own in zip(self.weights[1:], states[1:], strict=True)), self.weights[0][states[0]]
+        )
+
+    def mean(self) -> Array:
+        return self._means(self.chain_states())
+
+    def whiteners(self, seen: Array) -> tuple[Array, Array]:
+        """Return, for rows with these features seen [n, D], the matrices that whiten z, and log normalisers [n]."""
+        scales, identity = self.scales(), jnp.eye(len(self.covariance))[None]
+        correlations = (self.covariance / scales[:, None] / scales[None])[None]
+        factors = jnp.linalg.cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))
+        terms = jnp.log(jnp.diagonal(factors, axis1=1, axis2=2) * scales[None]) + 0.5 * math.log(2 * math.pi)
+        return solve_triangular(factors, identity * seen[:, None], lower=True), (seen * terms).sum(1)
+
+    def completion(self, seen: Array) -> tuple[Array, Array]:
+        """Return the matrices [n, D, D] that fill z's gaps with their expected values, and the covariance left."""
+        scales, whiteners = self.scales(), self.whiteners(seen)[0]
+        correlations = self.covariance / scales[:, None] / scales[None]
+        fillers = jnp.where(
+            seen[..., None], jnp.eye(len(scales))[None], einsum("ij,nkj,nkl->nil", correlations, whiteners, whiteners)
+        )
+        return fillers, ~seen[:, None] * ~seen[..., None] * (
+            correlations[None] - einsum("nij,jl->nil", fillers, correlations)
+        )
+
+    def _residuals(self, x: Array) -> tuple[Array, Array]:
+        """Return z, [n, D, S], which is 0 at a gap, and where x is observed."""
+        x, seen = split_missing(x)
+        return jnp.where(seen[..., None], x[..., None] - self.mean().T[None], 0) / self.scales()[None, :, None], seen
+
+    def log_density(self, x: Array) -> Array:
+        z, seen = self._residuals(x)
+        whiteners, log_normalizers = self.whiteners(seen)
+        white = einsum("nij,njs->nis", whiteners, z)
+        return -0.5 * (white * white).sum(1) - log_normalizers[:, None]
+
+    def statistics(self, x: Array, weights: Array) -> Moments:
+        """Return the count [S], the sum of z [S, D] of each joint state, and the squares of z over all, [D, D]."""
+        (z, seen), weights = self._residuals(x), weights * self.observed(x)[:, None]
+        fillers, left = self.completion(seen)
+        z = einsum("nij,njs->nis", fillers, z)
+        squares = einsum("nis,njs->ij", z * weights[:, None], z) + einsum("nij,n->ij", left, weights.sum(1))
+        return Moments(weights.sum(0), (z * weights[:, None]).sum(0).T, squares)
+
+    def restate(self, statistics: Moments, other: Self) -> Moments:
+        shifts, ratios = (other.mean() - self.mean()) / self.scales()[None], self.scales() / other.scales()
+        first = statistics.first - statistics.count[:, None] * shifts
+        second = statistics.second - einsum("si,sj->ij", shifts, statistics.first) - einsum("si,sj->ij", first, shifts)
+        return Moments(statistics.count, first * ratios[None], second * ratios[None] * ratios[:, None])
+
+    def _estimate(self, statistics: Moments | Products, rules: Rules) -> tuple[Self, Gaussian, Moments]:
+        """Return the best weights, and the noise about their sum as a family with its statistics."""
+        if isinstance(statistics, Moments):
+            hot = jnp.concatenate(list(map(jax.nn.one_hot, self.chain_states(), self.chain_sizes)), 1)
+            states = einsum("sf,sg->fg", hot * statistics.count[:, None], hot)
+            statistics = Products(states, einsum("sd,sf->df", statistics.first, hot), statistics.second)
+        free = np.repeat([f"weights.{m}" not in rules.frozen for m in range(len(self.weights))], self.chain_sizes)[None]
+        mixed, count = statistics.mixed * free, jnp.trace(statistics.states).reshape(1, 1) / len(self.weights)
+        squares = jnp.block([[statistics.states * free * free.T, mixed.T], [mixed, statistics.residuals]])
+        scatter = Scatter(count, jnp.zeros((1, 1, len(squares))), squares[None, None])
+        slopes, shifts, left = regress(scatter, free.size, Rules(None, frozenset({"intercepts"})))
+        changes = jnp.split(slopes[0].T * self.scales()[None], list(itertools.accumulate(self.chain_sizes))[:-1])
+        best = self.replace_unchecked(weights=tuple(map(jnp.add, self.weights, changes)))
+        sizes = 4 * jnp.stack([abs(each).max(0) for each in best.weights]).sum(0, keepdims=True)
+        return best, Gaussian.unchecked(means=sizes, covariances=self.covariance[None]), Moments(count, shifts, left)
+
+    def update(self, statistics: Moments | Products, rules: Rules) -> Self:
+        best, noise, moments = self._estimate(statistics, rules)
+        return best.replace_unchecked(covariance=noise.update(moments, Rules()).covariances[0])
+
+    def constraints(self) -> dict[str, Constraint]:
+        # A shift of one chain's rows can be made up by another's, so later chains' first rows are no parameters.
+        constraints: dict[str, Constraint] = {
+            f"weights.{m}": Real(each, self.scales()[None], (np.arange(len(each)) > 0)[:, None] if m else None)
+            for m, each in enumerate(self.weights)
+        }
+        return constraints | {"covariance": Covariance(self.covariance)}
+
+    def with_fields(self, values: Mapping[str, Any]) -> Self:
+        weights = tuple(values.get(f"weights.{m}", each) for m, each in enumerate(self.weights))
+        return self.replace_unchecked(weights=weights, covariance=values.get("covariance", self.covariance))
+
+    def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
+        """Let each chain in turn cluster what the earlier ones leave unexplained."""
+        draws, rows = jax.random.uniform(key, (len(self.weights), max(self.chain_sizes), 2)), []
+        pool = weights * any_by_row(~jnp.isnan(x))
+        for m, size in enumerate(self.chain_sizes):
+            clusters = cluster(draws[m, :size], standardize(x, pool), pool, None if labels is None else labels[m], 3)
+            members, (values, seen) = memberships(clusters, size, pool), split_missing(x)
+            rows.append(safe_divide(einsum("nk,nd->kd", members, values), einsum("nk,nd->kd", members, 1.0 * seen)))
+            x = x - rows[-1][clusters]
+        scales = DiagonalGaussian.template(Steps(x), 1).start(key, x, pool[:, None]).scales[0]
+        spans = jnp.stack([jnp.ptp(each, 0) for each in rows]).max(0)
+        return self.replace_unchecked(weights=tuple(rows), covariance=jnp.diag(jnp.maximum(scales, 0.1 * spans) ** 2))
+
+    def sample_given(self, key: Array, states: tuple[Array, ...]) -> Array:
+        noise = jax.random.normal(key, (len(states[0]), len(self.covariance)))
+        return self._means(states) + einsum("ij,nj->ni", jnp.linalg.cholesky(self.covariance), noise)

@@ -1,0 +1,193 @@
+"""Observations that depend on the ones before."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jhmm.data.containers import Steps
+from jhmm.emissions import spread
+from jhmm.emissions.base import Emission, count_features, split_missing
+from jhmm.emissions.gaussian import Gaussian
+from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
+from jhmm.emissions.regression import Given, regression_coordinates
+from jhmm.emissions.spread import Moments
+from jhmm.numerics import einsum, safe_divide
+from jhmm.parameters.checks import read_count, read_covariances, read_real, stored
+from jhmm.parameters.constraints import Constraint, Covariance, Real
+from jhmm.parameters.part import Rules
+from jhmm.struct import static
+
+
+class Autoregression(Emission):
+    """Vector autoregression of order p: x_t is Gaussian about `intercepts[k] + sum_j weights[k, j] @ x_{t-1-j}`.
+
+    `weights` is [K, p, D, D], `intercepts` [K, D] and `covariances` [K, D, D]. For one feature they may be given as
+    [K, p], [K] and variances [K]. `fit` takes `order=` and `tied=`.
+
+    The likelihood is conditional on the first p steps of each sequence, which score 0, as do the p steps after a
+    missing value. A sample begins from the first state's own long-run mean.
+    """
+
+    weights: Array
+    intercepts: Array
+    covariances: Array
+    tied: bool = static(default=False)
+    features: tuple[str, ...] | None = static(default=None)
+
+    def __init__(
+        self, weights: Any, intercepts: Any, covariances: Any, tied: bool = False, features: Any = None
+    ) -> None:
+        weights = read_real(weights, "weights", None)
+        if weights.ndim == 2:
+            intercepts, covariances = (
+                read_real(intercepts, "intercepts", "K"),
+                read_real(covariances, "covariances", "K"),
+            )
+            weights, intercepts, covariances = weights[..., None, None], intercepts[:, None], covariances[:, None, None]
+        intercepts = read_real(intercepts, "intercepts", "K, D")
+        covariances = read_covariances(covariances, "covariances", "K, D, D")
+        if (
+            not weights.size
+            or not weights.shape[:1] + weights.shape[2:] == covariances.shape == intercepts.shape + intercepts.shape[1:]
+        ):
+            raise ValueError(
+                f"weights has shape {weights.shape}, intercepts {intercepts.shape} and covariances "
+                f"{covariances.shape}, but they must be [K, p, D, D], [K, D] and [K, D, D]."
+            )
+        self._assign(
+            weights=stored(weights),
+            intercepts=stored(intercepts),
+            covariances=stored(spread.check_tied(covariances, "covariances", tied)),
+            tied=bool(tied),
+            features=spread.read_features(features, intercepts.shape[1]),
+        )
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, order: int = 1, tied: bool = False) -> Self:
+        size, noise = count_features(steps, cls), Gaussian.template(steps, num_states)
+        return cls(np.zeros((num_states, read_count(order, "order"), size, size)), noise.means, noise.covariances, tied)
+
+    @property
+    def num_states(self) -> int:
+        return self.intercepts.shape[-2]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.intercepts.shape[-1:]
+
+    def recalled(self, steps: Steps | None) -> Any:
+        if steps is None:
+            return np.full((1, *self.weights.shape[-3:-1]), np.nan, self.weights.dtype)
+        return jnp.repeat(super().read(steps)[:, None], self.weights.shape[1], 1)
+
+    def read(self, steps: Steps) -> Given:
+        """Return each step with its lags, [n, p D]. One whose lags have a gap is missing itself."""
+        y, (lags, seen) = super().read(steps), split_missing(lax.collapse(steps.lags, 1, 3))
+        return Given(jnp.where(seen.all(1, keepdims=True) | jnp.isinf(y), y, jnp.nan), lags)
+
+    def invalid(self, x: Given) -> Array:
+        return super().invalid(x.y)
+
+    def observed(self, x: Given) -> Array:
+        return super().observed(x.y)
+
+    def _slopes(self) -> Array:
+        """Return the weights as [K, D, p D]."""
+        return lax.collapse(self.weights.swapaxes(1, 2), 2, 4)
+
+    def _scales(self) -> Array:
+        return jnp.sqrt(jnp.diagonal(self.covariances, axis1=1, axis2=2))
+
+    def _means(self, lags: Array) -> Array:
+        """Return [K, n, D]."""
+        return self.intercepts[:, None] + einsum("kdp,np->knd", self._slopes(), lags)
+
+    def _residuals(self, x: Given) -> Array:
+        """Return [K, n, D], with NaN at a gap."""
+        y, seen = split_missing(x.y[None])
+        return jnp.where(
+            seen, (y - self.intercepts[:, None]) - einsum("kdp,np->knd", self._slopes(), x.inputs), jnp.nan
+        )
+
+    def _noise(self, means: Array) -> Gaussian:
+        return Gaussian.unchecked(means=means, covariances=self.covariances, tied=self.tied)
+
+    def log_density(self, x: Given) -> Array:
+        alone = jax.tree.map(lambda values: values[:, None], self._noise(jnp.zeros_like(self.intercepts)))
+        return jax.vmap(Gaussian.log_density, out_axes=1)(alone, self._residuals(x))[..., 0]
+
+    def statistics(self, x: Given, weights: Array) -> Scatter:
+        weights, size = weights.T * self.observed(x)[None], x.inputs.shape[1]
+        alone = jax.tree.map(lambda values: values[:, None], self._noise(jnp.zeros_like(self.intercepts)))
+        z, unseen = jax.vmap(Gaussian.completed)(alone, self._residuals(x), weights[..., None])
+        lags = jnp.broadcast_to(x.inputs.T, (self.num_states, *x.inputs.T.shape))
+        scatter = Scatter.of(jnp.concatenate([lags, z[:, 0]], 1), weights)
+        return scatter.replace_unchecked(squares=scatter.squares.at[0, :, size:, size:].add(unseen[:, 0]))
+
+    def _estimate(self, statistics: Scatter, rules: Rules) -> tuple[Self, Gaussian, Moments]:
+        """Return the best coefficients, and the noise about them as a family with its statistics."""
+        (num_states, order, size, _), scales = self.weights.shape, self._scales()
+        slopes, shifts, squares = regress(statistics, order * size, rules)
+        weights = self.weights + (slopes * scales[..., None]).reshape(num_states, size, order, size).swapaxes(1, 2)
+        best = self.replace_unchecked(weights=weights, intercepts=self.intercepts + shifts * scales)
+        noise = self._noise(magnitudes(statistics, best._slopes(), best.intercepts))
+        return best, noise, Moments(statistics.count.T, 0 * shifts, squares)
+
+    def update(self, statistics: Scatter, rules: Rules) -> Self:
+        best, noise, moments = self._estimate(statistics, rules)
+        return best.replace_unchecked(covariances=noise.update(moments, Rules()).covariances)
+
+    def collapsed(self, statistics: Scatter, rules: Rules, x: Given | None) -> Array:
+        _, noise, moments = self._estimate(statistics, rules)
+        few = too_few_rows(statistics, self._slopes().shape[2]) & (not self.tied)
+        return (noise.collapsed(moments, Rules(), None) | few) & ("covariances" not in rules.frozen)
+
+    def restate(self, statistics: Scatter, other: Self) -> Scatter:
+        scales = self._scales()
+        slopes, shifts = (
+            (other._slopes() - self._slopes()) / scales[..., None],
+            (other.intercepts - self.intercepts) / scales,
+        )
+        return statistics.moved(slopes, shifts, scales / other._scales())
+
+    def constraints(self) -> dict[str, Constraint]:
+        scales = self._scales()
+        return {
+            "weights": Real(self.weights, 0.3 * scales[:, None, :, None] / scales[:, None, None, :]),
+            "intercepts": Real(self.intercepts, scales),
+            "covariances": Covariance(self.covariances, self.tied),
+        }
+
+    def coordinates(self, key: Array, x: Given) -> Array:
+        return regression_coordinates(key, x.y, x.inputs)
+
+    def start(self, key: Array, x: Given, weights: Array) -> Self:
+        flat = self._noise(self.intercepts).start(key, x.y, weights)
+        rough = self.replace_unchecked(weights=0 * self.weights, intercepts=flat.means, covariances=flat.covariances)
+        # Every row counts a little, so that a small cluster is not fitted exactly.
+        weights += 0.01 / self.num_states * weights.sum(1, keepdims=True)
+        return rough.update(rough.statistics(x, weights), Rules())
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+        shocks, (order, size) = self._noise(self.intercepts).sample(key, states), self.weights.shape[1:3]
+        if not len(states):
+            return shocks
+        level = jnp.linalg.solve(jnp.eye(size) - self.weights[states[0]].sum(0), self.intercepts[states[0]])
+
+        def step(lags: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+            x = given[1] + einsum("pij,pj->i", self.weights[given[0]], lags)
+            return jnp.concatenate([x[None], lags[:-1]]), x
+
+        return lax.scan(step, jnp.tile(jnp.where(jnp.isfinite(level), level, 0), (order, 1)), (states, shocks))[1]
+
+    def expected(self, weights: Array, steps: Steps) -> Array:
+        if steps.lags is None:
+            raise ValueError("The mean of an Autoregression depends on the steps before; use jhmm.forecast.")
+        return einsum("nk,knd->nd", weights, self._means(lax.collapse(steps.lags, 1, 3)))
+
+    def levels(self, x: Given) -> Array:
+        seen = self.observed(x)[:, None]
+        return self._means(safe_divide((seen * x.inputs).sum(0, keepdims=True), seen.sum()))[:, 0]

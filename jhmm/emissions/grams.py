@@ -1,0 +1,156 @@
+"""Symbols whose distribution depends on the symbols before, held only for the contexts that were seen."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission, not_whole
+from jhmm.numerics import safe_divide, safe_log
+from jhmm.parameters.constraints import Constraint
+from jhmm.parameters.part import Rules
+from jhmm.parameters.tables import read_pseudo_counts, visited, weighted_log, with_pseudo_counts
+from jhmm.struct import static
+
+BEFORE_START, GAP = -1, -2  # in a context
+
+
+def _totals(values: Array, contexts: Array) -> Array:
+    """Give each entry the sum over its context."""
+    return jax.ops.segment_sum(values, contexts, len(values), indices_are_sorted=True)[contexts]
+
+
+class _Simplexes(Constraint):
+    """One distribution for each context. A zero stays zero."""
+
+    contexts: Array
+    allowed: Array
+
+    def value(self, free: Array) -> Array:
+        weights = self.current * jnp.exp(free - jax.ops.segment_max(free, self.contexts, len(free))[self.contexts])
+        return weights / _totals(weights, self.contexts)
+
+    def count(self) -> Any:
+        return self.allowed.sum() - self.contexts[-1] - 1
+
+
+class Grams(Emission):
+    """The table of a `MarkovChain` of order k, as an emission with one state.
+
+    The rows of `grams`, [G, k + 1], are sorted, and each is a context, oldest first, and a symbol with the
+    probability `probs`, [G]. A context's last row has the symbol V, which stands for all that it does not list,
+    in equal shares. After a context that is not listed, all symbols are equally likely.
+    """
+
+    grams: Array
+    probs: Array
+    num_symbols: int = static()
+    is_discrete = True
+    takes_pseudo_counts = True
+
+    @property
+    def num_states(self) -> int:
+        return 1
+
+    @property
+    def order(self) -> int:
+        """k."""
+        return self.grams.shape[-1] - 1
+
+    def _contexts(self) -> Array:
+        """Number each row's context, [G]."""
+        is_last = self.grams[:, -1] == self.num_symbols
+        return jnp.cumsum(is_last) - is_last
+
+    def _multiplicities(self) -> Array:
+        """Return how many symbols each row stands for, [G]."""
+        is_last = self.grams[:, -1] == self.num_symbols
+        return jnp.where(is_last, self.num_symbols - _totals(1 - is_last, self._contexts()), 1)
+
+    def _find(self, wanted: Array) -> Array:
+        """Return the row of each gram [n, k + 1], or G if there is none, by bisection."""
+        size, places = len(self.grams), jnp.zeros(len(wanted), jnp.int32)
+
+        def halve(turn: Array, places: Array) -> Array:
+            further = places + (1 << (size.bit_length() - 1 - turn)).astype(jnp.int32)
+            differences = self.grams[jnp.minimum(further, size - 1)] - wanted
+            first = jnp.take_along_axis(differences, (differences != 0).argmax(1)[:, None], 1)[:, 0]
+            return jnp.where((further < size) & (first <= 0), further, places)
+
+        places = lax.fori_loop(0, size.bit_length(), lambda turn, places: halve(jnp.int32(turn), places), places)
+        return jnp.where((self.grams[places] == wanted).all(1), places, size)
+
+    def _rows(self, grams: Array) -> Array:
+        """Return the row that gives each gram's probability, or G."""
+        own, other = jnp.split(self._find(jnp.concatenate([grams, grams.at[:, -1].set(self.num_symbols)])), 2)
+        return jnp.minimum(own, other)
+
+    def _shares(self) -> Array:
+        """Return the probability of one symbol by its row, [G + 1]."""
+        return jnp.append(safe_divide(self.probs, self._multiplicities()), 1 / self.num_symbols)
+
+    def after(self, context: Array, shares: Array | None = None) -> Array:
+        """Return the distribution of the symbol after a context [k], [V]."""
+        symbols = jnp.arange(self.num_symbols, dtype=jnp.int32)[:, None]
+        grams = jnp.concatenate([jnp.broadcast_to(context, (len(symbols), self.order)), symbols], 1)
+        return (self._shares() if shares is None else shares)[self._rows(grams)]
+
+    def recalled(self, steps: Steps | None) -> Any:
+        shape = (max(self.order, 1), 1)
+        if steps is None:
+            return np.full((1, *shape), np.nan, np.float32)
+        return jnp.tile(jnp.nan_to_num(super().read(steps), nan=GAP)[:, None, None], (1, *shape))
+
+    def read(self, steps: Steps) -> Array:
+        """Return each step's context and symbol, [n, k + 1]."""
+        contexts = jnp.nan_to_num(steps.lags[:, : self.order, 0][:, ::-1], nan=BEFORE_START)
+        return jnp.concatenate([contexts, super().read(steps)[:, None]], 1)
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        beyond = f"beyond the alphabet of symbols 0 to {self.num_symbols - 1}; declare more with num_symbols="
+        return not_whole(x, "symbol") | {beyond: x >= np.int32(self.num_symbols)}
+
+    def follows_gap(self, x: Array) -> Array:
+        """Return the steps, [n], with a symbol whose context is not known."""
+        return self.observed(x) & (x[:, :-1] == GAP).any(1)
+
+    def invalid(self, x: Array) -> Array:
+        return super().invalid(x[:, -1]) | self.follows_gap(x)
+
+    def observed(self, x: Array) -> Array:
+        return ~jnp.isnan(x[:, -1])
+
+    def log_density(self, x: Array) -> Array:
+        return jnp.where(self.observed(x), safe_log(self._shares())[self._rows(x.astype(jnp.int32))], 0)[:, None]
+
+    def statistics(self, x: Array, weights: Array) -> Array:
+        return jax.ops.segment_sum(weights[:, 0] * self.observed(x), self._rows(x.astype(jnp.int32)), len(self.probs))
+
+    def update(self, statistics: Array, rules: Rules) -> Self:
+        counts = with_pseudo_counts(statistics, self.probs, rules.prior)
+        totals = _totals(counts, self._contexts())
+        return self.replace_unchecked(probs=jnp.where(visited(totals), safe_divide(counts, totals), self.probs))
+
+    def read_prior(self, prior: Any, name: str) -> Array:
+        return read_pseudo_counts(prior, (), name) * self._multiplicities()
+
+    def log_prior(self, prior: Array | None) -> Array:
+        return weighted_log(prior, self.probs)
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"probs": _Simplexes(self.probs, self._contexts(), self._multiplicities())}
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+        shares = self._shares()
+
+        def step(context: Array, key: Array) -> tuple[Array, Array]:
+            symbol = jax.random.categorical(key, safe_log(self.after(context, shares))).astype(jnp.int32)
+            return jnp.append(context, symbol)[1:], symbol
+
+        return lax.scan(step, jnp.full(self.order, BEFORE_START, jnp.int32), jax.random.split(key, len(states)))[1]
+
+    def mean(self) -> Array:
+        raise ValueError("To look more than a step ahead in a MarkovChain, forecast from its .to_hmm().")

@@ -1,0 +1,212 @@
+"""Several channels a step, each with a family of its own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.data.arrays import Columns, Place
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.parameters.checks import same_states
+from jhmm.parameters.composite import Group, by_name, like
+from jhmm.parameters.part import Rules, Spec
+from jhmm.struct import static
+
+
+def as_spec(family: Any) -> Spec:
+    """Return a family, in any form that `fit` takes other than an instance, as a `Spec`."""
+    if isinstance(family, Spec):
+        return family
+    if isinstance(family, Mapping) and family:
+        return Independent.spec(family)
+    if isinstance(family, type) and issubclass(family, Emission):
+        return family.spec()
+    raise ValueError(
+        f"family is {family!r}, but must be a class from jhmm.emissions such as Poisson, a Family.spec(...), or a "
+        "dict of those. An instance to start from must be the whole family."
+    )
+
+
+def require_emission(value: Any, name: str) -> Emission:
+    """Refuse what is not an instance of a family."""
+    if not isinstance(value, Emission):
+        raise ValueError(f"{name} is {value!r}, but must be an instance such as emissions.Poisson([1, 5]).")
+    return value
+
+
+@contextlib.contextmanager
+def naming(channel: Any) -> Iterator[None]:
+    """Say in an error which channel it came from."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In channel {channel!r}: {error}") from None
+
+
+def _channels(steps: Steps, parts: Any) -> dict[str, Steps]:
+    """Return the steps as each part sees them."""
+    x, names = steps.observations, by_name(parts)
+    if isinstance(x, Columns) and isinstance(parts, dict):
+        values = {name: x.select((name,), "data")[:, 0] for name in names}
+    elif isinstance(x, dict | tuple) and by_name(x).keys() == names.keys():
+        values = by_name(x)
+    else:
+        found = f"has the channels {list(by_name(x))}" if isinstance(x, dict | tuple) else "is one array"
+        form = "a dict or a DataFrame" if isinstance(parts, dict) else "a tuple"
+        raise ValueError(f"data {found}, but must be {form} with the channels {list(names)}.")
+    lags = dict.fromkeys(names) if steps.lags is None else by_name(steps.lags)
+    return {name: Steps(values[name], None, steps.covariates, lags[name]) for name in names}
+
+
+class Channels(Group, Emission):
+    """A dict or tuple of emissions, each with states of its own. Every argument and result is one such a channel."""
+
+    def _each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(part, its entry of each argument)` for all parts."""
+        results = {}
+        for name, part in by_name(self.parts).items():
+            with naming(name):
+                results[name] = function(part, *(by_name(argument)[name] for argument in arguments))
+        return like(self.parts, results)
+
+    def _shared(self, value: Any) -> Any:
+        """Return states or their weights as one entry a channel."""
+        return value
+
+    def _keys(self, key: Array) -> dict[str, Array]:
+        return dict(zip(sorted(by_name(self.parts)), jax.random.split(key, len(self.parts)), strict=True))
+
+    def _any(self, flags: Any) -> Array:
+        return functools.reduce(jnp.logical_or, by_name(flags).values())
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: Any, families: Any = None, **options: Any) -> Self:
+        parts = {}
+        for name, channel in _channels(steps, families).items():
+            family, size = (
+                by_name(families)[name],
+                num_states if isinstance(num_states, int) else by_name(num_states)[name],
+            )
+            with naming(name):
+                parts[name] = family.template(
+                    channel, size, **{k: options[k] for k in options.keys() & family.known_options()}
+                )
+        return cls(like(families, parts))
+
+    @property
+    def feature_names(self) -> tuple[str, ...] | None:
+        return tuple(self.parts) if isinstance(self.parts, dict) else None
+
+    def read(self, steps: Steps) -> Any:
+        return self._each(lambda part, own: part.read(own), _channels(steps, self.parts))
+
+    def check(self, steps: Steps, place: Place) -> None:
+        self._each(lambda part, own: part.check(own, place), _channels(steps, self.parts))
+
+    def named_after(self, steps: Steps) -> Self:
+        return self.replace_unchecked(
+            parts=self._each(lambda part, own: part.named_after(own), _channels(steps, self.parts))
+        )
+
+    def for_data(self, steps: Steps) -> Self:
+        return self.replace_unchecked(
+            parts=self._each(lambda part, own: part.for_data(own), _channels(steps, self.parts))
+        )
+
+    def recalled(self, steps: Steps | None) -> Any:
+        channels = dict.fromkeys(by_name(self.parts)) if steps is None else _channels(steps, self.parts)
+        return self._each(lambda part, own: part.recalled(own), channels)
+
+    def invalid(self, x: Any) -> Array:
+        return self._any(self._each(lambda part, own: part.invalid(own), x))
+
+    def observed(self, x: Any) -> Array:
+        return self._any(self._each(lambda part, own: part.observed(own), x))
+
+    def log_density(self, x: Any) -> Any:
+        return self._each(lambda part, own: part.log_density(own), x)
+
+    def statistics(self, x: Any, weights: Any) -> Any:
+        return self._each(lambda part, *own: part.statistics(*own), x, self._shared(weights))
+
+    def restate(self, statistics: Any, other: Self) -> Any:
+        return self._each(lambda part, *own: part.restate(*own), statistics, other.parts)
+
+    def collapsed(self, statistics: Any, rules: Rules, x: Any) -> Array:
+        names = by_name(self.parts)
+        arguments = statistics, {name: rules.of(name) for name in names}, dict.fromkeys(names) if x is None else x
+        return self._any(self._each(lambda part, *own: part.collapsed(*own), *arguments))
+
+    def start(self, key: Array, x: Any, weights: Any) -> Self:
+        parts = self._each(lambda part, *own: part.start(*own), self._keys(key), x, self._shared(weights))
+        return self.replace_unchecked(parts=parts)
+
+    def sample(self, key: Array, states: Any, covariates: Any = None) -> Any:
+        return self._each(lambda part, *own: part.sample(*own, covariates), self._keys(key), self._shared(states))
+
+    def expected(self, weights: Any, steps: Steps) -> Any:
+        lags = dict.fromkeys(by_name(self.parts)) if steps.lags is None else steps.lags
+        return self._each(
+            lambda part, own, back: part.expected(own, steps.replace(lags=back)), self._shared(weights), lags
+        )
+
+    def coordinates(self, key: Array, x: Any) -> Array:
+        positions = self._each(lambda part, *own: part.coordinates(*own), self._keys(key), x)
+        return jnp.concatenate(jax.tree.leaves(positions), 1)
+
+
+class Independent(Channels):
+    """Channels that are independent given the state: `parts` is a dict of emissions, each with K states.
+
+    An observation is a dict with the same keys, or a DataFrame with those columns. Each channel can be missing by
+    itself. In `fit`, pass a dict of families. `leading` names the channel that states are ordered by, by default
+    the first.
+
+    >>> import jhmm
+    >>> both = jhmm.emissions.Independent({"n": jhmm.emissions.Poisson([1, 2]), "on": jhmm.emissions.Bernoulli([0, 1])})
+    >>> both.log_prob({"n": [0, 0], "on": [1, float("nan")]}).tolist()
+    [[-inf, -2.0], [-1.0, -2.0]]
+    """
+
+    leading: str | None = static(default=None)
+
+    def __init__(self, parts: Mapping[str, Emission], leading: str | None = None) -> None:
+        if not isinstance(parts, Mapping) or not parts:
+            raise ValueError(f"parts is {parts!r}, but must be a dict of emissions.")
+        same_states(
+            **{str(name): require_emission(part, f"parts[{name!r}]").num_states for name, part in parts.items()}
+        )
+        self._assign(parts=dict(parts), leading=leading if leading in parts else next(iter(parts)))
+
+    @classmethod
+    def spec(cls, families: Mapping[str, Any], **options: Any) -> Spec:  # type: ignore[override]
+        """Return the family for `fit`, from a dict of families. Options go to the channels that take them."""
+        return Spec(cls, {"families": {name: as_spec(family) for name, family in families.items()}, **options})
+
+    @property
+    def num_states(self) -> int:
+        return self.parts[self.leading].num_states
+
+    def as_field(self) -> Self:
+        return self
+
+    def _shared(self, value: Any) -> Any:
+        return dict.fromkeys(self.parts, value)
+
+    def log_density(self, x: Any) -> Array:
+        return functools.reduce(jnp.add, jax.tree.leaves(super().log_density(x)))
+
+    def mean(self) -> dict[str, Any]:
+        return self._each(lambda part: part.mean())
+
+    def levels(self, x: Any) -> Array:
+        levels = self._each(lambda part, own: part.levels(own), x)
+        return jnp.concatenate([levels.pop(self.leading), *jax.tree.leaves(levels)], 1)
+
+    def permute(self, order: Array) -> Self:
+        return self.replace_unchecked(parts=self._each(lambda part: part.permute(order)))

@@ -1,0 +1,96 @@
+"""Weighted least squares from statistics of fixed size, which stay accurate however far the inputs lie from 0."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.numerics import einsum, limits, safe_divide, safe_sqrt
+from jhmm.parameters.part import Rules
+from jhmm.parameters.tables import visited
+from jhmm.summaries import Pieces
+
+
+class Scatter(Pieces):
+    """For each state, the moments about their own mean of P inputs followed by D standardised residuals."""
+
+    count: Array  # [pieces, K]
+    mean: Array  # [pieces, K, P + D]
+    squares: Array  # [pieces, K, P + D, P + D]
+
+    @classmethod
+    def of(cls, values: Array, weights: Array) -> Self:
+        """Return the moments of values [K, P + D, n] with weights [K, n]."""
+        count, mean = weights.sum(1), _weighted_mean(values, weights)
+        centred = (values - mean[..., None]) * safe_sqrt(weights)[:, None]
+        return cls(count[None], mean[None], einsum("kin,kjn->kij", centred, centred)[None])
+
+    def pooled(self) -> Self:
+        between = self.of(jnp.moveaxis(self.mean, 0, -1), self.count.T)
+        return between.replace_unchecked(squares=between.squares + self.squares.sum(0, keepdims=True))
+
+    def scaled(self, factor: Array) -> Self:
+        return self.replace_unchecked(count=factor * self.count, squares=factor * self.squares)
+
+    def moved(self, slopes: Array, shifts: Array, ratios: Array) -> Self:
+        """Return the moments once residuals have lost slopes [K, D, P] and shifts [K, D], and are times `ratios`."""
+        size, (num_states, width) = slopes.shape[-1], self.mean.shape[1:]
+        change = jnp.tile(jnp.eye(width), (num_states, 1, 1)).at[:, size:, :size].set(-slopes)
+        mean = einsum("kij,kj->ki", change, self.mean[0]).at[:, size:].add(-shifts)
+        squares = einsum("kij,kjl,kml->kim", change, self.squares[0], change)
+        # What is left of a square is no less than the rounding of what it was.
+        before, after = (jnp.diagonal(each, axis1=1, axis2=2) for each in (self.squares[0], squares))
+        squares += jnp.eye(width)[None] * jnp.maximum(8 * limits().eps * before - after, 0)[:, None]
+        factors = jnp.ones_like(mean).at[:, size:].set(ratios)
+        return self.replace_unchecked(
+            mean=(mean * factors)[None], squares=(squares * factors[:, None] * factors[..., None])[None]
+        )
+
+
+def _weighted_mean(values: Array, weights: Array) -> Array:
+    """Return [K, F] for values [K, F, n]. It is taken from one of the values, so a constant is its own mean."""
+    anchor = jnp.take_along_axis(values, weights.argmax(1)[:, None, None], 2)
+    return anchor[..., 0] + einsum("kfn,kn->kf", values - anchor, safe_divide(weights, weights.sum(1, keepdims=True)))
+
+
+class Solution(NamedTuple):
+    """The best change of the coefficients, in the units of the residuals."""
+
+    slopes: Array  # [K, D, P]
+    shifts: Array  # [K, D]
+    squares: Array  # [K, D, D], of the residuals that are left
+
+
+def regress(scatter: Scatter, size: int, rules: Rules) -> Solution:
+    """Regress the residuals on the `size` inputs. Directions in which those do not vary keep their weights."""
+    count, mean, squares = scatter.count[0], scatter.mean[0], scatter.squares[0]
+
+    def about_zero(squares: Array, mean: Array) -> Array:
+        return squares + count[:, None, None] * mean[:, None] * mean[..., None]
+
+    if "intercepts" in rules.frozen:
+        squares = about_zero(squares, mean)
+    lengths = jnp.sqrt(jnp.diagonal(squares, axis1=1, axis2=2)[:, :size])
+    varies = (lengths > 4 * limits().eps * abs(mean[:, :size]) * jnp.sqrt(count)[:, None]) & visited(count)[:, None]
+    units = jnp.where(varies & ("weights" not in rules.frozen), safe_divide(jnp.ones(()), lengths), 0)
+    values, vectors = jnp.linalg.eigh(squares[:, :size, :size] * units[:, None] * units[..., None])
+    inverses = jnp.where(values > 4 * size * limits().eps, safe_divide(jnp.ones(()), values), 0)
+    vectors *= units[..., None]
+    slopes = einsum("kdv,kv,kpv->kdp", einsum("kdp,kpv->kdv", squares[:, size:, :size], vectors), inverses, vectors)
+    shifts = mean[:, size:] - einsum("kdp,kp->kd", slopes, mean[:, :size])
+    shifts = jnp.where(visited(count)[:, None] & ("intercepts" not in rules.frozen), shifts, 0)
+    left = scatter.moved(slopes, shifts, jnp.ones(()))
+    return Solution(slopes, shifts, about_zero(left.squares[0], left.mean[0])[:, size:, size:])
+
+
+def magnitudes(scatter: Scatter, weights: Array, intercepts: Array) -> Array:
+    """Return a few times the size of a prediction's terms, [K, D], whose rounding bounds how small a residual gets."""
+    size = weights.shape[-1]
+    variances = safe_divide(jnp.diagonal(scatter.squares[0], axis1=1, axis2=2), scatter.count[0][:, None])
+    inputs = jnp.hypot(scatter.mean[0], jnp.sqrt(variances))[:, :size]
+    return 4 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs))
+
+
+def too_few_rows(scatter: Scatter, size: int) -> Array:
+    """Return whether a state holds so few rows that its coefficients pass through them all."""
+    return jnp.any((scatter.count[0] > 0.5) & (scatter.count[0] < size + 1.5))

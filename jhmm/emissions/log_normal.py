@@ -1,0 +1,81 @@
+"""Positive numbers whose logarithm is normal."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.emissions.base import split_missing
+from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.diagonal import DiagonalGaussian
+from jhmm.emissions.spread import Moments
+from jhmm.parameters.part import Rules
+
+
+def _logs(x: Array) -> Array:
+    x, seen = split_missing(x.reshape(len(x), -1), 1)
+    return jnp.where(seen, jnp.log(x), jnp.nan)
+
+
+def _renamed(rules: Rules) -> Rules:
+    return rules.replace(frozen=frozenset(name.removeprefix("log_") for name in rules.frozen))
+
+
+class LogNormal(Density):
+    """Positive numbers whose logarithm has the mean `log_means` and standard deviation `log_scales`, [K] or [K, D].
+
+    It takes a `NormalInverseGamma` prior on those.
+    """
+
+    log_means: Array = parameter("location")
+    log_scales: Array = parameter("scale")
+    support = "positive"
+
+    def _normal(self) -> DiagonalGaussian:
+        one = self.by_feature()
+        return DiagonalGaussian.unchecked(means=one.log_means, scales=one.log_scales)
+
+    def _from(self, normal: DiagonalGaussian) -> Self:
+        return self.with_columns(log_means=normal.means, log_scales=normal.scales)
+
+    def logpdf(self, x: Array) -> Array:
+        return (
+            jax.scipy.stats.norm.logpdf((jnp.log(x) - self.log_means) / self.log_scales)
+            - jnp.log(self.log_scales)
+            - jnp.log(x)
+        )
+
+    def statistics(self, x: Array, weights: Array) -> Moments:
+        return self._normal().statistics(_logs(x), weights)
+
+    def update(self, statistics: Moments, rules: Rules) -> Self:
+        return self._from(self._normal().update(statistics, _renamed(rules)))
+
+    def restate(self, statistics: Moments, other: Self) -> Moments:
+        return self._normal().restate(statistics, other._normal())
+
+    def collapsed(self, statistics: Moments, rules: Rules, x: Any) -> Array:
+        return self._normal().collapsed(statistics, _renamed(rules), None if x is None else _logs(x))
+
+    def read_prior(self, prior: Any, name: str) -> Any:
+        normal = self._normal().replace_unchecked(means=self.log_means)
+        return jax.tree.map(lambda values: values.reshape(self.num_states, -1), normal.read_prior(prior, name))
+
+    def log_prior(self, prior: Any) -> Array:
+        return self._normal().log_prior(prior)
+
+    def coordinates(self, key: Array, x: Array) -> Array:
+        return _logs(x)
+
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
+        return self._from(self._normal().start(key, _logs(x), weights))
+
+    def draw(self, key: Array) -> Array:
+        return jnp.exp(self.log_means + self.log_scales * jax.random.normal(key, self.log_means.shape))
+
+    def mean(self) -> Array:
+        return jnp.exp(self.log_means + self.log_scales**2 / 2)
+
+    def levels(self, x: Array) -> Array:
+        return self.mean().reshape(self.num_states, -1)

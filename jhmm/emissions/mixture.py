@@ -1,0 +1,127 @@
+"""A mixture in each state."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jhmm.chain.rings import LOG
+from jhmm.clustering import cluster, memberships, standardize
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.emissions.independent import as_spec, require_emission
+from jhmm.emissions.wrapper import Wrapper
+from jhmm.numerics import einsum, safe_log
+from jhmm.parameters.checks import read_count, read_probabilities, stored
+from jhmm.parameters.part import Spec
+from jhmm.parameters.tables import estimate_probabilities, log_probabilities
+
+
+class Mixture(Wrapper):
+    """State k draws from one of M components, by `weights[k]`, [K, M].
+
+    `components` is one emission with K M states, in which state k's come at k M to k M + M - 1, or with M states
+    that all share. In `fit`, pass `Mixture.spec(Gaussian, num_components=3)`, with `shared=True` for the second.
+    """
+
+    weights: Array
+    components: Emission
+    learned = ("weights", "components")
+    wrapped = "components"
+
+    def __init__(self, weights: Any, components: Emission) -> None:
+        weights, size = (
+            read_probabilities(weights, "weights", "K, M"),
+            require_emission(components, "components").num_states,
+        )
+        if size not in (weights.size, weights.shape[1]):
+            raise ValueError(
+                f"components has {size} states, but weights of shape {weights.shape} need {weights.size}, "
+                f"or {weights.shape[1]} for all states to share."
+            )
+        self._assign(weights=stored(weights), components=components)
+
+    @classmethod
+    def spec(cls, family: Any = None, num_components: int = 2, **options: Any) -> Spec:
+        """Return the family for `fit`. Options other than `shared` go to the components' family."""
+        return Spec(cls, {"family": as_spec(family), "num_components": num_components, **options})
+
+    @classmethod
+    def template(
+        cls,
+        steps: Steps,
+        num_states: int,
+        family: Any = None,
+        num_components: int = 2,
+        shared: bool = False,
+        **options: Any,
+    ) -> Self:
+        size = read_count(num_components, "num_components")
+        components = family.template(steps, size if shared else num_states * size, **options)
+        return cls(np.full((num_states, size), 1 / size), components)
+
+    @property
+    def num_states(self) -> int:
+        return self.weights.shape[-2]
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all states draw from the same components."""
+        return self.components.num_states != self.weights.size
+
+    def _joint(self, x: Any) -> Array:
+        """Return log p(component, x | state), [M, K, n]."""
+        scores = self.components.log_density(x).T
+        scores = scores.reshape(len(scores) // self.weights.shape[1], self.weights.shape[1], scores.shape[1])
+        return (log_probabilities(self.weights)[..., None] + scores).swapaxes(0, 1)
+
+    def _by_component(self, weights: Array) -> Array:
+        """Return weights [M, K, n] as the components take them."""
+        return weights.sum(1).T if self.is_shared else lax.collapse(weights.swapaxes(0, 1), 0, 2).T
+
+    def log_density(self, x: Any) -> Array:
+        return jnp.where(self.observed(x)[None], LOG.sum(self._joint(x)), 0).T
+
+    def responsibilities(self, x: Any, weights: Array) -> Array:
+        """Return the joint posterior of component and state, [M, K, n], from that of the states, [n, K]."""
+        joint = self._joint(x)
+        return jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights.T[None]
+
+    def statistics(self, x: Any, weights: Array) -> dict[str, Any]:
+        shares = self.responsibilities(x, weights * self.observed(x)[:, None])
+        return {"weights": shares.sum(2).T, "components": self.components.statistics(x, self._by_component(shares))}
+
+    def start(self, key: Array, x: Any, weights: Array) -> Self:
+        size, points = self.weights.shape[1], self.coordinates(key, x)
+        pools = (weights.sum(1, keepdims=True) if self.is_shared else weights) * self.observed(x)[:, None]
+
+        def split(draws: Array, pool: Array) -> Array:
+            return memberships(cluster(draws, standardize(points, pool), pool, None, 4), size, pool)
+
+        members = jax.vmap(split, (0, 1))(jax.random.uniform(key, (pools.shape[1], size, 2)), pools)  # [K, n, M]
+        shares = einsum("nm,nk->km", members[0], weights) if self.is_shared else members.sum(1)
+        shares = estimate_probabilities(shares, self.weights) + 0.5 / size
+        components = self.components.start(key, x, lax.collapse(members.swapaxes(0, 1), 1, 3))
+        weights = estimate_probabilities(shares * (self.weights > 0), self.weights)
+        return self.replace_unchecked(weights=weights, components=components)
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
+        choice_key, value_key = jax.random.split(key)
+        choices = jax.random.categorical(choice_key, safe_log(self.weights)[states])
+        chosen = choices if self.is_shared else states * self.weights.shape[1] + choices
+        return self.components.sample(value_key, chosen, covariates)
+
+    def expected(self, weights: Array, steps: Steps) -> Any:
+        return self.components.expected(self._by_component(self.weights.T[..., None] * weights.T[None]), steps)
+
+    def levels(self, x: Any) -> Array:
+        levels = self.components.levels(x)
+        return (self.weights[..., None] * levels.reshape(-1, self.weights.shape[1], levels.shape[1])).sum(1)
+
+    def permute(self, order: Array) -> Self:
+        size = self.weights.shape[1]
+        places = (order[:, None] * size + jnp.arange(size)[None]).ravel()
+        components = self.components if self.is_shared else self.components.permute(places)
+        return self.replace_unchecked(weights=self.weights[order], components=components)

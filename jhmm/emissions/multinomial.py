@@ -1,0 +1,90 @@
+"""Counts of trials that fall into several categories."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import count_features, not_whole, split_missing
+from jhmm.emissions.categorical import Frequencies
+from jhmm.emissions.special import log_peak_of_count, poisson_log_density
+from jhmm.emissions.spread import read_features
+from jhmm.numerics import einsum, namespace, safe_divide
+from jhmm.parameters.checks import read_count, read_probabilities, stored
+from jhmm.struct import static
+
+
+class Multinomial(Frequencies):
+    """A vector of V counts a step, whose categories have the probabilities `probs`, [K, V].
+
+    By default each row's total is taken as given, and where some counts are missing, the total of the others.
+    With `num_trials`, which sampling needs, every row has that total, so missing counts share what is left.
+    """
+
+    num_trials: int | None = static(default=None)
+    features: tuple[str, ...] | None = static(default=None)
+
+    def __init__(self, probs: Any, num_trials: int | None = None, features: Any = None) -> None:
+        probs = stored(read_probabilities(probs, "probs", "K, V"))
+        num_trials = None if num_trials is None else read_count(num_trials, "num_trials")
+        self._assign(probs=probs, num_trials=num_trials, features=read_features(features, probs.shape[1]))
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, num_trials: int | None = None) -> Self:
+        size = count_features(steps, cls)
+        return cls(np.full((num_states, size), 1 / size), num_trials)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.probs.shape[-1:]
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        if self.num_trials is None:
+            return not_whole(x, "count")
+        left = self.num_trials - namespace(x).nansum(x.astype(float), 1, keepdims=True)
+        wrong = (left < 0) | ((left > 0) & (x == x).all(1, keepdims=True))
+        return not_whole(x, "count") | {f"but its row must add up to the {self.num_trials} trials": wrong & (x == x)}
+
+    def _shares(self, where: Array) -> Array:
+        """Return the probability of the categories that each row marks, [K, n]."""
+        return einsum("kv,nv->kn", self.probs, where.astype(self.probs.dtype))
+
+    def log_density(self, x: Array) -> Array:
+        # The counts are Poisson, given their total.
+        x, seen = split_missing(x)
+        totals, rest = x.sum(1)[None], jnp.zeros(())
+        if self.num_trials is None:
+            pace = safe_divide(totals, self._shares(seen))
+        else:
+            pace = jnp.full_like(totals, self.num_trials)
+            totals, rest = pace, poisson_log_density(pace - totals, pace * self._shares(~seen))
+        terms = poisson_log_density(x.T[None], pace[:, None] * self.probs[..., None])
+        scores = jnp.where(seen.T[None], terms, 0).sum(1) + rest - log_peak_of_count(totals)
+        return jnp.where(seen.any(1)[None], scores, 0).T
+
+    def statistics(self, x: Array, weights: Array) -> Array:
+        x, seen = split_missing(x)
+        totals = x.sum(1)[None]
+        if self.num_trials is None:
+            pace = safe_divide(totals * weights.T, self._shares(seen))
+        else:
+            pace = safe_divide((self.num_trials - totals) * seen.any(1)[None] * weights.T, self._shares(~seen))
+        return einsum("nk,nv->kv", weights, x) + self.probs * einsum("kn,nv->kv", pace, 1.0 - seen)
+
+    def coordinates(self, key: Array, x: Array) -> Array:
+        return jnp.sqrt(safe_divide(x, jnp.nansum(x, 1, keepdims=True)))
+
+    def _trials(self) -> int:
+        if self.num_trials is None:
+            raise ValueError("This Multinomial does not say how many trials a step has; give it num_trials=.")
+        return self.num_trials
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+        return jax.random.multinomial(key, self._trials(), self.probs[states]).astype(jnp.int32)
+
+    def mean(self) -> Array:
+        """Return the expected counts, [K, V], or without `num_trials` their shares."""
+        return (self.num_trials or 1) * self.probs

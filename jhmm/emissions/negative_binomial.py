@@ -1,0 +1,47 @@
+"""Counts that vary more than Poisson's."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count, stirling_error
+
+
+def negative_binomial_log_density(x: Array, mean: Array, dispersion: Array) -> Array:
+    """Return log p(x), as that of two Poisson counts, x and `dispersion`, given their sum."""
+    stretch = (dispersion + x) / (dispersion + mean)
+    excess = (mean - x) * (dispersion / (dispersion + mean))
+    falls = log_fall(x, mean * stretch, excess) + log_fall(dispersion, dispersion * stretch, -excess)
+    peaks = log_peak_of_count(x) - 0.5 * jnp.log1p(x / dispersion)
+    return falls + peaks + stirling_error(dispersion + x) - stirling_error(dispersion)
+
+
+class NegativeBinomial(Density):
+    """Counts with `means` m and `dispersions` r, each [K] or [K, D], and so the variance m + m² / r.
+
+    Its statistics keep the rows.
+    """
+
+    means: Array = parameter("positive")
+    dispersions: Array = parameter("positive", start=5)
+    support = "count"
+
+    def logpdf(self, x: Array) -> Array:
+        return negative_binomial_log_density(x, self.means, self.dispersions)
+
+    def coordinates(self, key: Array, x: Array) -> Array:
+        return jnp.sqrt(x).reshape(len(x), -1)
+
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
+        means = self.moments(key, x, weights)[0]
+        return self.with_columns(means=jnp.maximum(means, 0.1 * means.mean(0, keepdims=True).clip(1e-3, 1)))
+
+    def draw(self, key: Array) -> Array:
+        rate_key, count_key = jax.random.split(key)
+        return draw_poisson(count_key, self.means * jax.random.gamma(rate_key, self.dispersions) / self.dispersions)
+
+    def mean(self) -> Array:
+        return self.means

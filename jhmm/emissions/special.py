@@ -1,0 +1,67 @@
+"""Gamma functions in the combinations that densities need.
+
+The textbook forms subtract logarithms that grow with a count or a shape, so in float32 they are off by 0.01 at
+10,000. These follow Loader's saddle-point forms, which measure a density down from its peak.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jhmm.numerics import limits, safe_log
+
+_SMALL_PEAKS = [0.0] + [n * math.log(n) - n - math.lgamma(n + 1) for n in range(1, 16)]
+
+
+def _stirling_series(x: Array) -> Array:
+    square = (1 / x) ** 2
+    return (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))) / x
+
+
+def stirling_error(x: Array) -> Array:
+    """Return log(x!) less Stirling's approximation of it, for any x > 0."""
+    switch = 4 if limits().bits == 32 else 16  # from where the series is exact
+    small = jnp.where(x < switch, x, 1)
+    direct = gammaln(small + 1) - (small + 0.5) * jnp.log(small) + small - 0.5 * math.log(2 * math.pi)
+    return jnp.where(x < switch, direct, _stirling_series(jnp.where(x < switch, switch, x)))
+
+
+def log_peak(x: Array) -> Array:
+    """Return x log(x) - x - log(x!), the Poisson log density of x at the rate x, for any x > 0."""
+    return -0.5 * jnp.log(2 * math.pi * x) - stirling_error(x)
+
+
+def log_peak_of_count(x: Array) -> Array:
+    """As `log_peak`, for whole numbers from 0, and faster."""
+    large = jnp.maximum(x, len(_SMALL_PEAKS))
+    small = jnp.array(_SMALL_PEAKS)[x.astype(jnp.int32).clip(0, len(_SMALL_PEAKS) - 1)]
+    return jnp.where(x < len(_SMALL_PEAKS), small, -0.5 * jnp.log(2 * math.pi * large) - _stirling_series(large))
+
+
+def log_fall(x: Array, rate: Array, excess: Array | None = None) -> Array:
+    """Return x log(rate / x) - (rate - x), by how much that density is lower at another rate.
+
+    Give `excess`, rate - x, where it is known more accurately than the subtraction would give it.
+    """
+    excess, divisor = rate - x if excess is None else excess, jnp.where(x > 0, x, 1)
+    near = abs(excess) < 0.5 * divisor
+    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, excess, 0) / divisor), safe_log(rate) - jnp.log(divisor))
+    return x * jnp.where(x > 0, log_ratio, 0) - excess
+
+
+def poisson_log_density(x: Array, rate: Array) -> Array:
+    """Return log p(x | rate) for counts x."""
+    return log_peak_of_count(x) + log_fall(x, rate)
+
+
+def draw_poisson(key: Array, rates: Array) -> Array:
+    """Draw counts, or -1 where an integer cannot hold them."""
+    # JAX's sampler rounds badly at large rates, where a normal draw corrected for skew is all but exact.
+    small_key, large_key = jax.random.split(key)
+    z, whole = jax.random.normal(large_key, rates.shape), jnp.floor(rates)
+    large = whole.astype(int) + jnp.round(rates - whole + jnp.sqrt(rates) * z + (z * z - 1) / 6).astype(int)
+    draws = jnp.where(rates < 1e4, jax.random.poisson(small_key, jnp.minimum(rates, 1e4)), large)
+    return jnp.where(rates < 0.99 * jnp.iinfo(draws.dtype).max, draws, -1)

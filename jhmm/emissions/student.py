@@ -1,0 +1,33 @@
+"""Real numbers with heavy tails."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.special import stirling_error
+
+
+class StudentT(Density):
+    """Student's t, with `means`, `scales` and `degrees` of freedom, each [K] or [K, D]. EM keeps the rows."""
+
+    means: Array = parameter("location")
+    scales: Array = parameter("scale")
+    degrees: Array = parameter("positive", start=8)
+
+    def logpdf(self, x: Array) -> Array:
+        half, z = self.degrees / 2, (x - self.means) / self.scales
+        # log Gamma(half + 1/2) - log Gamma(half) - log(half) / 2, which tends to 0.
+        ratio = half * jnp.log1p(0.5 / half) - 0.5 + stirling_error(half + 0.5) - stirling_error(half)
+        return (
+            ratio - 0.5 * math.log(2 * math.pi) - jnp.log(self.scales) - (half + 0.5) * jnp.log1p(z * z / self.degrees)
+        )
+
+    def draw(self, key: Array) -> Array:
+        return self.means + self.scales * jax.random.t(key, self.degrees, self.degrees.shape)
+
+    def mean(self) -> Array:
+        """Return the centres, which are the means where `degrees` exceeds 1."""
+        return self.means

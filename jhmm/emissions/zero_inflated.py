@@ -1,0 +1,121 @@
+"""More zeros than a family would give."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.rings import LOG
+from jhmm.data.arrays import Place
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.emissions.independent import Channels, as_spec, require_emission
+from jhmm.emissions.wrapper import Wrapper
+from jhmm.numerics import namespace, safe_log
+from jhmm.parameters.checks import read_chances, same_states, stored
+from jhmm.parameters.composite import Chances
+from jhmm.parameters.part import Part, Rules, Spec
+from jhmm.parameters.tables import estimate_chances
+
+
+class _Zeros(NamedTuple):
+    is_zero: Array  # [n]
+    rest: Any  # as the base family reads it; one without a mass at zero finds a gap there
+
+
+class ZeroInflated(Wrapper):
+    """State k gives 0 with the probability `zero_probs[k]`, [K], and otherwise draws from the scalar family `base`.
+
+    In `fit`, pass `ZeroInflated.spec(Gamma)`.
+    """
+
+    zero_probs: Array
+    base: Emission
+    wrapped = "base"
+
+    def __init__(self, zero_probs: Any, base: Emission) -> None:
+        zero_probs = read_chances(zero_probs, "zero_probs", "K")
+        same_states(zero_probs=len(zero_probs), base=require_emission(base, "base").num_states)
+        if base.event_shape or isinstance(base, Channels):
+            raise ValueError("base must have one number a step. For several, inflate each channel of an Independent.")
+        self._assign(zero_probs=stored(zero_probs), base=base)
+
+    @classmethod
+    def spec(cls, family: Any = None, **options: Any) -> Spec:
+        """Return the family for `fit`. Options go to the base family."""
+        return Spec(cls, {"family": as_spec(family), **options})
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, family: Any = None, **options: Any) -> Self:
+        return cls(np.full(num_states, 0.5), family.template(steps, num_states, **options))
+
+    @property
+    def num_states(self) -> int:
+        return self.zero_probs.shape[-1]
+
+    def members(self) -> dict[str, Part]:
+        return {"zero_probs": Chances(self.zero_probs), "base": self.base}
+
+    def _for_base(self, steps: Steps) -> Steps:
+        def hide(x: Any) -> Any:
+            return x if self.base.is_discrete else namespace(x).where(x == 0, np.nan, x)
+
+        return steps.replace(observations=jax.tree.map(hide, steps.observations))
+
+    def read(self, steps: Steps) -> _Zeros:
+        return _Zeros(Emission.read(self, steps) == 0, self.base.read(self._for_base(steps)))
+
+    def check(self, steps: Steps, place: Place) -> None:
+        self.base.check(self._for_base(steps), place)
+
+    def invalid(self, x: _Zeros) -> Array:
+        return self.base.invalid(x.rest)
+
+    def observed(self, x: _Zeros) -> Array:
+        return x.is_zero | self.base.observed(x.rest)
+
+    def _joint(self, x: _Zeros) -> Array:
+        """Return the log-probabilities of x as a draw from the base and as an extra zero, [2, n, K]."""
+        drawn = safe_log(1 - self.zero_probs)[None] + self.base.log_density(x.rest)
+        drawn = jnp.where(self.base.observed(x.rest)[:, None], drawn, -jnp.inf)
+        return jnp.stack([drawn, jnp.where(x.is_zero[:, None], safe_log(self.zero_probs)[None], -jnp.inf)])
+
+    def log_density(self, x: _Zeros) -> Array:
+        return jnp.where(self.observed(x)[:, None], LOG.sum(self._joint(x)), 0)
+
+    def statistics(self, x: _Zeros, weights: Array) -> dict[str, Any]:
+        joint = self._joint(x)
+        shares = jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights[None]
+        return {"zero_probs": shares.sum(1).T, "base": self.base.statistics(x.rest, shares[0])}
+
+    def collapsed(self, statistics: Any, rules: Rules, x: _Zeros | None) -> Array:
+        return super().collapsed(statistics, rules, None if x is None else x.rest)
+
+    def coordinates(self, key: Array, x: _Zeros) -> Array:
+        # Zeros lie at the low end. A feature of their own would always make them a state.
+        positions = self.base.coordinates(key, x.rest)
+        return jnp.where(x.is_zero[:, None] & jnp.isnan(positions), jnp.nanmin(positions, 0, keepdims=True), positions)
+
+    def start(self, key: Array, x: _Zeros, weights: Array) -> Self:
+        others = (self.observed(x) & ~x.is_zero)[:, None] * weights
+        zeros = (x.is_zero[:, None] * weights).sum(0) * (0.5 if self.base.is_discrete else 1)
+        zero_probs = estimate_chances(jnp.stack([others.sum(0), zeros], 1), self.zero_probs).clip(0.02, 0.9)
+        others = jnp.where(others.any(0, keepdims=True), others, others.sum(1, keepdims=True))
+        return self.replace_unchecked(zero_probs=zero_probs, base=self.base.start(key, x.rest, others))
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+        zero_key, value_key = jax.random.split(key)
+        draws = self.base.sample(value_key, states, covariates)
+        return jnp.where(jax.random.bernoulli(zero_key, self.zero_probs[states]), 0, draws)
+
+    def expected(self, weights: Array, steps: Steps) -> Array:
+        drawn = self.base.expected(weights * (1 - self.zero_probs)[None], steps)
+        return drawn + (weights * self.zero_probs[None]).sum(1) if jnp.iscomplexobj(drawn) else drawn
+
+    def levels(self, x: _Zeros) -> Array:
+        return (1 - self.zero_probs)[:, None] * self.base.levels(x.rest)
+
+    def permute(self, order: Array) -> Self:
+        return self.replace_unchecked(zero_probs=self.zero_probs[order], base=self.base.permute(order))

@@ -1,0 +1,58 @@
+"""Posteriors of what is hidden beside the chain: a sequence's cluster, and a step's mixture component."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.chain.smoothing import marginals
+from jhmm.data.lanes import Lanes, to_slots
+from jhmm.emissions.independent import Independent
+from jhmm.emissions.mixture import Mixture
+from jhmm.inference.posterior import smooth
+from jhmm.models.base import Model, require_model
+from jhmm.models.hmm_mixture import HMMMixture
+from jhmm.models.preparation import prepare
+from jhmm.numerics import in_working_precision
+
+
+def cluster_marginals(model: HMMMixture, data: Any) -> Array:
+    """Return the posterior of each sequence's cluster, [N, C], or [C] for one sequence."""
+    if not isinstance(model, HMMMixture):
+        raise ValueError(f"model is a {type(model).__name__}, but only an HMMMixture has clusters of sequences.")
+    batch = prepare(model, data)
+    by_step = smooth(model, batch.replace(single=False)).marginals["cluster"]
+    return batch.per_sequence(
+        jnp.where(by_step.lengths[:, None] > 0, by_step.slots[by_step.offsets], model.weights[None])
+    )
+
+
+@jax.jit
+def _component_marginals(model: Model, lanes: Lanes) -> Any:
+    model, lanes = in_working_precision((model, lanes))
+    steps = jax.tree.map(to_slots, lanes.inputs)
+    weights = marginals(model.chain(lanes.inputs).replace(view=model.emitting), lanes)[2]
+    emission = model.observer.for_data(steps)
+    x = emission.read(steps)
+    if isinstance(emission, Mixture):
+        return emission.responsibilities(x, weights).sum(1).T
+    parts = {name: part for name, part in vars(emission)["parts"].items() if isinstance(part, Mixture)}
+    return {name: part.responsibilities(x[name], weights).sum(1).T for name, part in parts.items()}
+
+
+def component_marginals(model: Model, data: Any) -> Any:
+    """Return the posterior of an `emissions.Mixture`'s component at each step, [T, M].
+
+    For an `Independent` emission it is a dict, of the channels that are mixtures. Those are the children of a
+    `mother_model`.
+    """
+    require_model(model)
+    emission = model.observer
+    if not any(
+        isinstance(part, Mixture)
+        for part in (emission.parts.values() if isinstance(emission, Independent) else [emission])
+    ):
+        raise ValueError("The model's emission is no emissions.Mixture, and has none among its channels.")
+    batch = prepare(model, data)
+    return batch.per_step(_component_marginals(model, batch.lanes))

@@ -1,0 +1,60 @@
+"""Models without hidden states, fitted straight from the data."""
+
+from typing import Any
+
+import numpy as np
+
+from jhmm.data.builders import sequence
+from jhmm.data.containers import Batch
+from jhmm.data.lanes import slots_of
+from jhmm.data.reading import read
+from jhmm.data.table import unpack
+from jhmm.emissions.categorical import Categorical
+from jhmm.emissions.grams import BEFORE_START
+from jhmm.emissions.noisy_or import NoisyOrRegression
+from jhmm.learning.em import fit_em
+from jhmm.learning.outcome import Fit
+from jhmm.memory import require_room
+from jhmm.models.markov import MarkovChain
+from jhmm.models.mixture import Mixture
+from jhmm.numerics import is_traced
+from jhmm.parameters.checks import read_count, read_nonnegative
+
+
+def fit_markov_chain(data: Any, order: int = 1, *, num_symbols: int | None = None, prior: float = 0) -> MarkovChain:
+    """Count which symbol follows each context of `order` symbols. A symbol with a gap in its context is not counted.
+
+    Args:
+        data: Concrete symbols from 0, as one sequence or many.
+        num_symbols: V. By default it is the largest symbol plus one.
+        prior: A pseudo-count for every symbol after every context.
+
+    >>> import jhmm
+    >>> jhmm.fit_markov_chain([0, 0, 1, 0, 0, 1, 0], order=2).probs_after([0, 0]).tolist()
+    [0.0, 1.0]
+    """
+    if is_traced(data):
+        raise ValueError("fit_markov_chain needs concrete data, as the contexts set its shapes; under jit, use fit_em.")
+    order, table = read_count(order, "order", least=0), unpack(data) if isinstance(data, Batch) else read(data)
+    alphabet = Categorical.template(table.steps, 1, num_symbols)
+    alphabet.check(table.steps, table.place)
+    symbols, positions = alphabet.read(table.steps).astype(float), slots_of(0 * table.sizes, table.sizes)
+    require_room((4, len(symbols), order + 1), "The contexts")
+    grams = np.stack(
+        [np.where(positions >= back, np.roll(symbols, back), BEFORE_START) for back in range(order, -1, -1)], 1
+    )
+    weights = np.repeat(np.ones(len(table.sizes)) if table.weights is None else np.asarray(table.weights), table.sizes)
+    known = ~np.isnan(grams).any(1) & (weights > 0)
+    if not known.any():
+        raise ValueError("There is no data to train on: no symbol has a whole context.")
+    prior = float(read_nonnegative(prior, "prior", ""))
+    return MarkovChain.from_counts(grams[known].astype(np.int32), weights[known], alphabet.num_symbols, prior)
+
+
+def fit_noisy_or(causes: Any, outcomes: Any, **options: Any) -> Fit:
+    """Fit by EM the chance that each observed cause, [T, P], sets off a binary outcome, [T]. Options as for `fit_em`.
+
+    The model is a `Mixture` of one `NoisyOrRegression`, so the chances are `.model.emission.weights[0]`.
+    """
+    data = sequence(outcomes, covariates=causes)
+    return fit_em(Mixture([1], NoisyOrRegression.template(data.steps, 1)), data, **options)

@@ -1,0 +1,103 @@
+"""Chains that each have their own observations, and move by each other's states."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+
+from jhmm.chain.definition import Chain
+from jhmm.chain.network import Network
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.emissions.independent import Channels, require_emission
+from jhmm.memory import require_states
+from jhmm.models.factorial import SeveralChains
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, rough_table
+from jhmm.parameters.checks import read_probabilities, same_states, stored
+from jhmm.parameters.part import Part
+from jhmm.parameters.tables import log_probabilities
+from jhmm.struct import static
+
+_FEWER = "Give each chain fewer parents=, or fit groups of chains apart."
+
+
+def _read_parents(parents: Any, count: int) -> tuple[tuple[int, ...], ...]:
+    parents = [range(count)] * count if parents is None else parents
+    if len(parents) != count:
+        raise ValueError(f"parents has {len(parents)} entries, but there are {count} chains.")
+    for m, own in enumerate(parents):
+        if np.ndim(own) != 1 or len(set(own)) != len(own) or set(own) - set(range(count)):
+            raise ValueError(f"parents[{m}] is {own!r}, but must list different chains from 0 to {count - 1}.")
+    return tuple(tuple(map(int, own)) for own in parents)
+
+
+class CoupledHMM(SeveralChains):
+    """M chains, each of whose next states depends on the previous states of all, or of its `parents`.
+
+    An observation is a tuple with one part a chain, and so are results and labels.
+
+    Args:
+        initials: One distribution [K_m] for each chain.
+        transitions: For chain m, a table [K_1, ..., K_M, K_m], or with an axis for each of its parents only.
+        emissions: One family with K_m states for each chain.
+        parents: For each chain, the chains whose previous states it depends on, in the order of its table's axes.
+    """
+
+    transitions: tuple[Array, ...]
+    emissions: tuple[Emission, ...]
+    parents: tuple[tuple[int, ...], ...] = static(default=())
+    learned = ("initials", "transitions", "emissions")
+
+    def __init__(self, initials: Any, transitions: Any, emissions: Any, parents: Any = None) -> None:
+        self._read_initials(initials, transitions=transitions, emissions=emissions)
+        sizes, parents, tables = self.chain_sizes, _read_parents(parents, len(initials)), []
+        for m, (table, emission) in enumerate(zip(transitions, emissions, strict=True)):
+            same_states(
+                **{
+                    f"initials[{m}]": sizes[m],
+                    f"emissions[{m}]": require_emission(emission, f"emissions[{m}]").num_states,
+                }
+            )
+            shape = tuple(sizes[chain] for chain in (*parents[m], m))
+            if np.shape(table) != shape:
+                raise ValueError(
+                    f"transitions[{m}] has shape {np.shape(table)}, but the parents {parents[m]} need {shape}."
+                )
+            tables.append(stored(read_probabilities(table, f"transitions[{m}]", None)))
+        self._assign(transitions=tuple(tables), emissions=tuple(emissions), parents=parents)
+
+    @classmethod
+    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any, parents: Any = None) -> Blueprint:
+        count = len(steps.observations) if isinstance(steps.observations, tuple) else 1
+        sizes = num_states if isinstance(num_states, tuple) else (num_states,) * count
+        if len(sizes) != count:
+            raise ValueError(f"num_states is for {len(sizes)} chains, so data must be a tuple of as many parts.")
+        parents = _read_parents(parents, count)
+        require_states(math.prod(sizes), _FEWER)
+        tables = [np.full([sizes[chain] for chain in (*own, m)], 1 / sizes[m]) for m, own in enumerate(parents)]
+        model = cls([np.full(size, 1 / size) for size in sizes], tables, make_emission(sizes), parents)
+        return Blueprint(model, frozenset({"transitions"}), False)
+
+    def start(self, draw: Draw) -> Self:
+        transitions = self.transitions
+        if "transitions" in draw.drawn:
+            stays, *noises = draw.uniforms(len(transitions), *(table.size for table in transitions))
+            transitions = tuple(
+                rough_table(table, noise, stay, own.index(m) if m in own else None)
+                for m, (table, noise, stay, own) in enumerate(
+                    zip(transitions, noises, stays, self.parents, strict=True)
+                )
+            )
+        return self.replace_unchecked(
+            transitions=transitions, emissions=draw.channels(Channels(self.emissions), draw.rows.steps.labels)
+        )
+
+    def members(self) -> dict[str, Part]:
+        return super().members() | {"emissions": Channels(self.emissions)}
+
+    def dynamics(self) -> Chain:
+        scopes = tuple((*own, len(self.parents) + m) for m, own in enumerate(self.parents))
+        operator = Network(tuple(map(log_probabilities, self.transitions)), self.chain_sizes, scopes)
+        require_states(operator.width, _FEWER)
+        return self._chain_with(operator)

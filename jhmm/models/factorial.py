@@ -1,0 +1,200 @@
+"""Independent chains with one joint observation."""
+
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.definition import Chain
+from jhmm.chain.operators import Operator, Push
+from jhmm.chain.paths import walk_forward
+from jhmm.chain.rings import LINEAR, Ring
+from jhmm.chain.smoothing import Expected
+from jhmm.chain.views import View
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.emissions.by_chain import TOO_MANY_CHAINS, ByChain, JointSize
+from jhmm.emissions.independent import require_emission
+from jhmm.memory import require_states
+from jhmm.models import ends
+from jhmm.models.base import Model
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
+from jhmm.parameters.checks import read_probabilities, same_states, stored
+from jhmm.parameters.tables import log_probabilities
+from jhmm.transitions.base import Transition
+from jhmm.transitions.dense import Dense, as_transition
+
+MOST_MERGED = 32  # states of neighbouring chains that move as one, since tiny matrix products are slow
+
+
+class _Product(Operator):
+    """One operator for each digit of the inner state, applied in turn. `log_weights` is a tuple of theirs."""
+
+    chains: tuple[Operator, ...]
+
+    @property
+    def num_states(self) -> int:
+        return math.prod(chain.num_states for chain in self._operators())
+
+    def _operators(self) -> list[Operator]:
+        return [
+            chain.replace(log_weights=weights) for chain, weights in zip(self.chains, self.log_weights, strict=True)
+        ]
+
+    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+        stages: list[tuple[int, Push]] = []
+        for chain in self._operators():
+            size, push = chain.num_states, chain.pusher(ring, reverse)
+            if ring is LINEAR and stages and stages[-1][0] * size <= MOST_MERGED:
+                matrix = jnp.kron(*(apply(jnp.eye(count), None) for count, apply in (stages.pop(), (size, push))))
+                size, push = len(matrix), functools.partial(_times, matrix)
+            stages.append((size, push))
+
+        def push_all(values: Array, inputs: Any) -> Array:
+            for size, apply in stages:  # move the leading digit, and rotate it to the end
+                moved = apply(values.reshape(size, -1), None)
+                values = moved.reshape(size, -1, values.shape[1]).swapaxes(0, 1).reshape(values.shape)
+            return values
+
+        return push_all
+
+    def expand(self, counts: tuple[Array, ...]) -> tuple[Array, ...] | None:
+        matrices = tuple(
+            own if chain.is_dense else chain.expand(own) for chain, own in zip(self.chains, counts, strict=True)
+        )
+        return None if any(matrix is None for matrix in matrices) else matrices
+
+
+def _times(matrix: Array, values: Array, inputs: Any) -> Array:
+    return LINEAR.matvec(matrix, values)
+
+
+class SeveralChains(Model):
+    """What models of M chains share: `initials`, and results and labels that are tuples with one entry a chain."""
+
+    initials: tuple[Array, ...]
+
+    def _read_initials(self, initials: Any, **others: Any) -> None:
+        if not len(initials) or any(len(other) != len(initials) for other in others.values()):
+            found = ", ".join(f"{name} has {len(other)}" for name, other in {"initials": initials, **others}.items())
+            raise ValueError(f"Give one entry for each chain: {found}.")
+        read = (read_probabilities(probs, f"initials[{m}]", "K") for m, probs in enumerate(initials))
+        self._assign(initials=tuple(map(stored, read)))
+
+    @property
+    def chain_sizes(self) -> tuple[int, ...]:
+        """The number of states of each chain."""
+        return tuple(probs.shape[-1] for probs in self.initials)
+
+    @property
+    def num_states(self) -> int:
+        """The number of joint states."""
+        return math.prod(self.chain_sizes)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.initials[0].ndim > 1
+
+    @property
+    def view(self) -> View:
+        return View(self.chain_sizes, tuple(range(len(self.initials))))
+
+    def _chain_with(self, operator: Operator) -> Chain:
+        log_initial = self.view.spread(tuple(log_probabilities(probs)[None] for probs in self.initials))[0]
+        return Chain(log_initial, operator, None, self.view)
+
+    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
+        return tuple(counts[0] for counts in self.view.marginals(expected.initial[None], None)), expected.transition
+
+
+class FactorialHMM(SeveralChains):
+    """M chains that move independently, with one observation of their joint state.
+
+    For M chains of K states a step costs M K^(M+1). Results and labels are tuples with one entry a chain.
+
+    Args:
+        initials: One distribution [K_m] for each chain.
+        transitions: One matrix [K_m, K_m] or constant structure for each chain.
+        emission: `AdditiveGaussian`, `NoisyOr`, or any family over the joint states, which are numbered with the
+            first chain's state as the leading digit.
+
+    >>> import jhmm
+    >>> sums = jhmm.emissions.AdditiveGaussian([[[0], [1]], [[0], [10]]], [[0.01]])
+    >>> model = jhmm.FactorialHMM([[0.5, 0.5]] * 2, [[[0.9, 0.1], [0.1, 0.9]]] * 2, sums)
+    >>> [states.tolist() for states in jhmm.viterbi(model, [1, 11, 10]).states]
+    [[1, 1, 0], [0, 1, 1]]
+    """
+
+    transitions: tuple[Transition, ...]
+    emission: Emission
+    learned = ("initials", "transitions", "emission")
+
+    def __init__(self, initials: Any, transitions: Any, emission: Emission) -> None:
+        self._read_initials(initials, transitions=transitions)
+        transitions = tuple(map(as_transition, transitions))
+        for m, (size, transition) in enumerate(zip(self.chain_sizes, transitions, strict=True)):
+            if not transition.is_simple:
+                raise ValueError(f"transitions[{m}] is a {type(transition).__name__}, but must be one constant matrix.")
+            same_states(**{f"initials[{m}]": size, f"transitions[{m}]": transition.num_states})
+        same_states(**{"the joint state": self.num_states}, emission=require_emission(emission, "emission").num_states)
+        if isinstance(emission, ByChain) and emission.chain_sizes != self.chain_sizes:
+            raise ValueError(f"The chains have the sizes {self.chain_sizes}, but emission has {emission.chain_sizes}.")
+        self._assign(transitions=transitions, emission=emission)
+
+    @classmethod
+    def blueprint(
+        cls, make_emission: MakeEmission, steps: Steps, num_states: Any, transition: Any = Dense
+    ) -> Blueprint:
+        sizes = num_states if isinstance(num_states, tuple) else (num_states,)
+        transitions = [instance_of(transition, steps, size) for size in sizes]
+        model = cls([np.full(size, 1 / size) for size in sizes], transitions, make_emission(JointSize(sizes)))
+        return Blueprint(model, frozenset({"transitions"} if is_template(transition) else ()), False)
+
+    def start(self, draw: Draw) -> Self:
+        by_chain = isinstance(self.emission, ByChain)
+        sizes = (each.table().size for each in self.transitions)
+        uniforms, stays, *noises = draw.uniforms(
+            0 if by_chain else 2 + 2 * self.num_states, len(self.transitions), *sizes
+        )
+        transitions, emission, steps = self.transitions, self.emission, draw.rows.steps
+        if "transitions" in draw.drawn:
+            transitions = tuple(
+                each.start(0.9 * stay, noise) for each, stay, noise in zip(transitions, stays, noises, strict=True)
+            )
+        if isinstance(emission, ByChain) and "emission" in draw.drawn:
+            emission = emission.start_given(draw.key, emission.read(steps), draw.rows.weights, steps.labels)
+        elif not by_chain:
+            labels = None if steps.labels is None else self._joint(steps.labels)
+            emission = draw._replace(rows=draw.rows._replace(steps=steps.replace(labels=labels))).emission(
+                emission, uniforms
+            )
+        return self.replace_unchecked(transitions=transitions, emission=emission)
+
+    def _joint(self, states: tuple[Array, ...]) -> Array:
+        """Return the joint states, or -1 where any chain's is."""
+        return jnp.where(jnp.stack(states).min(0) < 0, -1, jnp.ravel_multi_index(states, self.chain_sizes, mode="clip"))
+
+    @property
+    def emitting(self) -> View:
+        return View((self.num_states,))
+
+    def dynamics(self) -> Chain:
+        require_states(self.num_states, TOO_MANY_CHAINS)
+        operators = [transition.operator() for transition in self.transitions]
+        weights, bare = zip(*((each.log_weights, each.replace(log_weights=None)) for each in operators), strict=True)
+        return self._chain_with(_Product(weights, bare))
+
+    def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
+        """Draw each chain by itself, so that there may be any number."""
+        emission_key, *keys = jax.random.split(key, 1 + len(self.initials))
+        states = tuple(
+            walk_forward(key, ends.chain_from(initial, moves.operator(), moves.recent(1)), None, num_steps)
+            for key, initial, moves in zip(keys, self.initials, self.transitions, strict=True)
+        )
+        if isinstance(self.emission, ByChain):
+            return states, self.emission.sample_given(emission_key, states)
+        return states, self.emission.sample(emission_key, self._joint(states), covariates)

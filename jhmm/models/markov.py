@@ -1,0 +1,181 @@
+"""Markov chains over symbols that are observed."""
+
+import collections
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.definition import Chain
+from jhmm.chain.memoryless import Redraw
+from jhmm.chain.smoothing import Expected
+from jhmm.data.containers import Batch
+from jhmm.data.lanes import slots_of, to_slots
+from jhmm.data.table import unpack
+from jhmm.emissions.categorical import Categorical
+from jhmm.emissions.grams import BEFORE_START, Grams
+from jhmm.memory import TooLargeError, require_room
+from jhmm.models.base import Model, Statistics
+from jhmm.models.hmm import HMM
+from jhmm.numerics import is_traced
+from jhmm.parameters.checks import read_probabilities, same_states, stored
+from jhmm.parameters.part import Rules
+from jhmm.transitions.dense import read_matrix
+from jhmm.transitions.sparse import Sparse
+
+MAX_MOVES = 1 << 22  # between contexts, where they must all be listed
+
+
+class _Automaton(NamedTuple):
+    """A first-order chain over as much of the recent past as can still matter. State 0 is before the start."""
+
+    symbols: np.ndarray  # [S], the last of each state
+    moves: Any  # a SciPy sparse matrix, [S, S]
+
+
+class MarkovChain(Model):
+    """A chain of order k over the symbols 0 to V - 1, from `jhmm.fit_markov_chain` or `from_matrix`.
+
+    It stores only the contexts seen, and after any other all symbols are equally likely. The first k symbols of a
+    sequence have contexts of their own. It has no hidden states; to sum over gaps, decode them, or forecast
+    further than one step, use `to_hmm()`.
+    """
+
+    emission: Grams
+    learned = ("emission",)
+
+    @classmethod
+    def from_counts(cls, grams: np.ndarray, counts: np.ndarray, num_symbols: int, pseudo_count: float = 0) -> Self:
+        """Return the chain for contexts followed by symbols, [n, k + 1], in which -1 lies before the start."""
+        others = np.concatenate([grams[:, :-1], np.full((len(grams), 1), num_symbols)], 1)
+        rows, places = np.unique(np.concatenate([grams, others]), axis=0, return_inverse=True)
+        is_last = rows[:, -1] == num_symbols
+        contexts = np.cumsum(is_last) - is_last
+        unlisted = num_symbols + 1 - np.bincount(contexts)[contexts]
+        counts = np.bincount(places[: len(grams)], counts, len(rows)) + pseudo_count * np.where(is_last, unlisted, 1)
+        probs = counts / np.bincount(contexts, counts)[contexts]
+        return cls(Grams(stored(rows, np.int32), stored(probs), num_symbols))
+
+    @classmethod
+    def from_matrix(cls, initial: Any, matrix: Any) -> Self:
+        """Return the chain of order 1 with a concrete `initial` [V] and `matrix` [V, V].
+
+        >>> import jhmm
+        >>> chain = jhmm.MarkovChain.from_matrix([1, 0], [[0.5, 0.5], [1, 0]])
+        >>> print(f"{jhmm.log_likelihood(chain, [0, 1, 0]):.3f} {chain.stationary()[0]:.3f}")
+        -0.693 0.667
+        """
+        initial, matrix = read_probabilities(initial, "initial", "V"), read_matrix(matrix)
+        same_states(initial=len(initial), matrix=len(matrix))
+        table = np.vstack([initial, matrix])
+        return cls.from_counts(np.argwhere(table > 0) + np.array([BEFORE_START, 0]), table[table > 0], len(initial))
+
+    @property
+    def order(self) -> int:
+        """k."""
+        return self.emission.order
+
+    @property
+    def num_symbols(self) -> int:
+        """V."""
+        return self.emission.num_symbols
+
+    @property
+    def num_states(self) -> int:
+        return 1
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.emission.probs.ndim > 1
+
+    def probs_after(self, symbols: Any) -> Array:
+        """Return the distribution of the next symbol, [V], after a sequence so far, of which the last k count."""
+        symbols = jnp.concatenate([jnp.full(self.order, BEFORE_START), jnp.asarray(symbols, int)]).astype(jnp.int32)
+        return self.emission.after(symbols[len(symbols) - self.order :])
+
+    def admit(self, batch: Batch) -> Batch:
+        if not is_traced(batch):
+            unknown = self.emission.follows_gap(self.emission.read(jax.tree.map(to_slots, batch.lanes.inputs)))
+            if not is_traced(unknown) and unknown.any():
+                table = unpack(batch)
+                row = np.asarray(unknown)[slots_of(np.asarray(batch.lanes.offsets), table.sizes)].argmax()
+                raise ValueError(
+                    f"The symbol at {table.place((row,))} follows a gap, so its context is not known. "
+                    "To sum over what is missing, use the model's .to_hmm()."
+                )
+        return batch
+
+    def dynamics(self) -> Chain:
+        return Chain(jnp.zeros(1), Redraw(jnp.zeros(1)), None, self.view)
+
+    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
+        return None, None
+
+    def update(self, statistics: Statistics, rules: Rules) -> Self:
+        return self.update_members({"emission": statistics.emission}, rules)
+
+    def _automaton(self) -> _Automaton:
+        from scipy.sparse import csr_array  # slow to import
+
+        order, size = self.order, self.num_symbols
+        listed: dict[tuple[int, ...], dict[int, float]] = collections.defaultdict(dict)
+        for (*context, symbol), prob in zip(self.emission.grams.tolist(), self.emission.probs.tolist(), strict=True):
+            listed[tuple(context)][symbol] = prob
+        beginnings = {context[:length] for context in listed for length in range(1, order + 1)}
+        states, edges = [(BEFORE_START,) * max(order, 1)], []
+        numbers = {states[0]: 0}
+        for number, state in enumerate(states):  # which grows as more are reached
+            probs = listed.get(state if order else (), {size: 1.0})
+            rest = probs[size] / max(size + 1 - len(probs), 1)
+            for symbol in range(size) if rest else probs.keys() - {size}:
+                recent = (*state, symbol)[-max(order, 1) :]
+                while len(recent) > 1 and recent not in beginnings:
+                    recent = recent[1:]
+                if (prob := probs.get(symbol, rest)) > 0:
+                    if numbers.setdefault(recent, len(states)) == len(states):
+                        states.append(recent)
+                    edges.append((prob, number, numbers[recent]))
+            if len(edges) > MAX_MOVES:
+                raise TooLargeError(
+                    f"The chain has over {MAX_MOVES:,} moves between contexts; lower its order or its prior."
+                )
+        weights, *ends = zip(*edges, strict=True)
+        moves = csr_array((weights, tuple(ends)), (len(states), len(states)))
+        return _Automaton(np.array([state[-1] for state in states]), csr_array(moves / moves.sum(1)[:, None]))
+
+    def to_hmm(self) -> HMM:
+        """Return the HMM with the same likelihood. Each state is a context, and emits its own last symbol."""
+        symbols, moves = self._automaton()
+        require_room((len(symbols), self.num_symbols), "The emission's table")
+        inner = moves[1:, 1:]
+        counts = np.diff(inner.indptr)
+        used = np.arange(counts.max()) < counts[:, None]
+        successors, probs = np.zeros(used.shape, int), np.zeros(used.shape)
+        successors[used], probs[used] = inner.indices, inner.data
+        emission = Categorical(symbols[1:, None] == np.arange(self.num_symbols))
+        return HMM(moves[[0], 1:].toarray()[0], Sparse(successors, probs), emission)
+
+    def stationary(self) -> Array:
+        """Return each symbol's share in the long run, [V]."""
+        from scipy.sparse import csgraph, eye_array, linalg  # slow to import
+
+        symbols, moves = self._automaton()
+        count, classes = csgraph.connected_components(moves, connection="strong")
+        left, entered = (classes[ends] for ends in moves.nonzero())
+        closed = np.setdiff1d(np.arange(count), left[left != entered])
+        if len(closed) > 1:
+            raise ValueError(
+                "The chain has no unique stationary distribution, as it can end up in separate sets of contexts."
+            )
+        kept = np.flatnonzero(classes == closed[0])
+        moves, probs = moves[kept][:, kept], np.full(len(kept), 1 / len(kept))
+        # A chain that mixes well settles quickly. One that does not has few moves, and suits elimination.
+        for _ in range(1000 * (len(kept) > 1000)):
+            probs = (probs + probs @ moves) / 2
+        if len(kept) > 1 and (len(kept) <= 1000 or abs(probs @ moves - probs).sum() > 1e-12):
+            probs = np.append(
+                1, linalg.spsolve((eye_array(len(kept)) - moves.T).tocsc()[1:, 1:], moves[[0], 1:].toarray()[0])
+            )
+        return stored(np.bincount(symbols[kept], probs / probs.sum(), self.num_symbols))

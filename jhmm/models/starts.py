@@ -1,0 +1,146 @@
+"""What a model has at hand to draw its starting values from."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm.clustering import cluster, memberships, moving_average, standardize
+from jhmm.data.containers import Steps
+from jhmm.data.lanes import Lanes
+from jhmm.emissions.base import Emission
+from jhmm.emissions.independent import Channels
+from jhmm.parameters.composite import by_name, like
+from jhmm.parameters.part import Part, Spec
+from jhmm.struct import Struct, static
+
+MakeEmission = Callable[[Any], Emission]
+"""Gives the emission to be fitted, for a number of states."""
+
+
+class Blueprint(Struct):
+    """A model of the right shape, and which of its values are placeholders."""
+
+    model: Any
+    drawn: frozenset[str] = static()  # members
+    exchangeable: bool = static()  # whether nothing given tells one state from another
+    kept: frozenset[str] = static(default=frozenset())  # fields of those members that stay all the same
+
+
+def is_template(value: Any) -> bool:
+    """Return whether an argument of `fit` names a kind of part, as opposed to giving its values."""
+    return isinstance(value, Spec) or (isinstance(value, type) and issubclass(value, Part))
+
+
+def instance_of(value: Any, steps: Steps, num_states: int, **options: Any) -> Any:
+    """Return the part that an argument of `fit` stands for."""
+    if not is_template(value):
+        return value
+    return (value if isinstance(value, Spec) else value.spec()).template(steps, num_states, **options)
+
+
+class Excerpt(NamedTuple):
+    """Some rows of packed data, [n], in stretches of consecutive steps."""
+
+    steps: Steps
+    weights: Array
+    owners: Array  # the sequence
+    progress: Array  # how far into its sequence each row lies, from 0 to 1
+
+
+def excerpt(lanes: Lanes, num_states: int) -> Excerpt:
+    """Return all rows, or of large data 32 stretches, so that a start costs less than a step of EM."""
+    width = sum(leaf.size for leaf in jax.tree.leaves(lanes.inputs)) // lanes.num_slots
+    stretch = max(min(num_states // 2, 4096), 128, min(4096, (1 << 17) // (num_states * width)))
+    slots = jnp.arange(min(32 * stretch, lanes.num_slots))
+    if len(slots) < lanes.num_slots:
+        # Stretches begin at real steps, evenly spaced among those that count.
+        sizes = lanes.lengths if lanes.weights is None else jnp.where(lanes.weights > 0, lanes.lengths, 0)
+        ends = jnp.cumsum(sizes)
+        rows = (slots // stretch * jnp.maximum(ends[-1] // 32, stretch) + slots % stretch) % jnp.maximum(ends[-1], 1)
+        owners = jnp.searchsorted(ends, rows, side="right")
+        slots = lanes.offsets[owners] + rows - (ends - sizes)[owners]
+    lane, step = jnp.divmod(slots, lanes.shape[0])
+    steps, marks = jax.tree.map(lambda values: values[step, ..., lane], (lanes.inputs, lanes.marks()))
+    progress = (slots - lanes.offsets[marks.owners] + 0.5) / jnp.maximum(lanes.lengths[marks.owners], 1)
+    return Excerpt(steps, marks.spread(lanes.weights), marks.owners, progress.clip(0, 1))
+
+
+class Draw(NamedTuple):
+    """One attempt at a start. Attempts differ in kind, as no one kind of start suits all data."""
+
+    key: Array
+    attempt: Array
+    rows: Excerpt
+    longest: Array  # sequence
+    drawn: frozenset[str]  # the members to draw
+    labelled: bool  # whether every row's state is known
+
+    def uniforms(self, *sizes: int) -> list[Array]:
+        """Return arrays of random numbers from one call, as each call adds a good part of a second to compiling."""
+        return jnp.split(jax.random.uniform(self.key, (sum(sizes),)), list(itertools.accumulate(sizes))[:-1])
+
+    def points(self, emission: Emission, x: Any) -> Array:
+        """Return the rows' standardised positions, [n, F]."""
+        return standardize(emission.coordinates(jax.random.fold_in(self.key, 1), x), self.rows.weights)
+
+    def assign(
+        self, uniforms: Array, points: Array, labels: Any, left_to_right: Any = False, timed: bool = True
+    ) -> Array:
+        """Return rough memberships of K states, [n, K], from 2 K + 2 uniform numbers.
+
+        Most attempts cluster single steps. Where time matters, every third clusters stretches by their level and
+        spread, which finds regimes that overlap step by step.
+        """
+        num_states, weights, kind = len(uniforms) // 2 - 1, self.rows.weights, self.attempt % 3
+        if self.labelled:
+            return memberships(labels, num_states, weights)
+        if timed:
+            most_reach = jnp.maximum(jnp.minimum(jnp.sum(weights > 0) / num_states, self.longest) / 8, 2).clip(max=512)
+            reach = (most_reach ** uniforms[0]).astype(jnp.int32)
+            stretches = moving_average(jnp.concatenate([points, abs(points)], 1), weights, reach)
+            points = jnp.where(kind == 2, stretches, jnp.concatenate([points, 0 * points], 1))
+        rounds = jnp.where(kind == 1, 0, 8)  # seeds left as drawn vary more
+        clusters = cluster(uniforms[2:].reshape(num_states, 2), points, weights, labels, rounds)
+
+        # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
+        warp = jnp.where(self.attempt == 0, 1, 2 ** (2 * uniforms[1] - 1))
+        parts = (self.rows.progress**warp * num_states).astype(jnp.int32).clip(0, num_states - 1)
+        by_parts = left_to_right & (kind != 2) & (True if labels is None else labels < 0)
+        return memberships(jnp.where(by_parts, parts, clusters), num_states, weights)
+
+    def emission(self, emission: Emission, uniforms: Array, **options: Any) -> Emission:
+        """Return a start for an emission whose states end in the K that `assign` gives."""
+        if "emission" not in self.drawn:
+            return emission
+        x = emission.read(self.rows.steps)
+        members = self.assign(uniforms, self.points(emission, x), self.rows.steps.labels, **options)
+        members = jnp.tile(members, (1, emission.num_states // members.shape[1]))
+        return emission.start(jax.random.fold_in(self.key, 2), x, members)
+
+    def channels(self, emission: Channels, labels: Any) -> Any:
+        """Return starts for emissions that each have their own states, with labels in the same form, or None."""
+        if "emission" not in self.drawn:
+            return emission.parts
+        x, started = by_name(emission.read(self.rows.steps)), {}
+        for number, (name, part) in enumerate(sorted(by_name(emission.parts).items())):
+            own = self._replace(key=jax.random.fold_in(self.key, 3 + number))
+            (uniforms,) = own.uniforms(2 + 2 * part.num_states)
+            members = own.assign(uniforms, own.points(part, x[name]), None if labels is None else by_name(labels)[name])
+            started[name] = part.start(own.key, x[name], members)
+        return like(emission.parts, started)
+
+
+def rough_table(table: Array, noise: Array, stay: Array, own_axis: int | None) -> Array:
+    """Return a random table with the zeros of `table`, which favours the state on `own_axis`, if any, by `stay`."""
+    weights = (table > 0) * jnp.exp(2 * noise.reshape(table.shape))
+    weights /= weights.sum(-1, keepdims=True)
+    if own_axis is not None:
+        same = lax.broadcasted_iota(int, table.shape, own_axis) == lax.broadcasted_iota(
+            int, table.shape, table.ndim - 1
+        )
+        weights = (1 - 0.9 * stay) * weights + 0.9 * stay * (same & (table > 0))
+    return weights / weights.sum(-1, keepdims=True)

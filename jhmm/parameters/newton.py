@@ -1,0 +1,55 @@
+"""The numerical M-step: Newton steps that never lower the objective."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jhmm.numerics import einsum, limits
+from jhmm.parameters.tables import visited
+
+MAX_STEPS = 40
+DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried side by side, from Newton's own step to a short one up the slope
+
+
+def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
+    """Return the pytree that maximises `sum(weights * terms(pytree))`, from `start`.
+
+    A change of 1 in any entry should matter about as much as in any other. Map it for one problem a state.
+    """
+    flat, unravel = ravel_pytree(start)
+    if not flat.size:
+        return start
+    total = weights.sum()
+    shares = jnp.where(visited(total), weights / jnp.where(visited(total), total, 1), 0)
+
+    def counted(point: Array) -> Array:
+        # A row on its way to no weight must be free to become impossible.
+        return jnp.where(shares > limits().eps ** 2, terms(unravel(point)), 0)
+
+    def slopes(point: Array) -> tuple[Array, tuple[Array, Array]]:
+        values, transpose = jax.vjp(counted, point)
+        (gradient,) = transpose(shares)
+        return gradient, (gradient, values)
+
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        point, _, count = state
+        hessian, (gradient, values) = jax.jacfwd(slopes, has_aux=True)(point)
+        curvatures, directions = jnp.linalg.eigh(-hessian)
+        along = einsum("p,pv->v", gradient, directions)[None] / (abs(curvatures)[None] + jnp.array(DAMPINGS)[:, None])
+        steps = einsum("sv,pv->sp", along, directions)
+        lengths = abs(steps).max(1)
+        steps *= jnp.minimum(1, 4 / lengths)[:, None]
+        gains = jax.vmap(lambda step: jnp.sum(shares * (counted(point + step) - values)))(steps)
+        gains = jnp.where(jnp.isfinite(gains), gains, -jnp.inf)
+        # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
+        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(values)))
+        last = (jnp.sum(gradient * steps[0]) < rounding) & (lengths[0] < 0.1) & (gains[0] > -rounding)
+        step = jnp.where(last, steps[0], jnp.where(gains.max() > 0, steps[gains.argmax()], 0))
+        return point + step, ~last & (gains.max() > rounding / 4), count + 1
+
+    first = (flat, jnp.array(True), jnp.array(0))
+    return unravel(lax.while_loop(lambda state: state[1] & (state[2] < MAX_STEPS), improve, first)[0] + 0 * total)

@@ -1,0 +1,75 @@
+"""Statistics that combine. An array adds; `Pieces` are joined."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from jax import Array
+
+from jhmm.numerics import namespace
+from jhmm.struct import Struct
+
+
+class Pieces(Struct, abc.ABC):
+    """Statistics that are no plain sum. Every leaf has a leading axis of pieces, along which two are joined."""
+
+    def pooled(self) -> Self:
+        """Return the same statistics in as few pieces as will hold them."""
+        return self
+
+    @abc.abstractmethod
+    def scaled(self, factor: Array) -> Self:
+        """Return the statistics with every row counted `factor` times."""
+
+
+class Rows(Pieces):
+    """The rows themselves with their posteriors, for a part that has no statistics of fixed size."""
+
+    x: Any  # [n, ...]
+    weights: Array  # [n, K, ...]
+
+    def scaled(self, factor: Array) -> Self:
+        return self.replace_unchecked(weights=factor * self.weights)
+
+
+def _map(on_pieces: Callable[..., Any], on_arrays: Callable[..., Any], *trees: Any) -> Any:
+    def either(*nodes: Any) -> Any:
+        if any(isinstance(node, Pieces) for node in nodes):
+            return on_pieces(*nodes)
+        return None if nodes[0] is None else on_arrays(*nodes)
+
+    return jax.tree.map(either, *trees, is_leaf=lambda node: node is None or isinstance(node, Pieces))
+
+
+def add(left: Any, right: Any) -> Any:
+    """Return the statistics of two sets of rows together."""
+
+    def join(*pieces: Pieces) -> Pieces:
+        return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *pieces).pooled()
+
+    return _map(join, lambda a, b: a + b, left, right)
+
+
+def scale(statistics: Any, factor: Array) -> Any:
+    """Return the statistics with every row counted `factor` times."""
+    return _map(lambda pieces: pieces.scaled(factor), lambda sums: factor * sums, statistics)
+
+
+def separate(statistics: Any) -> tuple[Any, Any]:
+    """Return the tree twice: with only its plain sums, and with only its `Pieces`."""
+    return _map(lambda _: None, lambda sums: sums, statistics), _map(lambda pieces: pieces, lambda _: None, statistics)
+
+
+def rejoin(sums: Any, stacked: Any) -> Any:
+    """Undo `separate`, for pieces that have since been stacked along a new leading axis."""
+
+    def pool(_: None, pieces: Pieces) -> Pieces:
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), pieces).pooled()
+
+    return _map(pool, lambda sums, _: sums, sums, stacked)
+
+
+def keeps_rows(statistics: Any) -> bool:
+    """Return whether statistics grow with the data."""
+    return any(isinstance(node, Rows) for node in jax.tree.leaves(statistics, lambda node: isinstance(node, Rows)))

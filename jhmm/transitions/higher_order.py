@@ -1,0 +1,125 @@
+"""Moves that depend on several recent states."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.operators import Operator, Push
+from jhmm.chain.rings import Ring
+from jhmm.chain.views import View
+from jhmm.data.containers import Steps
+from jhmm.memory import require_states
+from jhmm.parameters.checks import read_count, read_probabilities, stored
+from jhmm.parameters.constraints import Constraint, Simplex
+from jhmm.parameters.tables import log_probabilities
+from jhmm.struct import static
+from jhmm.transitions.base import Transition
+from jhmm.transitions.stationary import stationary_distribution
+
+
+class _Shift(Operator):
+    """An inner state is the recent states, oldest first. A step drops the oldest, and adds one by weights [K^k, K]."""
+
+    size: int = static()
+
+    @property
+    def num_states(self) -> int:
+        return self.size
+
+    @property
+    def width(self) -> int:
+        return max(self.size, self.log_weights.size)
+
+    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+        weights = ring.from_log(self.log_weights)[..., None]
+        contexts, base = self.log_weights.shape
+        reads_oldest = contexts == self.size
+        weights = weights.reshape(base, -1, base, 1) if reads_oldest else weights[None]
+
+        def push(values: Array, inputs: Any) -> Array:
+            lanes = values.shape[1]
+            if reads_oldest:
+                return ring.sum(ring.times(weights, values.reshape(base, -1, 1, lanes))).reshape(values.shape)
+            kept = ring.sum(values.reshape(base, -1, contexts, 1, lanes))
+            return ring.times(weights, kept).reshape(values.shape)
+
+        def pull(values: Array, inputs: Any) -> Array:
+            later = values.reshape(-1, weights.shape[1], base, values.shape[1])
+            earlier = ring.sum(jnp.moveaxis(ring.times(weights, later), 2, 0)).reshape(-1, values.shape[1])
+            return earlier if reads_oldest else jnp.tile(earlier, (base, 1))
+
+        return pull if reverse else push
+
+
+class HigherOrder(Transition):
+    """A chain of order k: `probs` has k + 1 axes of K, for the last k states, oldest first, and then the next.
+
+    With `emission_order` m, the emission has K^m states, one for each run of m states in that order. A step costs
+    K^(k+1), or K^m if that is more. In `fit`, pass `transition=HigherOrder.spec(order=2)`.
+
+    Before a sequence begins, the chain is taken to have stayed in its first state. With `Stationary()` it has been
+    running, and Viterbi's path and probability are then joint with the best states before the start.
+    """
+
+    probs: Array
+    order: int = static(default=1)
+    emission_order: int = static(default=1)
+
+    def __init__(self, probs: Any, order: int | None = None, emission_order: int = 1) -> None:
+        probs = read_probabilities(probs, "probs", None)
+        if len(set(probs.shape)) != 1 or probs.ndim < 2 or order not in (None, probs.ndim - 1):
+            raise ValueError(f"probs has shape {probs.shape}, but a chain of order k needs k + 1 axes of K.")
+        self._assign(
+            probs=stored(probs), order=probs.ndim - 1, emission_order=read_count(emission_order, "emission_order")
+        )
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, order: int = 2, emission_order: int = 1) -> Self:
+        require_states(num_states ** (read_count(order, "order") + 1), "Lower the order.")
+        return cls(np.full((num_states,) * (order + 1), 1 / num_states), order, emission_order)
+
+    @property
+    def num_states(self) -> int:
+        return self.probs.shape[-1]
+
+    def _window(self) -> int:
+        return max(self.order, self.emission_order)
+
+    def recent(self, count: int) -> View:
+        return View((self.num_states ** (self._window() - count), self.num_states**count), 1)
+
+    def entry(self) -> np.ndarray:
+        return np.arange(self.num_states) * sum(self.num_states**back for back in range(self._window()))
+
+    def table(self) -> Array:
+        return self.probs.reshape(*self.probs.shape[: -self.order - 1], -1, self.num_states)
+
+    def with_table(self, table: Array) -> Self:
+        return self.replace_unchecked(probs=table.reshape(self.probs.shape))
+
+    def operator(self) -> Operator:
+        require_states(self.recent(1).size, "Lower the order.")
+        return _Shift(log_probabilities(self.table()), self.recent(1).size)
+
+    def moves(self) -> Array:
+        return jnp.tile(super().moves(), (self.num_states ** (self.order - 1), 1))
+
+    def stationary(self) -> Array:
+        table = self.table()
+        probs = stationary_distribution(_Shift(log_probabilities(table), len(table)))
+        for _ in range(self.order, self._window()):
+            probs = (probs.reshape(-1, len(table), 1) * table[None]).ravel()
+        return probs
+
+    def read_prior(self, prior: Any, name: str) -> Array:
+        return super().read_prior(
+            np.reshape(prior, self.table().shape) if np.shape(prior) == self.probs.shape else prior, name
+        )
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"probs": Simplex(self.probs)}
+
+    def permute(self, order: Array) -> Self:
+        return self.replace_unchecked(probs=self.probs[jnp.ix_(*[order] * (self.order + 1))])
