@@ -1,6 +1,6 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, durations, emissions, priors, transitions
+from jhmm import chain, durations, emissions, priors, testing, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
 from jhmm.analysis.matching import match_states, permute
@@ -128,6 +128,7 @@ __all__ = [
     "split",
     "stack",
     "surprise",
+    "testing",
     "to_begin_inside",
     "to_segments",
     "transitions",

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from scipy import stats
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 
 import jhmm
 from jhmm import emissions, transitions
@@ -40,7 +40,103 @@ def stationary(matrix):
     return vector / vector.sum()
 
 
-def scores(emission, x):
+def as_float64(part):
+    return SimpleNamespace(
+        **{name: f64(value) if hasattr(value, "shape") else value for name, value in vars(part).items()}
+    )
+
+
+TERMS = {
+    "Normal": lambda e, x: stats.norm.logpdf(x, e.means, e.scales),
+    "DiagonalGaussian": lambda e, x: stats.norm.logpdf(x, e.means, e.scales),
+    "Bernoulli": lambda e, x: stats.bernoulli.logpmf(x, e.probs),
+    "Binomial": lambda e, x: stats.binom.logpmf(x, e.num_trials, e.probs),
+    "NegativeBinomial": lambda e, x: stats.nbinom.logpmf(x, e.dispersions, e.dispersions / (e.dispersions + e.means)),
+    "Gamma": lambda e, x: stats.gamma.logpdf(x, e.shapes, scale=e.means / e.shapes),
+    "LogNormal": lambda e, x: stats.lognorm.logpdf(x, e.log_scales, scale=np.exp(e.log_means)),
+    "VonMises": lambda e, x: stats.vonmises.logpdf(x, e.concentrations, e.means),
+    "StudentT": lambda e, x: stats.t.logpdf(x, e.degrees, e.means, e.scales),
+    "Laplace": lambda e, x: stats.laplace.logpdf(x, e.centres, e.widths),
+}
+
+
+def _regression(density):
+    def score(emission, x, covariates):
+        e, x = as_float64(emission), f64(x)[:, None]
+        return np.where(np.isnan(x), 0, density(e, np.nan_to_num(x), f64(covariates)))
+
+    return score
+
+
+def _multinomial(emission, x, covariates):
+    result = np.zeros((len(x), emission.num_states))
+    for t, row in enumerate(f64(x)):
+        seen = ~np.isnan(row)
+        for k, probs in enumerate(f64(emission.probs) if seen.any() else ()):
+            counts, shares = row[seen], probs[seen]
+            if emission.num_trials:
+                counts, shares = (
+                    np.append(counts, emission.num_trials - counts.sum()),
+                    np.append(shares, probs[~seen].sum()),
+                )
+            result[t, k] = stats.multinomial.logpmf(counts, counts.sum(), shares / shares.sum())
+    return result
+
+
+def _zero_inflated(emission, x, covariates):
+    x, zero_probs = f64(x), f64(emission.zero_probs)
+    drawn = log(1 - zero_probs) + scores(emission.base, x, covariates)
+    at_zero = np.logaddexp(drawn if emission.base.is_discrete else -np.inf, log(zero_probs))
+    return np.where(np.isnan(x)[:, None], 0, np.where(x[:, None] == 0, at_zero, drawn))
+
+
+def _mixture(emission, x, covariates):
+    each = scores(emission.components, x, covariates)
+    return logsumexp(log(emission.weights) + each.reshape(len(each), -1, emission.weights.shape[1]), -1)
+
+
+def _autoregression(emission, x, covariates):
+    e, x, order = as_float64(emission), f64(x).reshape(len(x), -1), emission.weights.shape[1]
+    result = np.zeros((len(x), emission.num_states))
+    for t in range(order, len(x)):
+        if not np.isnan(lags := x[t - order : t][::-1]).any():
+            means = e.intercepts + np.einsum("kpij,pj->ki", e.weights, lags)
+            result[t] = scores(emissions.Gaussian.unchecked(means=means, covariances=e.covariances), x[t : t + 1])
+    return result
+
+
+def _additive(emission, x, covariates):
+    means = np.array([sum(rows) for rows in itertools.product(*map(f64, emission.weights))])
+    return scores(emissions.Gaussian.unchecked(means=means, covariances=[emission.covariance] * len(means)), x)
+
+
+def _noisy_or(weights, leak, causes):
+    return 1 - (1 - f64(leak)) * np.prod((1 - f64(weights)) ** f64(causes)[..., None], -2)
+
+
+def _joint_noisy_or(emission, x, covariates):
+    probs = _noisy_or(emission.weights, emission.leak, list(itertools.product((0, 1), repeat=len(emission.weights))))
+    return scores(emissions.Bernoulli.unchecked(probs=probs), x)
+
+
+COMPOSED = {
+    "Multinomial": _multinomial,
+    "Independent": lambda e, x, c: sum(scores(part, x[name], c) for name, part in e.parts.items()),
+    "Mixture": _mixture,
+    "ZeroInflated": _zero_inflated,
+    "Autoregression": _autoregression,
+    "AdditiveGaussian": _additive,
+    "NoisyOr": _joint_noisy_or,
+    "LinearRegression": _regression(lambda e, x, c: stats.norm.logpdf(x, e.intercepts + c @ e.weights.T, e.scales)),
+    "LogisticRegression": _regression(lambda e, x, c: stats.bernoulli.logpmf(x, expit(e.intercepts + c @ e.weights.T))),
+    "PoissonRegression": _regression(lambda e, x, c: stats.poisson.logpmf(x, np.exp(e.intercepts + c @ e.weights.T))),
+    "NoisyOrRegression": _regression(lambda e, x, c: stats.bernoulli.logpmf(x, _noisy_or(e.weights.T, e.leak, c))),
+}
+
+
+def scores(emission, x, covariates=None):
+    if type(emission).__name__ in COMPOSED:
+        return COMPOSED[type(emission).__name__](emission, x, covariates)
     x = f64(x)
     if isinstance(emission, emissions.Gaussian):
         result = np.zeros((len(x), emission.num_states))
@@ -57,7 +153,7 @@ def scores(emission, x):
     elif isinstance(emission, emissions.Poisson):
         terms = stats.poisson.logpmf(x[:, None], f64(emission.rates))
     else:
-        terms = stats.norm.logpdf(x[:, None], f64(emission.means), f64(emission.scales))
+        terms = TERMS[type(emission).__name__](as_float64(emission), np.where(missing, 1, x[:, None]))
     terms = np.where(missing, 0, terms)
     return terms.sum(2) if terms.ndim == 3 else terms
 

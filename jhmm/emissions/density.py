@@ -49,8 +49,8 @@ class Density(Emission):
     """A family of your own: declare its parameters and write `logpdf`. EM trains it by Newton steps.
 
     Each parameter is [K], or [K, D] for D features that are independent given the state. Set `support` to
-    `"positive"`, `"unit"` (between 0 and 1) or `"count"` to have other values refused. Define `draw` for sampling,
-    and `mean` for forecasts.
+    `"positive"`, `"unit"` (between 0 and 1), `"count"` or `"angle"` to have other values refused. Define `draw`
+    for sampling, and `mean` for forecasts.
 
     >>> import jax.numpy as jnp, jhmm
     >>> class Laplace(jhmm.emissions.Density):
@@ -63,7 +63,7 @@ class Density(Emission):
     """
 
     features: tuple[str, ...] | None = static(default=None, kw_only=True)
-    support: ClassVar[Literal["real", "positive", "unit", "count"]] = "real"
+    support: ClassVar[Literal["real", "positive", "unit", "count", "angle"]] = "real"
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -115,16 +115,15 @@ class Density(Emission):
         return super().named_after(steps) if self.event_shape else self
 
     def violations(self, x: Any) -> dict[str, Any]:
-        name = type(self).__name__
         if self.support == "count":
             return not_whole(x, "count")
+        if self.support == "positive":
+            return {f"but {type(self).__name__} takes positive values; for zeros, use ZeroInflated": x <= 0}
         if self.support == "unit":
-            return {f"but {name} takes values strictly between 0 and 1": (x <= 0) | (x >= 1)}
-        return (
-            {f"but {name} takes positive values; for zeros, use ZeroInflated": x <= 0}
-            if self.support == "positive"
-            else {}
-        )
+            return {f"but {type(self).__name__} takes values strictly between 0 and 1": (x <= 0) | (x >= 1)}
+        if self.support == "angle":
+            return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": abs(x) > 6.2832}
+        return {}
 
     def by_feature(self) -> Self:
         """Return the family with every parameter as [K, D]."""

@@ -44,12 +44,10 @@ class VonMises(Density):
 
     means: Array = parameter("real")
     concentrations: Array = parameter("positive", start=1)
+    support = "angle"
 
     def logpdf(self, x: Array) -> Array:
         return -self.concentrations * _versine(x - self.means) - _log_normalizer(self.concentrations)
-
-    def violations(self, x: Any) -> dict[str, Any]:
-        return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": abs(x) > 2 * math.pi + 1e-3}
 
     def constraints(self) -> dict[str, Constraint]:
         return super().constraints() | {"means": Real(self.means, lax.rsqrt(1 + self.concentrations))}
