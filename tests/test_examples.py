@@ -72,6 +72,44 @@ def test_many_series(run):
     assert number_after("states:", output) < 0.15
 
 
+def test_animal_track(run):
+    output = run("animal_track")
+    assert [number_after("step:", output), number_after("rest and", output)] == pytest.approx([0.1, 1.2], rel=0.1)
+    assert [number_after(f"{degrees} degrees:", output) for degrees in (12, 28)] == pytest.approx([0.31, 0.04], rel=0.3)
+
+
+def test_federal_funds(run, data_dir):
+    output = run("federal_funds", data_dir / "markov_switching" / "fedfunds.csv")
+    assert number_after("Log-likelihood:", output) == pytest.approx(-264.711, abs=2e-3)
+
+
+def test_latent_classes(run, data_dir):
+    assert "Classes: 3, log-likelihood -293.705, BIC 697.14" in run(
+        "latent_classes", data_dir / "latent_class" / "carcinoma.csv"
+    )
+
+
+def test_chorales(run, data_dir):
+    factorial, plain = map(
+        float, re.findall(r"loss ([\d.]+)", run("chorales", data_dir / "jsb_chorales", "--chains", 3))
+    )
+    assert max(factorial, plain) < 11  # independent notes give 11.06
+
+
+def test_life_courses(run, data_dir):
+    output = run("life_courses", data_dir / "biofam" / "biofam.csv.gz")
+    assert (
+        number_after("Coupled chains: log-likelihood", output)
+        > number_after("Independent chains: log-likelihood", output) + 500
+    )
+    assert number_after("married", output) > 5 * number_after("single", output)
+
+
+def test_sprinkler(run):
+    output = run("sprinkler")
+    assert [number_after("clear", output), number_after("cloudy", output)] == pytest.approx([0.5, 0.1], abs=0.04)
+
+
 def test_two_processes_give_the_result_of_one():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     command = [sys.executable, distributed.__file__]

@@ -19,9 +19,8 @@ from jhmm.data.lanes import Lanes
 from jhmm.data.layout import deal
 from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.restarts import fit_packed, read_fit
-from jhmm.learning.setup import Plan, hopefully, require_possible
+from jhmm.learning.setup import hopefully, require_possible
 from jhmm.models.preparation import prepare
-from jhmm.models.starts import Blueprint
 from jhmm.numerics import finite_max, in_working_precision, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
 from jhmm.struct import Struct, static
@@ -62,13 +61,8 @@ class Classification(Struct):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _fit_classes(
-    sizes: tuple[int, ...], key: Array, blueprint: Blueprint, lanes: Lanes, chosen: Array, plan: Plan
-) -> Fit:
-    def fit_class(key: Array, chosen: Array) -> Fit:
-        return fit_packed(key, blueprint, lanes.subset(lanes.inputs.blanks(), chosen, np.array(sizes)), plan)
-
-    return jax.vmap(fit_class)(jax.random.split(key, len(chosen)), chosen)
+def _by_class(sizes: tuple[int, ...], lanes: Lanes, chosen: Array) -> Lanes:
+    return jax.vmap(lambda own: lanes.subset(lanes.inputs.blanks(), own, np.array(sizes)))(chosen)
 
 
 def fit_classifier(
@@ -116,7 +110,8 @@ def fit_classifier(
         raise ValueError(f"class_priors has {len(class_priors)} entries, but there are {len(names)} classes.")
 
     chosen, sizes = deal(np.asarray(batch.lengths), groups)
-    run = Partial(functools.partial(_fit_classes, tuple(sizes.tolist())), key, blueprint, batch.lanes, chosen)
+    lanes = _by_class(tuple(sizes.tolist()), batch.lanes, chosen)
+    run = Partial(functools.partial(fit_packed, by_class=True), jax.random.split(key, len(names)), blueprint, lanes)
     fits = hopefully(run, plan, has_failed)
     classifier = Classifier(tuple(names), stored(class_priors), fits)
     for name, group, total in zip(names, groups, np.asarray(fits.log_likelihood), strict=True):

@@ -80,7 +80,8 @@ def _run(ring: Ring, tables: Sequence[Array], steps: tuple[_Step, ...]) -> Itera
             left.append(einsum(_subscripts(step.scopes, step.kept), *own))
         else:
             product = functools.reduce(ring.times, map(aligned, own, step.scopes, [step.summed + step.kept] * len(own)))
-            left.append(ring.sum(jax.lax.collapse(product, 0, len(step.summed))) if step.summed else product)
+            kept = product.shape[len(step.summed) :]  # summed as two axes, as some versions of XLA crash on seven
+            left.append(ring.sum(product.reshape(-1, math.prod(kept))).reshape(kept) if step.summed else product)
         yield own, left[-1]
 
 

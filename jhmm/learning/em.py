@@ -15,7 +15,7 @@ from jhmm.chain.views import label_scores
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.sharding import Shards, summed
-from jhmm.learning.loop import Evaluation, Run, climb
+from jhmm.learning.loop import RESTARTS, Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -82,16 +82,23 @@ def evaluate(model: Model, statistics: Statistics, rules: Rules, steps: Steps | 
     return Evaluation(objective, statistics.log_likelihood, model.collapsed(statistics, rules, steps), jnp.array(True))
 
 
-def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, rivals: str | None = None) -> Run:
-    """Run EM on packed data. For `rivals`, see `climb`."""
-    steps = some_steps(lanes) if isinstance(lanes, Lanes) else None
+def _advance(lanes: Lanes | Shards, steps: Steps | None, plan: Plan, model: Model) -> tuple[Evaluation, Model]:
+    statistics = expect(model, lanes, plan)
+    return evaluate(model, statistics, plan.rules, steps), maximize(model, statistics, plan.rules)
 
-    def advance(model: Model) -> tuple[Evaluation, Model]:
-        statistics = expect(model, lanes, plan)
-        return evaluate(model, statistics, plan.rules, steps), maximize(model, statistics, plan.rules)
 
+@jax.jit
+def _problem(lanes: Lanes | Shards, plan: Plan) -> tuple[tuple[Steps | None, Plan], Array]:
+    return (some_steps(lanes) if isinstance(lanes, Lanes) else None, plan), count_observations(lanes)
+
+
+def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, axes: tuple[str, ...] = ()) -> Run:
+    """Run EM on packed data. For `axes`, see `climb`; along one other than `RESTARTS`, the data are mapped too."""
+    one_step = Plan(plan.rules, None, 0, plan.hard, hopeful=plan.hopeful)  # so that other options do not compile anew
+    given, size = (jax.vmap(_problem, (0, None)) if set(axes) - {RESTARTS} else _problem)(lanes, one_step)
+    advance = Partial(_advance, lanes, *given)
     return climb(
-        advance, in_working_precision(model), plan.max_steps, plan.tol, count_observations(lanes), rivals=rivals
+        advance, in_working_precision(model), plan.max_steps, plan.tol, size, axes=axes, progress=plan.progress
     )
 
 
@@ -103,7 +110,6 @@ def to_fit(run: Run, lanes: Lanes | Shards, plan: Plan) -> Fit:
     return Fit(model.named_after(lanes.inputs), total, run.history, run.num_steps, run.status)
 
 
-@jax.jit
 def _fit_em(model: Model, lanes: Lanes | Shards, plan: Plan) -> Fit:
     return to_fit(run_em(model, lanes, plan), lanes, plan)
 
@@ -159,6 +165,7 @@ def fit_em(
     hard: bool = False,
     freeze: Any = (),
     prior: Any = None,
+    progress: bool = False,
 ) -> Fit:
     """Run EM from a given model. A probability that is zero stays zero, and a state never visited keeps its values.
 
@@ -170,8 +177,9 @@ def fit_em(
         prior: For a MAP estimate: a pseudo-count for every table of probabilities, a prior from `jhmm.priors`
             for the emission, or a dict of such by `"initial"`, `"transition"` and `"emission"`. The objective
             then includes its log density.
+        progress: Show a progress bar, outside a transform. It needs the extra `progress`.
     """
     batch = prepare_training(model, data)
-    plan = read_plan(model, freeze, prior, hard, max_steps, tol)
+    plan = read_plan(model, freeze, prior, hard, max_steps, tol, progress)
     require_observations(batch)
     return fit_prepared(model, batch, plan)

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jhmm.learning.outcome import Status
-from jhmm.numerics import limits
+from jhmm.learning.pacing import pace
+from jhmm.numerics import is_traced, limits
+
+RESTARTS = "restarts"
 
 
 class Evaluation(NamedTuple):
@@ -59,13 +63,71 @@ def _record(before: Run, point: Any, evaluation: Evaluation, least_gain: Array, 
     return run._replace(status=jnp.where(finite, run.status, Status.FAILED.value).astype(jnp.int32))
 
 
-def _is_outrun(run: Run, size: Array, rivals: str) -> Array:
+def _is_outrun(run: Run, size: Array) -> Array:
     """Return whether a restart is slow, and at its present pace would not catch the best of its rivals."""
     objective, step = run.evaluation.objective, run.num_steps
     sound = (step >= 0) & (run.status != Status.FAILED) & ~run.evaluation.collapsed
-    best = lax.pmax(jnp.where(sound, objective, -jnp.inf), rivals)
-    pace = jnp.maximum(objective - run.history[step - 10], 0) / 10
-    return (step >= 10) & (pace < 1e-5 * size) & (objective + pace * (len(run.history) - step) < best)
+    best = lax.pmax(jnp.where(sound, objective, -jnp.inf), RESTARTS)
+    rate = jnp.maximum(objective - run.history[step - 10], 0) / 10
+    return (step >= 10) & (rate < 1e-5 * size) & (objective + rate * (len(run.history) - step) < best)
+
+
+class _State(NamedTuple):
+    run: Run
+    proposal: Any
+    going: Array
+
+
+class _Problem(NamedTuple):
+    advance: Any
+    least_gain: Array
+    size: Array
+
+
+def _mapped(function: Callable[..., Any], axes: tuple[str, ...]) -> Callable[..., Any]:
+    """Map a function of (problem, state). Restarts share their problem."""
+    for axis in reversed(axes):
+        function = jax.vmap(function, (None if axis == RESTARTS else 0, 0), axis_name=axis)
+    return function
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _begin(starts: Any, max_steps: int, axes: tuple[str, ...]) -> _State:
+    def begin(_: None, start: Any) -> _State:
+        start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), start)  # or a second spell retraces
+        nan = jnp.full((), jnp.nan, float)
+        unknown = Evaluation(nan, nan, jnp.array(False), jnp.array(False))
+        run = Run(
+            start, unknown, jnp.full(max_steps + 1, jnp.nan, float), jnp.int32(-1), jnp.int32(Status.OUT_OF_STEPS)
+        )
+        return _State(run, start, jnp.array(True))
+
+    return _mapped(begin, axes)(None, starts)
+
+
+def _step(problem: _Problem, monotone: bool, state: _State) -> _State:
+    evaluation, proposal = problem.advance(state.proposal)
+    run = _record(state.run, state.proposal, evaluation, problem.least_gain, problem.size, monotone)
+    return _State(run, proposal, (run.status == Status.OUT_OF_STEPS) & (run.num_steps < len(run.history) - 1))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _resume(problem: _Problem, monotone: bool, axes: tuple[str, ...], state: _State, last_step: Array) -> _State:
+    def resume(problem: _Problem, state: _State) -> _State:
+        def going(state: _State) -> Array:
+            return state.going & ~_is_outrun(state.run, problem.size) if RESTARTS in axes else state.going
+
+        step = functools.partial(_step, problem, monotone)
+        state = lax.while_loop(lambda state: going(state) & (state.run.num_steps < last_step), step, state)
+        return state._replace(going=going(state))
+
+    return _mapped(resume, axes)(problem, state)
+
+
+@jax.jit
+def _finish(run: Run) -> Run:
+    collapsed = run.evaluation.collapsed & (run.status != Status.FAILED)
+    return run._replace(status=jnp.where(collapsed, Status.COLLAPSED.value, run.status))
 
 
 def climb(
@@ -75,33 +137,25 @@ def climb(
     tol: Any,
     size: Array,
     monotone: bool = True,
-    rivals: str | None = None,
+    axes: tuple[str, ...] = (),
+    progress: bool = False,
     on_host: bool = False,
 ) -> Run:
     """Repeat `advance`, which evaluates a point and proposes the next, until the gain per observation is below `tol`.
 
+    Outside a transform, `advance` should be a `jax.tree_util.Partial`, so that the loop compiles only once.
+
     Args:
         size: The number of observations.
         monotone: Whether a step never lowers the objective.
-        rivals: The name of a mapped axis of restarts. Those that cannot win do not keep the loop going.
-        on_host: Loop in Python, for an `advance` that cannot be traced.
+        axes: The names of leading axes of `start`. Along `RESTARTS`, those that cannot win do not keep the loop
+            going. Along any other, `advance` and `size` are mapped too.
+        on_host: Step in Python, for an `advance` that cannot be traced.
     """
-
-    def going(carry: tuple[Run, Any]) -> Array:
-        run = carry[0]
-        unfinished = (run.status == Status.OUT_OF_STEPS) & (run.num_steps < max_steps)
-        return unfinished if rivals is None else unfinished & ~_is_outrun(run, size, rivals)
-
-    def step(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        evaluation, proposal = advance(carry[1])
-        return _record(*carry, evaluation, tol * size, size, monotone), proposal
-
-    nan = jnp.full((), jnp.nan, float)
-    unknown = Evaluation(nan, nan, jnp.array(False), jnp.array(False))
-    first = Run(start, unknown, jnp.full(max_steps + 1, jnp.nan, float), jnp.int32(-1), jnp.int32(Status.OUT_OF_STEPS))
-    carry = (first, start)
-    while on_host and going(carry):
-        carry = step(carry)
-    run = (carry if on_host else lax.while_loop(going, step, carry))[0]
-    collapsed = run.evaluation.collapsed & (run.status != Status.FAILED)
-    return run._replace(status=jnp.where(collapsed, Status.COLLAPSED.value, run.status))
+    problem = _Problem(advance if isinstance(advance, Partial) else Partial(advance), tol * size, size)
+    state, resume = _begin(start, max_steps, axes), functools.partial(_resume, problem, monotone, axes)
+    if on_host:
+        return _finish(pace(lambda state, _: _step(problem, monotone, state), state, max_steps, progress).run)
+    return _finish(
+        (resume(state, max_steps) if is_traced(problem, state) else pace(resume, state, max_steps, progress)).run
+    )

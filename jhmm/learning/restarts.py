@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jhmm.data.containers import Batch, Steps, observations_per_sequence
 from jhmm.data.lanes import Lanes
 from jhmm.emissions.base import Emission
 from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.loop import RESTARTS, Run
 from jhmm.learning.outcome import Fit, Status, has_failed
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -44,8 +46,9 @@ def _read_race(
     hard: bool = False,
     freeze: Any = (),
     prior: Any = None,
+    progress: bool = False,
 ) -> Plan:
-    return read_plan(model, freeze, prior, hard, max_steps, tol).replace(
+    return read_plan(model, freeze, prior, hard, max_steps, tol, progress).replace(
         num_restarts=read_count(num_restarts, "num_restarts")
     )
 
@@ -74,14 +77,20 @@ def _draw_starts(key: Array, blueprint: Blueprint, lanes: Lanes, count: int) -> 
     return jax.vmap(draw_start, (0, 0, None, None))(jax.random.split(key, count), jnp.arange(count), blueprint, lanes)
 
 
-def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fit:
-    """Run all restarts side by side, and keep the best of those that neither failed nor collapsed."""
-    return _race(_draw_starts(key, blueprint, lanes, plan.num_restarts), lanes, plan, blueprint.exchangeable)
+def fit_packed(key: Array, blueprint: Blueprint, lanes: Lanes, plan: Plan, by_class: bool = False) -> Fit:
+    """Run all restarts side by side, and keep the best. With `by_class`, keys and data have an axis of problems."""
+
+    def each(function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.vmap(function) if by_class else function
+
+    starts = each(lambda key, lanes: _draw_starts(key, blueprint, lanes, plan.num_restarts))(key, lanes)
+    runs = run_em(starts, lanes, plan, ("classes", RESTARTS) if by_class else (RESTARTS,))
+    return each(lambda runs, lanes: _choose(runs, lanes, plan, blueprint.exchangeable))(runs, lanes)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _race(starts: Model, lanes: Lanes, plan: Plan, exchangeable: bool) -> Fit:
-    runs = jax.vmap(lambda start: run_em(start, lanes, plan, rivals="restarts"), axis_name="restarts")(starts)
+def _choose(runs: Run, lanes: Lanes, plan: Plan, exchangeable: bool) -> Fit:
+    """Return the best of the runs that neither failed nor collapsed."""
     trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
     best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
     run = jax.tree.map(lambda values: values[best], runs)
@@ -119,12 +128,13 @@ def fit(
     hard: bool = False,
     freeze: Any = (),
     prior: Any = None,
+    progress: bool = False,
     **options: Any,
 ) -> Fit:
     """Fit an HMM to data: draw starts from the data, run EM from all of them at once, and keep the best.
 
     States come in ascending order of the mean of the first feature, unless labels, a structure or given
-    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze` and `prior`, see `fit_em`.
+    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `prior` and `progress`, see `fit_em`.
 
     Args:
         key: A JAX random key.
@@ -147,7 +157,7 @@ def fit(
     (Status.CONVERGED, [1, 31])
     """
     options |= {"model": model, "initial": initial, "transition": transition, "final": final}
-    options |= {"num_restarts": num_restarts, "max_steps": max_steps, "tol": tol, "hard": hard}
+    options |= {"num_restarts": num_restarts, "max_steps": max_steps, "tol": tol, "hard": hard, "progress": progress}
     return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, prior=prior, **options))
 
 

@@ -32,18 +32,27 @@ class Plan(Struct):
     tol: Any
     max_steps: int = static()
     hard: bool = static()
+    progress: bool = static(default=False)
     num_restarts: int = static(default=1)
     hopeful: bool = static(default=False)  # leave out log space, and fail where it would be needed
 
 
-def read_plan(model: Model, freeze: Any, prior: Any, hard: bool = False, max_steps: int = 0, tol: Any = 0.0) -> Plan:
+def read_plan(
+    model: Model,
+    freeze: Any,
+    prior: Any,
+    hard: bool = False,
+    max_steps: int = 0,
+    tol: Any = 0.0,
+    progress: bool = False,
+) -> Plan:
     """Check a trainer's options against the model."""
     rules = Rules(None if prior is None else model.read_prior(prior, "prior"), model.read_frozen(freeze))
     if not is_traced(tol):
         if tol is None or np.ndim(tol) or np.isnan(tol):
             raise ValueError(f"tol is {tol!r}, but must be a number: the least gain per observation.")
         tol = float(tol)
-    return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard))
+    return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard), bool(progress))
 
 
 def hopefully(run: Partial, plan: Plan, failed: Callable[[Any], Any]) -> Any:

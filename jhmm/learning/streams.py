@@ -40,6 +40,7 @@ def fit_em_batches(
     tol: float = TOL,
     freeze: Any = (),
     prior: Any = None,
+    progress: bool = False,
 ) -> Fit:
     """Run exact EM, as `fit_em` does, with only one batch in memory at a time.
 
@@ -71,7 +72,15 @@ def fit_em_batches(
             raise ValueError(f"batches gave {len(sizes)} batches at first, but now {number}; it must start anew.")
         return evaluate(model, total, plan.rules), maximize(model, total, plan.rules)
 
-    run = climb(advance, in_working_precision(model), plan.max_steps, plan.tol, jnp.asarray(sum(sizes)), on_host=True)
+    run = climb(
+        advance,
+        in_working_precision(model),
+        plan.max_steps,
+        plan.tol,
+        jnp.asarray(sum(sizes)),
+        progress=progress,
+        on_host=True,
+    )
     return Fit(run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jhmm.data.arrays import keep_columns, refuse
 from jhmm.data.containers import Batch
@@ -22,12 +23,16 @@ from jhmm.parameters.part import Part
 
 
 @jax.jit
+def _unless_unlabelled(status: Array, lanes: Lanes) -> Array:
+    real = lanes.marks().real
+    unlabelled = jnp.array([jnp.any(real & (labels < 0)) for labels in jax.tree.leaves(lanes.inputs.labels)]).any()
+    return jnp.where(unlabelled, Status.FAILED.value, status)
+
+
 def _count(blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fit:
     blueprint = blueprint.replace(drawn=blueprint.drawn & {"emission"})
     run = run_em(draw_start(jax.random.key(0), 0, blueprint, lanes, True), lanes, plan)
-    real = lanes.marks().real
-    unlabelled = jnp.array([jnp.any(real & (labels < 0)) for labels in jax.tree.leaves(lanes.inputs.labels)]).any()
-    return to_fit(run._replace(status=jnp.where(unlabelled, Status.FAILED.value, run.status)), lanes, plan)
+    return to_fit(run._replace(status=_unless_unlabelled(run.status, lanes)), lanes, plan)
 
 
 def fit_supervised(

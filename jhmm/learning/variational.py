@@ -16,6 +16,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
 from jhmm.chain.smoothing import marginals
 from jhmm.chain.views import View, label_scores
+from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.emissions.additive import AdditiveGaussian, Products
 from jhmm.emissions.base import split_missing
@@ -27,6 +28,7 @@ from jhmm.models.base import Statistics
 from jhmm.models.factorial import FactorialHMM
 from jhmm.models.preparation import prepare
 from jhmm.numerics import einsum, finite_max, in_working_precision, safe_log
+from jhmm.parameters.part import Rules
 from jhmm.transitions.dense import Dense
 
 TOL = 1e-6
@@ -66,6 +68,7 @@ def _as_they_are(scores: Array) -> Array:
     return scores
 
 
+@jax.jit
 def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
     """Update each chain's posterior once."""
     steps, marks, size = jax.tree.map(to_slots, lanes.inputs), lanes.marks(), max(model.chain_sizes)
@@ -132,37 +135,30 @@ def _statistics(model: Any, lanes: Lanes, sweep: _Sweep) -> Statistics:
     )
 
 
-@jax.jit
-def _run(model: Any, lanes: Lanes, plan: Plan) -> MeanField:
-    model, lanes, rules = in_working_precision((model, lanes, plan.rules))
-    sizes, learns = model.chain_sizes, rules.frozen != model.constraints().keys()
+def _advance(lanes: Lanes, rules: Rules, point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
+    model, before = point
+    sweep = _sweep(model, lanes, before)
+    bound = weighted_total(sweep.bounds, lanes)
+    evaluation = Evaluation(bound + model.log_prior(rules.prior), bound, jnp.array(False), jnp.array(True))
+    if rules.frozen != model.constraints().keys():
+        model = maximize(model, _statistics(model, lanes, sweep), rules)
+    return evaluation, (model, sweep.marginals)
 
-    def advance(point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
-        model, before = point
-        sweep = _sweep(model, lanes, before)
-        bound = weighted_total(sweep.bounds, lanes)
-        evaluation = Evaluation(bound + model.log_prior(rules.prior), bound, jnp.array(False), jnp.array(True))
-        return evaluation, (
-            maximize(model, _statistics(model, lanes, sweep), rules) if learns else model,
-            sweep.marginals,
-        )
 
+def _run(model: Any, batch: Batch, plan: Plan) -> MeanField:
+    model, lanes, rules = in_working_precision((model, batch.lanes, plan.rules))
+    sizes = model.chain_sizes
     even = _stacked([jnp.full((size, lanes.num_slots), 1 / size) for size in sizes], 1, max(sizes)).mT
-    run = climb(advance, (model, even), plan.max_steps, plan.tol, jnp.maximum(count_observations(lanes), 1))
-    last = _sweep(run.point[0], lanes, run.point[1])
-    gamma = tuple(last.marginals[m, :, :size] for m, size in enumerate(sizes))
-    return MeanField(run.point[0].named_after(lanes.inputs), gamma, last.bounds, run.history, run.num_steps, run.status)
+    size = jnp.maximum(count_observations(lanes), 1)
+    run = climb(Partial(_advance, lanes, rules), (model, even), plan.max_steps, plan.tol, size, progress=plan.progress)
+    model, last = run.point[0].named_after(lanes.inputs), _sweep(run.point[0], lanes, run.point[1])
+    gamma = batch.per_step(tuple(last.marginals[m, :, :size] for m, size in enumerate(sizes)))
+    return MeanField(model, gamma, batch.per_sequence(last.bounds), run.history, run.num_steps, run.status)
 
 
 def _require_additive(model: Any) -> None:
     if not isinstance(model, FactorialHMM) or not isinstance(model.emission, AdditiveGaussian):
         raise ValueError("Mean-field takes a FactorialHMM with an AdditiveGaussian emission.")
-
-
-def _shaped(result: MeanField, batch: Any) -> MeanField:
-    return result.replace(
-        marginals=batch.per_step(result.marginals), lower_bound=batch.per_sequence(result.lower_bound)
-    )
 
 
 def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: float = TOL) -> MeanField:
@@ -173,11 +169,18 @@ def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: flo
     """
     _require_additive(model)
     batch = prepare(model, data)
-    return _shaped(_run(model, batch.lanes, read_plan(model, model.learned, None, False, max_steps, tol)), batch)
+    return _run(model, batch, read_plan(model, model.learned, None, False, max_steps, tol))
 
 
 def fit_mean_field(
-    model: FactorialHMM, data: Any, *, max_steps: int = MAX_STEPS, tol: float = TOL, freeze: Any = (), prior: Any = None
+    model: FactorialHMM,
+    data: Any,
+    *,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    freeze: Any = (),
+    prior: Any = None,
+    progress: bool = False,
 ) -> MeanField:
     """Raise that bound by variational EM from a model, with an M-step after each sweep. Options as for `fit_em`."""
     _require_additive(model)
@@ -185,4 +188,4 @@ def fit_mean_field(
         raise ValueError("fit_mean_field learns Dense transitions only; pass each structure's .matrix.")
     batch = prepare(model, data)
     require_observations(batch)
-    return _shaped(_run(model, batch.lanes, read_plan(model, freeze, prior, False, max_steps, tol)), batch)
+    return _run(model, batch, read_plan(model, freeze, prior, False, max_steps, tol, progress))

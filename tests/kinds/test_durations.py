@@ -1,0 +1,64 @@
+"""Explicit durations, and chains of higher order. Their queries are in the suite over every model."""
+
+import numpy as np
+import pytest
+
+import jhmm
+from jhmm import durations, emissions, transitions
+from tests import reference
+from tests.models import KEY, assert_log_close, assert_probs_close, unit
+
+FLIP = [[0, 1], [1, 0]]
+
+
+def test_a_last_stay_counts_as_far_as_it_went():
+    """Of four stays in state 0, one ends after 1 step, one is cut after 2, and two end after 2 and 3."""
+    paths = [[0, 1], [0, 0], [0, 0, 1], [0, 0, 0, 1]]
+    fit = jhmm.fit_supervised(emissions.Poisson, jhmm.batch(paths, labels=paths), longest=3)
+    assert_probs_close(fit.model.durations[0], [1 / 4, 3 / 8, 3 / 8])
+
+
+@pytest.mark.parametrize("options", [{}, {"durations": durations.Poisson}], ids=["table", "Poisson"])
+def test_durations_are_recovered(options):
+    truth = jhmm.HSMM([1, 0], FLIP, durations.Poisson([3, 8], 20), unit(0, 2))
+    x = jhmm.sample(KEY, truth, 4000).observations
+    model = jhmm.fit(KEY, emissions.Normal, x, 2, longest=20, num_restarts=3, tol=1e-6, **options).model
+    assert_probs_close(model.duration_probs, truth.duration_probs, atol=0.01 if options else 0.08)
+    assert jhmm.num_parameters(model) == 1 + 4 + (2 if options else 38)
+
+
+def test_a_stay_far_in_the_tail_does_not_underflow():
+    model = jhmm.HSMM([1, 0], FLIP, durations.Poisson([1, 1], 100), emissions.Categorical(np.eye(2)))
+    assert_log_close(jhmm.log_likelihood(model, [0] * 80 + [1]), reference.stats.poisson.logpmf(79, 1))
+
+
+def test_a_second_order_chain_is_recovered_from_a_stationary_start():
+    probs = np.array([[[0.1, 0.9], [0.3, 0.7]], [[0.9, 0.1], [0.8, 0.2]]])
+    truth = jhmm.HMM(jhmm.Stationary(), transitions.HigherOrder(probs), unit(0, 3))
+    pairs = reference.stationary(np.einsum("ijk,jl->ijlk", probs, np.eye(2)).reshape(4, 4))
+    assert_probs_close(truth.initial_probs, pairs.reshape(2, 2).sum(0))
+    x = jhmm.sample(KEY, truth, 4000).observations
+    fit = jhmm.fit(
+        KEY, emissions.Normal, x, 2, initial=jhmm.Stationary(), transition=transitions.HigherOrder, num_restarts=2
+    )
+    assert_probs_close(fit.model.transition.probs, probs, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: jhmm.HSMM([1, 0], [[0, 1], [0.1, 0.9]], np.eye(2), unit(0, 1)), "diagonal of transition at index 1"),
+        (lambda: jhmm.HSMM([1, 0], FLIP, [[1], [1], [1]], unit(0, 1)), "durations has 3"),
+        (lambda: jhmm.HSMM(jhmm.Stationary(), FLIP, np.eye(2), unit(0, 1)), "no Stationary"),
+        (lambda: jhmm.fit(KEY, emissions.Normal, [1, 2, 3], 2, durations=durations.Poisson), "longest is None"),
+        (lambda: transitions.HigherOrder(np.full((2, 3, 2), 0.5)), "k \\+ 1 axes"),
+        (lambda: jhmm.HMM([1, 0], transitions.HigherOrder(FLIP, emission_order=2), unit(0, 1)), "2 states has 4"),
+        (
+            lambda: jhmm.HMM(jhmm.Stationary(), transitions.Logistic(np.ones((2, 2, 1)), FLIP), unit(0, 1)),
+            "no stationary",
+        ),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
