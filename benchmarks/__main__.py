@@ -8,9 +8,9 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold, scaling, table, workloads
+from benchmarks import cold, relatives, scaling, table, workloads
 
-PARTS = (*workloads.NAMES, "scaling", "cold")
+PARTS = (*workloads.NAMES, "scaling", "cold", "relatives")
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
         names.remove("text")
     if names:
         table.run(names, options.data)
-    for name, part in (("scaling", scaling), ("cold", cold)):
+    for name, part in (("scaling", scaling), ("cold", cold), ("relatives", relatives)):
         if name in options.parts:
             part.run()
 

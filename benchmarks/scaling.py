@@ -3,14 +3,13 @@
 import functools
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 
 import jhmm
 from benchmarks import contenders, workloads
-from benchmarks.timing import best_times, timed
+from benchmarks.timing import best_times, peak_memory, timed
 
 
 def em_times(jobs: dict[object, tuple[jhmm.HMM, object]]) -> dict[object, float]:
@@ -47,8 +46,7 @@ def symbols(count: str) -> None:
     model, data = jhmm.HMM(np.full(4, 0.25), workloads.random_matrix(rng, 4, "dense"), emission), jhmm.batch([x])
     gradient = jax.jit(jax.grad(lambda model, data: jhmm.log_likelihood(model, data).sum()))
     step, slope = (min(timed(functools.partial(f, model, data))[1] for _ in range(2)) for f in (jhmm.em_step, gradient))
-    # Linux only. `resource` would report the parent's peak, which a child inherits.
-    peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    peak = peak_memory()
     print(f"{len(x):,} symbols, K = 4. EM step {step:.2f} s, gradient {slope:.2f} s, whole process {peak / 1e9:.2f} GB")
 
 

@@ -1,7 +1,8 @@
-"""How calls are timed."""
+"""How time and memory are measured."""
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +13,11 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     result = jax.block_until_ready(call())
     return result, time.perf_counter() - start
+
+
+def peak_memory() -> int:
+    """Return this process's peak resident bytes, on Linux. `resource` would count a parent's peak too."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def best_times(calls: dict[Any, Callable[[], Any]], rounds: int = 3) -> dict[Any, float]:

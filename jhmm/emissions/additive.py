@@ -83,7 +83,7 @@ class AdditiveGaussian(ByChain):
         correlations = (self.covariance / scales[:, None] / scales[None])[None]
         factors = jnp.linalg.cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))
         terms = jnp.log(jnp.diagonal(factors, axis1=1, axis2=2) * scales[None]) + 0.5 * math.log(2 * math.pi)
-        return solve_triangular(factors, identity * seen[:, None], lower=True), (seen * terms).sum(1)
+        return solve_triangular(factors, identity * seen[:, None], lower=True), jnp.where(seen, terms, 0).sum(1)
 
     def completion(self, seen: Array) -> tuple[Array, Array]:
         """Return the matrices [n, D, D] that fill z's gaps with their expected values, and the covariance left."""

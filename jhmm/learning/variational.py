@@ -77,7 +77,8 @@ def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
     whiteners, log_normalizers = emission.whiteners(seen)
 
     def squares(residuals: Array) -> Array:
-        return jnp.sum(einsum("nij,nkj->nki", whiteners, residuals) ** 2, -1)
+        white = einsum("nij,nkj->nki", whiteners, residuals)
+        return einsum("nki,nki->nk", white, white)
 
     def totals(values: Array) -> Array:
         return lanes.totals(from_slots(values, lanes.shape), marks)

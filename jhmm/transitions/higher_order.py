@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.chain.network import ROWS, contract
 from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import Ring
 from jhmm.chain.views import View
@@ -30,27 +31,22 @@ class _Shift(Operator):
 
     @property
     def width(self) -> int:
-        return max(self.size, self.log_weights.size)
+        return self.size * self.log_weights.shape[1]
 
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        weights = ring.from_log(self.log_weights)[..., None]
         contexts, base = self.log_weights.shape
-        reads_oldest = contexts == self.size
-        weights = weights.reshape(base, -1, base, 1) if reads_oldest else weights[None]
+        sizes = {"oldest": base, "older": max(self.size // (base * contexts), 1), "next": base}
+        sizes["recent"] = self.size // (base * sizes["older"])
+        read = ("oldest", "recent", "next") if contexts == self.size else ("recent", "next")
+        weights = ring.from_log(self.log_weights).reshape([sizes[name] for name in read])
+        before, after = ("oldest", "older", "recent", ROWS), ("older", "recent", "next", ROWS)
+        source, target = (after, before) if reverse else (before, after)
 
         def push(values: Array, inputs: Any) -> Array:
-            lanes = values.shape[1]
-            if reads_oldest:
-                return ring.sum(ring.times(weights, values.reshape(base, -1, 1, lanes))).reshape(values.shape)
-            kept = ring.sum(values.reshape(base, -1, contexts, 1, lanes))
-            return ring.times(weights, kept).reshape(values.shape)
+            split = values.reshape(*(sizes[name] for name in source[:-1]), -1)
+            return contract(ring, [split, weights], [source, read], target, sizes).reshape(values.shape)
 
-        def pull(values: Array, inputs: Any) -> Array:
-            later = values.reshape(-1, weights.shape[1], base, values.shape[1])
-            earlier = ring.sum(jnp.moveaxis(ring.times(weights, later), 2, 0)).reshape(-1, values.shape[1])
-            return earlier if reads_oldest else jnp.tile(earlier, (base, 1))
-
-        return pull if reverse else push
+        return push
 
 
 class HigherOrder(Transition):

@@ -1,4 +1,4 @@
-"""Published fits of regressions, mixtures and several channels: Stata, EViews, Zucchini et al., mixtools, poLCA, seqHMM."""
+"""Published fits of regressions, mixtures and channels: Stata, EViews, Zucchini et al., mixtools, poLCA, seqHMM."""
 
 import itertools
 

@@ -1,0 +1,37 @@
+site_name: jhmm
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Models:
+      - data.md
+      - models.md
+      - families.md
+      - chains.md
+      - tagging.md
+      - trees.md
+  - Using them:
+      - queries.md
+      - training.md
+      - checking.md
+      - uses.md
+      - saving.md
+      - transforms.md
+      - switching.md
+  - How it works:
+      - guarantees.md
+      - performance.md
+      - architecture.md
+  - reference.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
