@@ -94,6 +94,11 @@ def logsumexp(values: Array, axis: int = 0) -> Array:
     return safe_log(jnp.exp(values - shift).sum(axis)) + shift.squeeze(axis)
 
 
+def snapped(log_totals: Array) -> Array:
+    """Return 0 for what is 0 but for the rounding of a row's sum, as at a step with nothing observed."""
+    return log_totals - lax.stop_gradient(jnp.where(abs(log_totals) < 4 * limits().eps, log_totals, 0))
+
+
 def add_compensated(total: Array, error: Array, value: Array) -> tuple[Array, Array]:
     """Take one step of Kahan summation, whose rounding does not grow with the number of terms."""
     corrected = value - error

@@ -70,6 +70,25 @@ def rejoin(sums: Any, stacked: Any) -> Any:
     return _map(pool, lambda sums, _: sums, sums, stacked)
 
 
+class _Mapped(Pieces):
+    """The pieces of several problems, along a second axis."""
+
+    inner: Pieces
+
+    def scaled(self, factor: Array) -> Self:
+        return self.replace_unchecked(inner=self.inner.scaled(factor))
+
+
+def swap_pieces(statistics: Any) -> Any:
+    """Put the axis of pieces before a mapped one, so that they can be joined, or else put it back and pool them."""
+
+    def swap(pieces: Pieces) -> Pieces:
+        swapped = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), pieces)
+        return jax.vmap(lambda own: own.pooled())(swapped.inner) if isinstance(swapped, _Mapped) else _Mapped(swapped)
+
+    return _map(swap, lambda sums: sums, statistics)
+
+
 def keeps_rows(statistics: Any) -> bool:
     """Return whether statistics grow with the data."""
     return any(isinstance(node, Rows) for node in jax.tree.leaves(statistics, lambda node: isinstance(node, Rows)))

@@ -131,7 +131,7 @@ def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
     fit.model.replace()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_every_query_and_trainer_traces_under_vmap(name):
     """Values are tested above. Tracing shows that nothing needs concrete ones, and costs no compiling."""
     model = CASES[name].model

@@ -18,7 +18,7 @@ class Chain(Struct):
     Its functions are `jax.tree_util.Partial`s. Its K states are the inner ones, which `view` turns into results.
     """
 
-    log_initial: Array  # [K], at most 0
+    log_initial: Array  # [K], or [K, L] where lanes differ; at most 0
     transition: Operator
     scorer: Any  # from the inputs of n steps to scores [n, K]
     view: View
@@ -29,7 +29,7 @@ class Chain(Struct):
 
     @property
     def num_states(self) -> int:
-        return self.log_initial.shape[-1]
+        return self.view.size
 
     @property
     def reads_inputs(self) -> bool:
@@ -42,11 +42,12 @@ class Chain(Struct):
 
     def log_start(self, inputs: Any) -> Array:
         """Return the log weights of a first state, [K, L], or [K, 1] where they are the same for all lanes."""
-        return self.log_initial[:, None] if self.opening is None else self.log_initial[:, None] + self.opening(inputs)
+        constant = self.log_initial.reshape(self.num_states, -1)
+        return constant if self.opening is None else constant + self.opening(inputs)
 
     def predictor(self, ring: Ring) -> Callable[[Array, Array, Any], Array]:
         """Return the step, [K, L], to the next state from the one before, or from a fresh start."""
-        constant, push = ring.from_log(self.log_initial)[:, None], self.transition.pusher(ring)
+        constant, push = ring.from_log(self.log_initial).reshape(self.num_states, -1), self.transition.pusher(ring)
 
         def predict(previous: Array, start: Array, inputs: Any) -> Array:
             initial = constant if self.opening is None else ring.from_log(self.log_start(inputs))

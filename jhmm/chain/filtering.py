@@ -12,7 +12,7 @@ from jhmm.chain.proof import Carry
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import finite_max, limits
+from jhmm.numerics import finite_max, snapped
 from jhmm.struct import Struct, static
 
 Keep = Literal["nothing", "normalizers", "previous", "logs"]
@@ -69,9 +69,7 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
         block.inputs,
     )
     carry, (totals, kept) = lax.scan(step, carry, inputs)
-    log_normalizers = ring.to_log(totals) + shift[:, 0]
-    # A step with nothing observed adds exactly 0, not the rounding of a row's sum.
-    log_normalizers -= lax.stop_gradient(jnp.where(abs(log_normalizers) < 4 * limits().eps, log_normalizers, 0))
+    log_normalizers = snapped(ring.to_log(totals) + shift[:, 0])
     if keep in ("normalizers", "logs"):
         kept = (*(kept or ()), jnp.where(block.marks.real, log_normalizers, 0))
     return carry, log_normalizers, kept

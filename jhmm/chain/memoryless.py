@@ -11,6 +11,7 @@ from jhmm.chain.operators import Operator, Push
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.chain.smoothing import Expected, Summarize
 from jhmm.data.lanes import Lanes
+from jhmm.numerics import snapped
 
 
 class Redraw(Operator):
@@ -40,7 +41,7 @@ def independent_expectations(chain: Chain, lanes: Lanes, summarize: Summarize | 
         marks = block.marks
         joint = to_columns(block_scores(chain, block)) + chain.log_start(to_columns(block.inputs))
         log_totals = LOG.sum(joint)
-        totals = lanes.totals(log_totals.reshape(marks.real.shape), marks)
+        totals = lanes.totals(snapped(log_totals).reshape(marks.real.shape), marks)
         if summarize is None:
             return None, (totals, None), None
         marginals = jnp.exp(LOG.divide(joint, log_totals[None])) * marks.spread(lanes.weights).reshape(1, -1)

@@ -14,6 +14,7 @@ from jhmm.chain.blocks import to_rows
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import in_logs, settle
 from jhmm.chain.filtering import Filter, Keep, run_filter
+from jhmm.chain.mapping import as_lanes_if_mapped
 from jhmm.chain.memoryless import Redraw, independent_expectations
 from jhmm.chain.rings import LINEAR, LOG
 from jhmm.chain.smoothing import Posterior, sweep
@@ -42,8 +43,15 @@ def log_probs(chain: Chain, lanes: Lanes) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_partitions(keep: Keep, chain: Chain, lanes: Lanes) -> tuple[Array, Filter | None]:
+    if keep == "nothing":
+        return _only_totals(chain, lanes), None
     attempt = run_filter(LINEAR, chain, lanes, keep)
-    return settle(attempt, _totals, "nothing", chain, lanes), None if keep == "nothing" else attempt
+    return settle(attempt, _totals, "nothing", chain, lanes), attempt
+
+
+@as_lanes_if_mapped
+def _only_totals(chain: Chain, lanes: Lanes) -> Array:
+    return settle(run_filter(LINEAR, chain, lanes, "nothing"), _totals, "nothing", chain, lanes)
 
 
 def _totals(filter_: Filter, chain: Chain, lanes: Lanes) -> Array:

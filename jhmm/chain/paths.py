@@ -11,6 +11,7 @@ from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_n
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
+from jhmm.chain.mapping import as_lanes_if_mapped
 from jhmm.chain.rings import LINEAR, MAX
 from jhmm.data.lanes import Lanes
 from jhmm.numerics import any_mapped
@@ -73,7 +74,8 @@ def _best_path(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
 
 def best_path(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
     """Return the Viterbi path in slot order, which is -1 where there is none, and its log weight, [N]."""
-    return with_derivatives_of(lambda chain, lanes: _best_path(chain, lanes.unjoined()), _best_path)(chain, lanes)
+    fast = as_lanes_if_mapped(_best_path)
+    return with_derivatives_of(lambda chain, lanes: _best_path(chain, lanes.unjoined()), fast)(chain, lanes)
 
 
 def walk_forward(key: Array, chain: Chain, inputs: Any, num_steps: int) -> Array:

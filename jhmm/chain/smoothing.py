@@ -1,11 +1,13 @@
 """The posterior recursion, gamma, and the expectations that are summed along it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jhmm.chain import proof
 from jhmm.chain.blocks import (
@@ -20,12 +22,14 @@ from jhmm.chain.blocks import (
     walk,
 )
 from jhmm.chain.definition import Chain
-from jhmm.chain.exact import exactly
+from jhmm.chain.exact import exactly, in_logs, settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
+from jhmm.chain.mapping import as_lanes_if_mapped, by_member
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
 from jhmm.numerics import any_mapped, logsumexp, safe_divide
+from jhmm.summaries import swap_pieces
 
 
 class Posterior(NamedTuple):
@@ -44,8 +48,10 @@ class Posterior(NamedTuple):
 
     def moves(self, chain: Chain, inputs: Any) -> Array:
         """Return a number whose derivatives by log initial and transition weights are their expected counts."""
-        predicted = chain.predictor(self.ring)(*to_columns((self.previous, self.block.marks.starts, inputs)))
-        return jnp.sum(predicted * to_columns(self.pull * self.weights))
+        predict, steps = chain.predictor(self.ring), (self.previous, self.block.marks.starts, inputs)
+        if chain.log_initial.ndim > 1:  # lanes differ, so the block cannot pass as one wide step
+            return jnp.sum(jax.vmap(predict)(*steps) * (self.pull * self.weights))
+        return jnp.sum(predict(*to_columns(steps)) * to_columns(self.pull * self.weights))
 
     def counts(self, chain: Chain) -> tuple[Array, Any]:
         """Return the expected starts, [K], and moves, shaped like the operator's `log_weights`."""
@@ -151,16 +157,35 @@ def _summaries(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Summarize
     return filter_.log_partitions, sweep(filter_, chain, lanes, lanes.weights, visit)[0]
 
 
-def expectations(chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
-    """Return the log-partitions, [N], and the statistics of all steps."""
-    return exactly(_summaries, "previous", chain, lanes, summarize)
+def _summarize_each(summarizers: Summarize, expected: Expected) -> Any:
+    """Summarise lanes that are problems of their own. The statistics gain a leading axis, and pieces a second one."""
+    rows = by_member((expected.inputs, expected.marginals, expected.starts), expected.initial.shape[1])
+
+    def one(summarize: Summarize, rows: Any, counts: Any) -> Any:
+        return summarize(Expected._make((*rows, *counts, None)))
+
+    return swap_pieces(jax.vmap(one, (0, 1, -1))(summarizers, rows, (expected.initial, expected.transition)))
 
 
-def attempt_expectations(chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
-    """As `expectations`, without log space: where that is needed, in any mapped member, the log-partitions are NaN."""
-    attempt = run_filter(LINEAR, chain, lanes, "previous")
-    totals, statistics = _summaries(attempt, chain, lanes, summarize)
-    return jnp.where(any_mapped(~attempt.proved), jnp.nan, totals), statistics
+def expectations(chain: Chain, lanes: Lanes, summarize: Summarize, hopeful: bool = False) -> tuple[Array, Any]:
+    """Return the log-partitions, [N], and the statistics of all steps.
+
+    If `hopeful`, log space is left out. Where it is needed, in any mapped member, the log-partitions are NaN.
+    """
+
+    def run(chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
+        attempt = run_filter(LINEAR, chain, lanes, "previous")
+        if not hopeful:
+            return settle(attempt, _summaries, "previous", chain, lanes, summarize)
+        totals, statistics = _summaries(attempt, chain, lanes, summarize)
+        return jnp.where(any_mapped(~attempt.proved), jnp.nan, totals), statistics
+
+    def run_merged(chain: Chain, lanes: Lanes, summarizers: Summarize) -> tuple[Array, Any]:
+        totals, statistics = run(chain, lanes, Partial(_summarize_each, summarizers))
+        return totals[:, None], swap_pieces(statistics)
+
+    plain = functools.partial(in_logs, _summaries, "previous")
+    return with_derivatives_of(plain, as_lanes_if_mapped(run, run_merged))(chain, lanes, summarize)
 
 
 def _marginals(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[Array, Any, Any]:

@@ -22,6 +22,7 @@ class Steps(Struct):
     labels: Any = None  # known states, -1 where unknown
     covariates: Any = None
     lags: Any = None  # for a model that asks for them, the observations before, [n, p, D]
+    scored: Any = None  # beside those, whether anything at a step is scored, and not only conditioned on
     path: Any = None  # in hard EM, the inner state that each step is held to
 
     def blanks(self) -> "Steps":
@@ -32,6 +33,7 @@ class Steps(Struct):
             jax.tree.map(lambda _: np.int32(-1), self.labels),
             jax.tree.map(lambda _: real(0), self.covariates),
             jax.tree.map(lambda _: real(np.nan), self.lags),
+            jax.tree.map(lambda _: real(0), self.scored),
         )
 
     def unobserved(self) -> "Steps":
@@ -98,6 +100,8 @@ class Batch(Struct):
 
 def observed_steps(lanes: Lanes) -> Array:
     """Return where anything was observed, [S, L]."""
+    if lanes.inputs.scored is not None:
+        return lanes.inputs.scored > 0
     channels = jax.tree.leaves(lanes.inputs.observations)
     return functools.reduce(jnp.logical_or, (~jnp.isnan(x).all(tuple(range(1, x.ndim - 1))) for x in channels))
 

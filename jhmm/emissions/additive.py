@@ -19,7 +19,7 @@ from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, regress
 from jhmm.emissions.spread import Moments, read_features
-from jhmm.numerics import einsum, safe_divide
+from jhmm.numerics import any_mapped, einsum, safe_divide
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -79,6 +79,14 @@ class AdditiveGaussian(ByChain):
 
     def whiteners(self, seen: Array) -> tuple[Array, Array]:
         """Return, for rows with these features seen [n, D], the matrices that whiten z, and log normalisers [n]."""
+
+        def shared() -> tuple[Array, Array]:
+            whitener, log_normalizer = self._whiteners(jnp.ones((1, seen.shape[1]), bool))
+            return jnp.where(seen[:, None], whitener, 0), jnp.where(seen[:, 0], log_normalizer, 0)
+
+        return jax.lax.cond(any_mapped(jnp.any(seen != seen[:, :1])), lambda: self._whiteners(seen), shared)
+
+    def _whiteners(self, seen: Array) -> tuple[Array, Array]:
         scales, identity = self.scales(), jnp.eye(len(self.covariance))[None]
         correlations = (self.covariance / scales[:, None] / scales[None])[None]
         factors = jnp.linalg.cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.data.arrays import Channel, Columns, Place, keep_columns, refuse
+from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
 from jhmm.data.lags import with_lags
-from jhmm.data.lanes import Lanes, to_slots
+from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.data.reading import read
 from jhmm.numerics import einsum, in_working_precision, is_traced, namespace
 from jhmm.parameters.part import Part, Rules
@@ -150,12 +151,10 @@ class Emission(Part):
         flaws = jnp.where(self.invalid(x), jnp.nan, 0)[:, None]
         return jax.tree.map(lambda scores: scores + flaws, self.log_density(x))
 
-    def log_prob(self, x: Any) -> Array:
-        """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0.
-
-        For covariates, pass `jhmm.sequence(x, covariates=)`.
-        """
-        table = read(keep_columns(x, self.feature_names))
+    def log_prob(self, x: Any, covariates: Any = None) -> Array:
+        """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0."""
+        x = keep_columns(x, self.feature_names)
+        table = read(x if covariates is None else sequence(x, covariates=covariates))
         if not table.single:
             raise ValueError("log_prob takes one sequence, but x holds many.")
         table.check_with(self.check)
@@ -171,7 +170,9 @@ def _scores(emission: Emission, lanes: Lanes) -> Array:
 
 @jax.jit
 def _remember(emission: Emission, lanes: Lanes, earlier: Any) -> Lanes:
-    return with_lags(lanes, emission.recalled(jax.tree.map(to_slots, lanes.inputs)), earlier)
+    lanes = with_lags(lanes, emission.recalled(jax.tree.map(to_slots, lanes.inputs)), earlier)
+    scored = emission.observed(emission.read(jax.tree.map(to_slots, lanes.inputs)))
+    return lanes.replace(inputs=lanes.inputs.replace(scored=from_slots(1.0 * scored, lanes.shape)))
 
 
 def looks_back(emission: Emission) -> bool:

@@ -1,5 +1,6 @@
 """Expectation-maximisation (Baum-Welch)."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +11,7 @@ from jax.tree_util import Partial
 
 from jhmm.chain.memoryless import Redraw, independent_expectations
 from jhmm.chain.paths import best_path
-from jhmm.chain.smoothing import attempt_expectations, expectations
+from jhmm.chain.smoothing import expectations
 from jhmm.chain.views import label_scores
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.lanes import Lanes, from_slots
@@ -48,9 +49,11 @@ def _expect(lanes: Lanes, model: Model, plan: Plan) -> Statistics:
     if plan.hard:
         lanes = lanes.replace(inputs=lanes.inputs.replace(path=from_slots(best_path(chain, lanes)[0], lanes.shape)))
         chain = chain.replace(scorer=Partial(_along_path, chain.scorer))
-    run: Any = attempt_expectations if plan.hopeful else expectations
-    if isinstance(chain.transition, Redraw):
-        run = independent_expectations
+    run = (
+        independent_expectations
+        if isinstance(chain.transition, Redraw)
+        else partial(expectations, hopeful=plan.hopeful)
+    )
     totals, statistics = run(chain, lanes, Partial(type(model).summarize, model))
     return statistics.replace(log_likelihood=weighted_total(totals, lanes))
 

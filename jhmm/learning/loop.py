@@ -68,8 +68,9 @@ def _is_outrun(run: Run, size: Array) -> Array:
     objective, step = run.evaluation.objective, run.num_steps
     sound = (step >= 0) & (run.status != Status.FAILED) & ~run.evaluation.collapsed
     best = lax.pmax(jnp.where(sound, objective, -jnp.inf), RESTARTS)
+    rounding = 16 * limits().eps * jnp.maximum(abs(objective), size)
     rate = jnp.maximum(objective - run.history[step - 10], 0) / 10
-    return (step >= 10) & (rate < 1e-5 * size) & (objective + rate * (len(run.history) - step) < best)
+    return (step >= 10) & (rate < 1e-5 * size) & (objective + rate * (len(run.history) - step) < best - rounding)
 
 
 class _State(NamedTuple):
@@ -105,23 +106,35 @@ def _begin(starts: Any, max_steps: int, axes: tuple[str, ...]) -> _State:
     return _mapped(begin, axes)(None, starts)
 
 
+def _is_unfinished(run: Run) -> Array:
+    return (run.status == Status.OUT_OF_STEPS) & (run.num_steps < len(run.history) - 1)
+
+
 def _step(problem: _Problem, monotone: bool, state: _State) -> _State:
     evaluation, proposal = problem.advance(state.proposal)
     run = _record(state.run, state.proposal, evaluation, problem.least_gain, problem.size, monotone)
-    return _State(run, proposal, (run.status == Status.OUT_OF_STEPS) & (run.num_steps < len(run.history) - 1))
+    return _State(run, proposal, _is_unfinished(run))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _resume(problem: _Problem, monotone: bool, axes: tuple[str, ...], state: _State, last_step: Array) -> _State:
-    def resume(problem: _Problem, state: _State) -> _State:
-        def going(state: _State) -> Array:
-            return state.going & ~_is_outrun(state.run, problem.size) if RESTARTS in axes else state.going
+def _resume(problem: _Problem, monotone: bool, axes: tuple[str, ...], state: _State, turns: Array) -> _State:
+    """Take at most so many steps. The result does not depend on how the steps are split between calls."""
 
-        step = functools.partial(_step, problem, monotone)
-        state = lax.while_loop(lambda state: going(state) & (state.run.num_steps < last_step), step, state)
-        return state._replace(going=going(state))
+    def step(problem: _Problem, state: _State) -> _State:
+        new = _step(problem, monotone, state)
+        if axes:
+            new = jax.tree.map(lambda new, old: jnp.where(state.going, new, old), new, state)
+        # A restart that was outrun goes on if the leader then collapses.
+        return (
+            new._replace(going=_is_unfinished(new.run) & ~_is_outrun(new.run, problem.size))
+            if RESTARTS in axes
+            else new
+        )
 
-    return _mapped(resume, axes)(problem, state)
+    def turn(carry: tuple[Array, _State]) -> tuple[Array, _State]:
+        return carry[0] - 1, _mapped(step, axes)(problem, carry[1])
+
+    return lax.while_loop(lambda carry: (carry[0] > 0) & carry[1].going.any(), turn, (turns, state))[1]
 
 
 @jax.jit
@@ -157,5 +170,5 @@ def climb(
     if on_host:
         return _finish(pace(lambda state, _: _step(problem, monotone, state), state, max_steps, progress).run)
     return _finish(
-        (resume(state, max_steps) if is_traced(problem, state) else pace(resume, state, max_steps, progress)).run
+        (resume(state, 2**31 - 1) if is_traced(problem, state) else pace(resume, state, max_steps, progress)).run
     )

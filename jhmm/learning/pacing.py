@@ -14,13 +14,13 @@ SPELL = 0.25  # seconds
 
 
 def pace(resume: Callable[[Any, int], Any], state: Any, max_steps: int, progress: bool) -> Any:
-    """Repeat `resume(state, last step to take)` while any of `state.going` is true."""
+    """Repeat `resume(state, the most steps to take)` while any of `state.going` is true."""
     bar = import_extra("tqdm.auto", "progress").tqdm(total=max_steps, unit="step") if progress else None
-    reached, stride = -1, 1
+    stride = 1
     with contextlib.nullcontext() if bar is None else bar:
         while True:
-            began, reached = time.perf_counter(), min(reached + stride, max_steps)
-            state = resume(state, reached)
+            began = time.perf_counter()
+            state = resume(state, stride)
             going = np.any(jax.device_get(state.going))
             if bar is not None:
                 steps, objectives = jax.device_get((state.run.num_steps, state.run.evaluation.objective))

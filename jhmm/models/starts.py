@@ -13,6 +13,7 @@ from jhmm.data.containers import Steps
 from jhmm.data.lanes import Lanes
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels
+from jhmm.numerics import safe_divide
 from jhmm.parameters.composite import by_name, like
 from jhmm.parameters.part import Part, Spec
 from jhmm.struct import Struct, static
@@ -106,11 +107,19 @@ class Draw(NamedTuple):
         rounds = jnp.where(kind == 1, 0, 8)  # seeds left as drawn vary more
         clusters = cluster(uniforms[2:].reshape(num_states, 2), points, weights, labels, rounds)
 
-        # A left-to-right chain takes each sequence in equal parts, or in later attempts in unequal ones.
+        if left_to_right is False:
+            return memberships(clusters, num_states, weights)
+
+        # A left-to-right chain takes the clusters in their order in time. Every third attempt cuts each sequence
+        # into parts instead, which at first are equal.
+        masses = (jax.ops.segment_sum(weights * each, clusters, num_states) for each in (self.rows.progress, 1))
+        in_time = jnp.argsort(jnp.argsort(safe_divide(*masses)))[clusters]
         warp = jnp.where(self.attempt == 0, 1, 2 ** (2 * uniforms[1] - 1))
         parts = (self.rows.progress**warp * num_states).astype(jnp.int32).clip(0, num_states - 1)
-        by_parts = left_to_right & (kind != 2) & (True if labels is None else labels < 0)
-        return memberships(jnp.where(by_parts, parts, clusters), num_states, weights)
+        ordered = jnp.where(kind == 0, parts, in_time)
+        return memberships(
+            jnp.where(left_to_right & (True if labels is None else labels < 0), ordered, clusters), num_states, weights
+        )
 
     def emission(self, emission: Emission, uniforms: Array, **options: Any) -> Emission:
         """Return a start for an emission whose states end in the K that `assign` gives."""

@@ -71,6 +71,7 @@ def test_lags_stay_inside_their_sequences_however_those_are_packed():
     xs = [rng.normal(size=length) for length in [1, 2, 30, *rng.integers(3, 12, 60)]]
     together = jhmm.log_likelihood(model, xs)
     assert together[:2].tolist() == [0, 0]
+    assert_log_close(jhmm.bic(model, xs), (3 + 8) * np.log(sum(max(len(x) - 2, 0) for x in xs)) - 2 * together.sum())
     assert_log_close(together, [jhmm.log_likelihood(model, x) for x in xs])
 
 

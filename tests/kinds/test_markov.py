@@ -43,7 +43,7 @@ def test_counts_with_smoothing(order, prior):
         expected = [reference.log(list(map(prob, grams([x], order)))).sum() for x in xs]
         assert_log_close(jhmm.log_likelihood(chain, xs), expected)
         assert_log_close(jhmm.log_likelihood(chain.to_hmm(), xs), expected)
-    assert jhmm.num_parameters(chain) == len(counts) - sum(sum(g[:-1] == c for g in counts) == 4 for c in totals)
+    assert jhmm.num_parameters(chain) == 3 * len(totals)
     chex.assert_trees_all_close(jhmm.em_step(chain, TRAINING, prior=prior)[0], chain, atol=1e-6)
 
 

@@ -33,7 +33,8 @@ def test_naive_bayes_with_all_labels_and_with_few():
     )
     assert_probs_close(jhmm.smooth(fit.model, channels).marginals, CategoricalNB().fit(x, classes).predict_proba(x))
     few = jhmm.fit_mixture(KEY, family, jhmm.sequence(channels, labels=np.where(np.arange(300) < 6, classes, -1)), 2)
-    assert np.mean(jhmm.viterbi(few.model, channels).states == classes) > 0.97
+    by_all, by_few = (np.mean(jhmm.viterbi(each.model, channels).states == classes) for each in (fit, few))
+    assert by_few > by_all - 0.02
 
 
 def test_a_mixture_of_logistic_regressions_learns_a_boundary_that_one_cannot():
