@@ -1,0 +1,88 @@
+"""Pseudo-residuals: where each observation falls in its own forecast."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.chain.queries import filter_slots
+from jhmm.chain.rings import LOG
+from jhmm.data.lanes import Lanes, slots_of, to_slots
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare
+from jhmm.models.slices import Parents
+from jhmm.numerics import float_dtype, in_working_precision, is_traced, safe_log
+
+NUMBERS_AT_ONCE = 1 << 21
+
+
+@jax.jit
+def _log_predicted(model: Model, lanes: Lanes) -> Any:
+    """Return the distribution of the emission's own states given the past, in slot order."""
+    model, lanes = in_working_precision((model, lanes))
+    log_inner = filter_slots(model.chain(lanes.inputs), lanes)[0]
+    steps = jax.tree.map(to_slots, lanes.inputs).unobserved()
+    if isinstance(model.emitting, Parents):  # which sums plain probabilities only
+        return jax.tree.map(safe_log, model.emitting.marginals(jnp.exp(log_inner), steps))
+    return model.emitting.marginals(log_inner, steps, LOG)
+
+
+def _normal_scores(tails: Any, generator: np.random.Generator | None) -> np.ndarray:
+    """Return the normal quantile of each value, from whichever tail is smaller."""
+    from scipy.special import ndtri_exp
+
+    below, equal, above = tails
+    if np.any(equal > -np.inf):
+        if generator is None:
+            raise ValueError("Residuals of discrete values are randomised, so pass key=, such as jax.random.key(0).")
+        shares = generator.random(equal.shape)
+        below, above = np.logaddexp(below, equal + np.log(shares)), np.logaddexp(above, equal + np.log1p(-shares))
+    size = -ndtri_exp(np.minimum(below, above) - np.logaddexp(below, above))
+    return np.where(below < above, -size, size)
+
+
+def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> Any:
+    """Return the normal quantile of each observation under its one-step-ahead forecast, in the data's shape.
+
+    If the model is right, they are standard normal and independent over time. Each feature has its own, and
+    channels give a dict or a tuple. A step that is missing, or that an autoregression conditions on, has NaN.
+
+    Args:
+        key: Needed for discrete values, whose residuals are drawn from the jump of the distribution function.
+
+    >>> import jhmm
+    >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Normal([0, 10], [1, 2]))
+    >>> [round(z, 3) for z in jhmm.pseudo_residuals(model, [0.5, 6, 40]).tolist()]
+    [0.5, -2.0, 40.0]
+    """
+    from jhmm.analysis.tails import map_tails, tails_of  # scipy.stats is slow to import
+
+    batch = prepare(model, data)
+    lanes = batch.lanes
+    log_predicted = _log_predicted(model, lanes)
+    if is_traced(log_predicted, key):
+        raise ValueError("pseudo_residuals uses SciPy's distribution functions, so call it outside jit, vmap and grad.")
+    generator = None if key is None else np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
+    everything = jax.tree.map(lambda values: to_slots(np.asarray(values)), lanes.inputs), jax.device_get(log_predicted)
+
+    def of_slots(first: int, count: int) -> Any:
+        steps, log_weights = jax.tree.map(lambda values: values[first : first + count], everything)
+
+        def scores(own: np.ndarray, tails: Any) -> Any:
+            return map_tails(lambda each: _normal_scores(each.mixed(own.astype(float)), generator), tails)
+
+        return jax.tree.map(scores, log_weights, tails_of(model.observer, steps))
+
+    def joined(*parts: np.ndarray) -> Array:
+        values, real = np.concatenate(parts), slots_of(np.asarray(lanes.offsets), np.asarray(lanes.lengths))
+        result = np.zeros(values.shape, float_dtype())
+        result[real] = values[real]
+        return jax.device_put(result)
+
+    features, states = (sum(leaf[0].size for leaf in jax.tree.leaves(tree)) for tree in everything)
+    count = max(1, NUMBERS_AT_ONCE // (features * states))
+    with np.errstate(all="ignore"):  # zeros and gaps are meant to come out as -inf and NaN
+        parts = [of_slots(first, count) for first in range(0, lanes.num_slots, count)]
+    return batch.per_step(jax.tree.map(joined, *parts))

@@ -1,0 +1,104 @@
+"""A fit as a table to read."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, count_coordinates, measure
+from jhmm.learning.outcome import Fit
+from jhmm.learning.selection import num_parameters
+from jhmm.learning.setup import count_observations, total_log_likelihood
+from jhmm.models.base import Model, require_model
+from jhmm.models.preparation import prepare
+from jhmm.numerics import is_traced
+from jhmm.parameters.checks import read_count
+
+
+class _Text(str):
+    """A string that a prompt or a notebook shows as it prints."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Return lines with the first column flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+
+
+def _uncertainty_cells(spread: Spread | None, index: tuple[int, ...]) -> list[str]:
+    if spread is None or spread.error[index] == 0:
+        return ["fixed"]
+    if np.isnan(spread.error[index]):
+        return ["n/a"]
+    return [f"{spread.error[index]:.3g}", f"{spread.lower[index]:.5g}", f"{spread.upper[index]:.5g}"]
+
+
+def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: int) -> list[list[str]]:
+    rows = []
+    for path, constraint in model.constraints().items():
+        values, spread = np.asarray(constraint.current), (spreads or {}).get(path)
+        spread = None if spread is None else Spread._make(map(np.asarray, spread))
+        for index in itertools.islice(np.ndindex(values.shape), max_rows):
+            cells = [] if spreads is None else _uncertainty_cells(spread, index)
+            rows.append([f"{path}{list(index) or ''}", f"{values[index]:.5g}", *cells])
+        if values.size > max_rows:
+            rows.append([f"... and {values.size - max_rows:,} more"])
+    return rows
+
+
+def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any) -> list[list[str]]:
+    """Return the rows that judge the model as a whole."""
+    count, size = num_parameters(model, freeze), None
+    rows = [["Parameters", str(count)]]
+    if data is not None:
+        lanes = prepare(model, data).lanes
+        total, size = float(total_log_likelihood(model, lanes)), float(count_observations(lanes))
+    elif isinstance(fit, Fit):
+        total = float(fit.log_likelihood)
+    else:
+        return rows
+    if size is not None:
+        rows.append(["Observations", f"{size:.10g}"])
+    rows += [["Log-likelihood", f"{total:.3f}"], ["AIC", f"{2 * count - 2 * total:.3f}"]]
+    return [*rows, ["BIC", f"{count * np.log(size) - 2 * total:.3f}" if size else "needs data"]]
+
+
+def summary(
+    fit: Fit | Model, data: Any = None, *, level: float = 0.95, freeze: Any = (), prior: Any = None, max_rows: int = 30
+) -> str:
+    """Return a table of a fit's status, log-likelihood, AIC, BIC and parameters. A bare model will do for `fit`.
+
+    Args:
+        data: What it was fitted to, which adds standard errors and confidence intervals at `level`.
+        freeze: The fields that the fit held, which count as no parameters.
+        prior: The prior that the fit had.
+        max_rows: The most entries to list of any one field.
+    """
+    model, max_rows = fit.model if isinstance(fit, Fit) else fit, read_count(max_rows, "max_rows")
+    require_model(model)
+    if is_traced(fit):
+        raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
+    title = f"{type(model).__name__} with {model.num_states} state{'s' * (model.num_states != 1)}"
+    if isinstance(fit, Fit):
+        title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
+
+    heads, spreads, note = ["Parameter", "Estimate"], None, ""
+    if data is not None and count_coordinates(model, freeze) > MAX_COORDINATES:
+        note = f"Standard errors are limited to {MAX_COORDINATES:,} parameters; use freeze= or jhmm.bootstrap."
+    elif data is not None:
+        spreads, at_maximum = measure(model, data, level, freeze, prior)
+        heads += ["Std. error", f"{50 * (1 - level):g}%", f"{50 * (1 + level):g}%"]
+        if not at_maximum:
+            note = "n/a: the model is at no maximum for these data. Train it further, or pass its freeze= and prior=."
+        elif any(np.isnan(spread.error).any() for spread in spreads.values()):
+            note = "n/a: on a boundary, or not identified."
+    blocks = (
+        [title],
+        _aligned(_facts(fit, model, data, freeze)),
+        _aligned([heads, *_parameter_rows(model, spreads, max_rows)]),
+        [note],
+    )
+    return _Text("\n\n".join(map("\n".join, blocks)).rstrip())
