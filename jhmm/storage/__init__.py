@@ -1,0 +1,1 @@
+"""Models in files: one .npz each, with no pickle."""
