@@ -1,0 +1,54 @@
+"""Pick the one feature, or the one chain, that a picture shows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jhmm.analysis.features import each_family, values_of
+from jhmm.data.arrays import Columns
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+
+
+class Feature(NamedTuple):
+    """One column of the observations."""
+
+    key: Any  # as `feature=` names it
+    path: tuple[Any, ...]  # to its family among the channels
+    column: int
+    family: Emission
+    values: np.ndarray  # [n]
+
+    def label(self, data: Any) -> str:
+        """Return the text for its axis."""
+        if self.key is None:
+            return "Observation" if getattr(data, "name", None) is None else str(data.name)
+        parts = self.key if isinstance(self.key, tuple) else (self.key,)
+        return ", ".join(part if isinstance(part, str) else f"Feature {part}" for part in parts)
+
+
+def choose(options: Any, choice: Any, argument: str) -> Any:
+    """Return an entry of a dict or a tuple, by default the first. Anything else is the only option."""
+    if not isinstance(options, Mapping | tuple):
+        options = {0: options}
+    options = options if isinstance(options, Mapping) else dict(enumerate(options))
+    if choice is not None and choice not in list(options):
+        raise ValueError(f"{argument} is {choice!r}, but must be one of {list(options)}.")
+    return next(iter(options.values())) if choice is None else options[choice]
+
+
+def choose_feature(emission: Emission, steps: Steps, feature: Any) -> Feature:
+    """Return a feature by its column's name or number, its channel's, or both in a tuple."""
+    features: dict[Any, Feature] = {}
+    families = each_family(lambda family, own: [family, own], emission, steps)
+    for keys, (family, own) in jax.tree.leaves_with_path(families, lambda node: isinstance(node, list)):
+        path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
+        values = np.asarray(values_of(family, own)).reshape(own.num_rows, -1)
+        names = family.feature_names or (own.observations.names if isinstance(own.observations, Columns) else None)
+        for column, name in enumerate(names or range(values.shape[1])):
+            parts = (*path, name) if values.shape[1] > 1 or (names and not path) else path
+            key = parts[0] if len(parts) == 1 else parts or None
+            features[key] = Feature(key, path, column, family, values[:, column])
+    return choose({0: features[None]} if None in features else features, feature, "feature")

@@ -1,0 +1,101 @@
+"""A series coloured by state."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jhmm.data.containers import Batch
+from jhmm.data.lanes import to_slots
+from jhmm.inference.posterior import smooth, viterbi
+from jhmm.learning.setup import require_possible
+from jhmm.models.base import Model
+from jhmm.models.preparation import prepare
+from jhmm.plot import style
+from jhmm.plot.choices import choose, choose_feature
+
+MOST_BANDS = 4000  # more steps than that are averaged, as they share pixels anyway
+
+
+def _choose_sequence(batch: Batch, sequence: Any) -> int:
+    if sequence is None and len(batch) > 1:
+        raise ValueError(f"data holds {len(batch)} sequences; choose one with sequence=, by its number or its id.")
+    if batch.ids is not None and sequence in batch.ids:
+        return batch.ids.index(sequence)
+    if sequence is not None and sequence not in range(len(batch)):
+        raise ValueError(f"sequence is {sequence!r}, but must be an id, or a number from 0 to {len(batch) - 1}.")
+    return int(sequence or 0)
+
+
+def _read_time(time: Any, data: Any, length: int) -> tuple[np.ndarray, str]:
+    """Return the position of each step, and the text for that axis. An ordered pandas index serves by default."""
+    if time is None and hasattr(data, "iloc"):
+        index = data.index.to_timestamp() if hasattr(data.index, "to_timestamp") else data.index
+        time = index if index.dtype.kind in "iufM" and index.is_monotonic_increasing else None
+    if time is None:
+        return np.arange(length), "Step"
+    if np.shape(time) != (length,):
+        raise ValueError(f"time has shape {np.shape(time)}, but the sequence has {length} steps; give one value each.")
+    return np.asarray(time), str(getattr(time, "name", None) or "")
+
+
+def series(
+    model: Model,
+    data: Any,
+    *,
+    time: Any = None,
+    names: Any = None,
+    feature: Any = None,
+    chain: Any = None,
+    sequence: Any = None,
+    axes: Any = None,
+) -> Any:
+    """Draw a sequence in the colours of its most probable path, and below it the posterior of each state.
+
+    Args:
+        time: The position of each step, [T], such as years or dates. By default, a pandas index or the step.
+        names: A name for each state.
+        feature: Which to draw, by the name or number of its column or channel, or a pair of both; else the first.
+        chain: Whose states to show, where there are several chains or variables; else the first.
+        sequence: Which to draw, by number or id, where `data` holds many.
+        axes: A pair of axes, for the upper and the lower panel.
+    """
+    dates = style.matplotlib("dates")  # a missing extra shows before any work
+    batch = prepare(model, data).replace(single=False)
+    number = _choose_sequence(batch, sequence)
+    first, length = int(batch.lanes.offsets[number]), int(batch.lengths[number])
+    if not length:
+        raise ValueError(f"Sequence {number} is empty, so there is nothing to draw.")
+    steps = jax.tree.map(lambda values: to_slots(np.asarray(values))[first : first + length], batch.lanes.inputs)
+    shown, (time, time_label) = choose_feature(model.observer, steps, feature), _read_time(time, data, length)
+    smoothed = smooth(model, batch)
+    require_possible(smoothed.log_likelihood[number], model, batch)
+    posteriors = np.asarray(choose(smoothed.marginals, chain, "chain")[number])
+    path = np.asarray(choose(viterbi(model, batch).states, chain, "chain")[number])
+    names, colors = style.state_names(names, posteriors.shape[1]), style.colors(posteriors.shape[1])
+
+    axes = style.two_axes(axes, 2, 1, figsize=(8, 4), sharex=True, height_ratios=(3, 1))
+    (above, below), crowded = axes, length > MOST_BANDS
+    above.plot(time, shown.values, color="#BBBBBB", linewidth=0.7, rasterized=crowded)
+    size = float(np.clip(60 / np.sqrt(length), 1.5, 5))
+    points = []
+    for state, color in enumerate(colors):
+        marker, own = style.MARKERS[state % len(style.MARKERS)], path == state
+        points += above.plot(time[own], shown.values[own], marker, color=color, ms=size, mew=0, rasterized=crowded)
+    style.add_legend(above, points, names)
+    for handle in getattr(above.get_legend(), "legend_handles", ()):
+        handle.set_markersize(6)
+    above.set_ylabel(shown.label(data), **style.LITERAL)
+    if shown.family.is_discrete:
+        style.whole_ticks(above.yaxis)
+
+    starts = np.arange(0, length, -(-length // MOST_BANDS))
+    shares = np.add.reduceat(posteriors, starts) / np.diff(starts, append=length)[:, None]
+    below.stackplot(time[starts], shares.T, colors=colors, linewidth=0, step="mid")
+    below.set(ylim=(0, 1), yticks=(0, 1), ylabel="Posterior")
+    below.set_xlabel(time_label, **style.LITERAL)
+    for ax in axes:
+        ax.margins(x=0.01)
+        if isinstance(locator := ax.xaxis.get_major_locator(), dates.DateLocator):  # full dates would overlap
+            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+    return axes
