@@ -1,0 +1,161 @@
+"""The same model in hmmlearn's terms."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from jhmm import emissions
+from jhmm.emissions.base import Emission
+from jhmm.extras import import_extra
+from jhmm.models.base import Model, require_model
+from jhmm.models.hmm import HMM
+from jhmm.models.mixture import Mixture
+from jhmm.parameters.composite import by_name
+from jhmm.transitions.logistic import Softmax
+
+COVARIANCE_TYPES = ("spherical", "diag", "full", "tied")
+
+
+def _full(covariances: np.ndarray, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Return whole matrices, [..., D, D], from hmmlearn's form of them, for means of this shape."""
+    if kind in ("spherical", "diag"):
+        return covariances.reshape(*shape[:-1], -1, 1) * np.eye(shape[-1])
+    return np.broadcast_to(covariances[..., None, :, :] if kind == "tied" else covariances, (*shape, shape[-1]))
+
+
+def _compact(matrices: np.ndarray, kind: str) -> np.ndarray:
+    """Undo `_full`, if the matrices have that form."""
+    variances = np.diagonal(matrices, axis1=-2, axis2=-1)
+    forms = {"spherical": variances[..., 0], "diag": variances, "full": matrices, "tied": matrices[..., 0, :, :]}
+    if not np.array_equal(_full(forms[kind], kind, variances.shape), matrices):
+        raise ValueError(f"covariance_type is {kind!r}, but the model's covariances are not of that form; use 'full'.")
+    return forms[kind].copy()
+
+
+def _gaussian(means: np.ndarray, matrices: np.ndarray, kind: str, tied: bool) -> Emission:
+    means, matrices = means.reshape(-1, means.shape[-1]), matrices.reshape(-1, *matrices.shape[-2:])
+    if kind in ("spherical", "diag"):
+        return emissions.DiagonalGaussian(means, np.sqrt(np.diagonal(matrices, axis1=1, axis2=2)))
+    return emissions.Gaussian(means, matrices, tied)
+
+
+def _fitted(model: Any, name: str) -> np.ndarray:
+    if not hasattr(model, name):
+        raise ValueError(f"The {type(model).__name__} has no {name}; fit it, or set its parameters, first.")
+    return np.asarray(getattr(model, name), float)
+
+
+def _emission_from(model: Any, hmm: Any) -> Emission:
+    if isinstance(model, hmm.CategoricalHMM):
+        return emissions.Categorical(_fitted(model, "emissionprob_"))
+    if isinstance(model, hmm.MultinomialHMM):  # a total that varies by step is taken as given
+        totals = np.unique(model.n_trials).tolist()
+        return emissions.Multinomial(_fitted(model, "emissionprob_"), totals[0] if len(totals) == 1 else None)
+    if isinstance(model, hmm.PoissonHMM):
+        parts = {str(number): emissions.Poisson(rates) for number, rates in enumerate(_fitted(model, "lambdas_").T)}
+        return parts["0"] if len(parts) == 1 else emissions.Independent(parts)
+    means, kind = _fitted(model, "means_"), model.covariance_type
+    if isinstance(model, hmm.GMMHMM):
+        components = _gaussian(means, _full(_fitted(model, "covars_"), kind, means.shape), kind, False)
+        return emissions.Mixture(_fitted(model, "weights_"), components)
+    model = copy.copy(model)
+    model.n_features = size = means.shape[1]  # which `covars_` needs, and a model set by hand lacks
+    # After a fit, hmmlearn repeats each spherical matrix D times.
+    matrices = _fitted(model, "covars_").reshape(len(means), -1, size, size)[:, 0]
+    return _gaussian(means, matrices, kind, kind == "tied")
+
+
+def from_hmmlearn(model: Any) -> HMM:
+    """Return the `HMM` with the likelihood of a Gaussian, GMM, categorical, multinomial or Poisson hmmlearn model.
+
+    A Poisson model of several features gives an `Independent` emission, whose data are `tuple(X.T)`.
+    """
+    hmm = import_extra("hmmlearn.hmm", "hmmlearn")
+    kinds = hmm.GaussianHMM, hmm.GMMHMM, hmm.CategoricalHMM, hmm.MultinomialHMM, hmm.PoissonHMM
+    if not isinstance(model, kinds):
+        raise ValueError(f"model is a {type(model).__name__}, but must be one of {[kind.__name__ for kind in kinds]}.")
+    return HMM(_fitted(model, "startprob_"), _fitted(model, "transmat_"), _emission_from(model, hmm))
+
+
+def _distributions(probs: Any) -> np.ndarray:
+    """Return float64 rows that sum to 1 in that precision too."""
+    probs = np.array(probs, float)
+    return probs / probs.sum(-1, keepdims=True)
+
+
+def _moments(emission: Emission) -> tuple[np.ndarray, np.ndarray, str]:
+    """Return the means, [K, D], the covariances, [K, D, D], and hmmlearn's name for their form."""
+    if isinstance(emission, emissions.Gaussian):
+        kind = "tied" if emission.tied else "full"
+        matrices = np.array(emission.covariances, float)
+        return np.array(emission.means, float), (matrices + matrices.swapaxes(1, 2)) / 2, kind
+    if not isinstance(emission, emissions.Normal | emissions.DiagonalGaussian):
+        raise ValueError(
+            f"hmmlearn has no model that emits by this {type(emission).__name__}. It has Gaussians, mixtures of "
+            "Gaussians, and categorical, multinomial and Poisson emissions."
+        )
+    means = np.array(emission.means, float).reshape(emission.num_states, -1)
+    return means, _full(np.array(emission.scales, float) ** 2, "diag", means.shape), "diag"
+
+
+def _emission_to(emission: Emission, kind: str | None, hmm: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Return hmmlearn's class, its arguments and its fitted attributes."""
+    if isinstance(emission, emissions.Categorical):
+        probs = _distributions(emission.probs)
+        return hmm.CategoricalHMM, {"n_features": probs.shape[1]}, {"emissionprob_": probs}
+    if isinstance(emission, emissions.Multinomial):
+        # hmmlearn scores each row by its own total, but only once n_trials is set. It takes a list of any length.
+        probs, totals = _distributions(emission.probs), emission.num_trials or []
+        return (
+            hmm.MultinomialHMM,
+            {"n_trials": totals},
+            {"n_features": probs.shape[1], "emissionprob_": probs},
+        )
+    parts = by_name(emission.parts) if isinstance(emission, emissions.Independent) else {"0": emission}
+    if all(isinstance(part, emissions.Poisson) for part in parts.values()):
+        # JAX sorts a dict, so that order is the only lasting one. Names that are numbers go by their value.
+        names = sorted(parts, key=int if all(map(str.isdecimal, parts)) else str)
+        rates = np.stack([np.asarray(parts[name].mean(), float) for name in names], 1)
+        return hmm.PoissonHMM, {}, {"n_features": len(parts), "lambdas_": rates}
+
+    cls, arguments, fitted = hmm.GaussianHMM, {}, {}
+    means, matrices, own_kind = _moments(emission.components if isinstance(emission, emissions.Mixture) else emission)
+    if isinstance(emission, emissions.Mixture):
+        weights = _distributions(emission.weights)
+        cls, arguments, fitted = hmm.GMMHMM, {"n_mix": weights.shape[1]}, {"weights_": weights}
+        places = np.arange(weights.size).reshape(weights.shape) % len(means)  # shared components are repeated
+        means, matrices = means[places], matrices[places]
+    fitted |= {"n_features": means.shape[-1], "means_": means, "covars_": _compact(matrices, kind or own_kind)}
+    return cls, arguments | {"covariance_type": kind or own_kind}, fitted
+
+
+def to_hmmlearn(model: Model, covariance_type: str | None = None) -> Any:
+    """Return the hmmlearn model with the same likelihood. Its `fit` goes on from these values.
+
+    A `Multinomial` without `num_trials` can be scored at once; to fit it there, first set `n_trials = None`.
+
+    Args:
+        model: An `HMM` with one constant transition matrix, or a `Mixture`.
+        covariance_type: For Gaussians, hmmlearn's name of a form that the covariances have. By default it is
+            `"diag"`, `"full"` or `"tied"`, by the family.
+    """
+    hmm = import_extra("hmmlearn.hmm", "hmmlearn")
+    require_model(model)
+    if covariance_type not in (None, *COVARIANCE_TYPES):
+        raise ValueError(f"covariance_type is {covariance_type!r}, but must be one of {list(COVARIANCE_TYPES)}.")
+    if isinstance(model, Mixture) and not isinstance(model.weights, Softmax):
+        model = HMM(model.weights, np.tile(model.weights, (model.num_states, 1)), model.emission)
+    if not isinstance(model, HMM) or not model.transition.is_simple or isinstance(model.initial, Softmax):
+        raise ValueError(
+            f"hmmlearn has one chain with constant probabilities of the first order, and this {type(model).__name__} "
+            "has more: covariates, durations, a longer memory or several chains."
+        )
+    if model.final is not None:
+        raise ValueError("hmmlearn has no weights on the last state; to drop them, pass model.replace(final=None).")
+    cls, arguments, fitted = _emission_to(model.emission, covariance_type, hmm)
+    result = cls(n_components=model.num_states, init_params="", **arguments)
+    fitted |= {"startprob_": _distributions(model.initial_probs), "transmat_": _distributions(model.transition)}
+    for name, value in fitted.items():
+        setattr(result, name, value)
+    return result
