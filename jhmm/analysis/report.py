@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, count_coordinates, measure
+from jhmm.emissions.grams import BEFORE_START
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import num_parameters
 from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.models.base import Model, require_model
+from jhmm.models.markov import MarkovChain
 from jhmm.models.preparation import prepare
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
@@ -36,6 +38,14 @@ def _uncertainty_cells(spread: Spread | None, index: tuple[int, ...]) -> list[st
     return [f"{spread.error[index]:.3g}", f"{spread.lower[index]:.5g}", f"{spread.upper[index]:.5g}"]
 
 
+def _entry_name(model: Model, path: str, index: tuple[int, ...]) -> str:
+    if not isinstance(model, MarkovChain):
+        return f"{path}{list(index) or ''}"
+    *context, symbol = np.asarray(model.emission.grams)[index].tolist()
+    given = ", ".join("start" if each == BEFORE_START else str(each) for each in context)
+    return f"P({'other' if symbol == model.num_symbols else symbol}{given and ' | '}{given})"
+
+
 def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: int) -> list[list[str]]:
     rows = []
     for path, constraint in model.constraints().items():
@@ -43,7 +53,7 @@ def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: i
         spread = None if spread is None else Spread._make(map(np.asarray, spread))
         for index in itertools.islice(np.ndindex(values.shape), max_rows):
             cells = [] if spreads is None else _uncertainty_cells(spread, index)
-            rows.append([f"{path}{list(index) or ''}", f"{values[index]:.5g}", *cells])
+            rows.append([_entry_name(model, path, index), f"{values[index]:.5g}", *cells])
         if values.size > max_rows:
             rows.append([f"... and {values.size - max_rows:,} more"])
     return rows
@@ -82,6 +92,8 @@ def summary(
     if is_traced(fit):
         raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
     title = f"{type(model).__name__} with {model.num_states} state{'s' * (model.num_states != 1)}"
+    if isinstance(model, MarkovChain):
+        title = f"MarkovChain of order {model.order} over {model.num_symbols} symbols"
     if isinstance(fit, Fit):
         title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
 

@@ -106,7 +106,7 @@ def _emission_to(emission: Emission, kind: str | None, hmm: Any) -> tuple[Any, d
         return hmm.CategoricalHMM, {"n_features": probs.shape[1]}, {"emissionprob_": probs}
     if isinstance(emission, emissions.Multinomial):
         # hmmlearn scores each row by its own total, but only once n_trials is set. It takes a list of any length.
-        probs, totals = _distributions(emission.probs), emission.num_trials or []
+        probs, totals = _distributions(emission.probs), emission.num_trials or list[int]()
         return (
             hmm.MultinomialHMM,
             {"n_trials": totals},

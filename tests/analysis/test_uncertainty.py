@@ -162,6 +162,8 @@ def test_summary(quakes):
     assert "679.05" in brief
     assert "... and 5 more" in brief
     assert "Std. error" not in brief
+    chain = jhmm.summary(jhmm.MarkovChain.from_matrix([1, 0], STICKY))
+    assert ["P(0", "|", "1)", "0.2"] in map(str.split, chain.splitlines())
 
 
 def test_the_bootstrap_follows_lengths_gaps_labels_covariates_and_weights():
