@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from scipy import special, stats
 
-from jhmm import emissions
+import jhmm.emissions as emissions
 from jhmm.analysis.features import each_channel, values_of
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jhmm import emissions
+import jhmm.emissions as emissions
 from jhmm.emissions.base import Emission
 from jhmm.extras import import_extra
 from jhmm.models.base import Model, require_model

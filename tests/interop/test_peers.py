@@ -20,6 +20,9 @@ from jhmm.interop import from_hmmlearn, to_hmmlearn
 from tests import zoo
 from tests.models import BASE_STATES, STICKY, assert_log_close, gaussian_pair
 
+# hmmlearn's own training sets an array's shape, which NumPy 2.5 deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning:hmmlearn")
+
 RNG = np.random.default_rng(0)
 REALS = RNG.normal(size=(200, 2)) @ [[1, 0.5], [0, 2]] + 8 * BASE_STATES[:, None]
 COUNTS = RNG.poisson(1 + 5 * BASE_STATES[:, None], (200, 11))
