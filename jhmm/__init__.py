@@ -1,10 +1,15 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, durations, emissions, priors, testing, transitions
+from jhmm import chain, durations, emissions, interop, plot, priors, testing, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
+from jhmm.analysis.calibration import pseudo_residuals
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
 from jhmm.analysis.matching import match_states, permute
+from jhmm.analysis.report import summary
+from jhmm.analysis.resampling import bootstrap
 from jhmm.analysis.segments import Segment, from_begin_inside, from_segments, to_begin_inside, to_segments
+from jhmm.analysis.stays import dwell_times
+from jhmm.analysis.uncertainty import Intervals, confidence_intervals, standard_errors
 from jhmm.chain.results import Backward, Filtered, Path, Smoothed
 from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
@@ -37,6 +42,8 @@ from jhmm.models.markov import MarkovChain
 from jhmm.models.mixture import Mixture
 from jhmm.models.mother import mother_model
 from jhmm.parameters.checks import normalize
+from jhmm.storage.files import load, save
+from jhmm.storage.registry import register_type
 from jhmm.transitions.logistic import Softmax
 from jhmm.transitions.stationary import Stationary
 
@@ -55,6 +62,7 @@ __all__ = [
     "Fit",
     "Forecast",
     "HMMMixture",
+    "Intervals",
     "MarkovChain",
     "MeanField",
     "Mixture",
@@ -78,11 +86,14 @@ __all__ = [
     "batch",
     "best_paths",
     "bic",
+    "bootstrap",
     "chain",
     "classify",
     "cluster_marginals",
     "component_marginals",
+    "confidence_intervals",
     "durations",
+    "dwell_times",
     "e_step",
     "em_step",
     "emissions",
@@ -105,6 +116,8 @@ __all__ = [
     "from_begin_inside",
     "from_segments",
     "initialize",
+    "interop",
+    "load",
     "log_likelihood",
     "m_step",
     "match_states",
@@ -117,16 +130,22 @@ __all__ = [
     "pair_marginals",
     "path_log_prob",
     "permute",
+    "plot",
     "priors",
+    "pseudo_residuals",
     "refit",
+    "register_type",
     "sample",
     "sample_posterior",
+    "save",
     "select",
     "sequence",
     "shard",
     "smooth",
     "split",
     "stack",
+    "standard_errors",
+    "summary",
     "surprise",
     "testing",
     "to_begin_inside",

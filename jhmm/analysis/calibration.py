@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,8 +11,7 @@ from jhmm.chain.rings import LOG
 from jhmm.data.lanes import Lanes, slots_of, to_slots
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
-from jhmm.models.slices import Parents
-from jhmm.numerics import float_dtype, in_working_precision, is_traced, safe_log
+from jhmm.numerics import float_dtype, in_working_precision, is_traced
 
 NUMBERS_AT_ONCE = 1 << 21
 
@@ -24,8 +22,6 @@ def _log_predicted(model: Model, lanes: Lanes) -> Any:
     model, lanes = in_working_precision((model, lanes))
     log_inner = filter_slots(model.chain(lanes.inputs), lanes)[0]
     steps = jax.tree.map(to_slots, lanes.inputs).unobserved()
-    if isinstance(model.emitting, Parents):  # which sums plain probabilities only
-        return jax.tree.map(safe_log, model.emitting.marginals(jnp.exp(log_inner), steps))
     return model.emitting.marginals(log_inner, steps, LOG)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, one_array
-from jhmm.emissions.independent import Channels, _channels, naming
+from jhmm.emissions.independent import Channels, naming, split_channels
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.parameters.composite import by_name, like
 
@@ -13,7 +13,7 @@ from jhmm.parameters.composite import by_name, like
 def each_channel(function: Callable[[Any, Steps], Any], emission: Channels, steps: Steps) -> Any:
     """Return `function(part, its steps)` for each channel, as a dict or a tuple."""
     results = {}
-    for name, own in _channels(steps, emission.parts).items():
+    for name, own in split_channels(steps, emission.parts).items():
         with naming(name):
             results[name] = function(by_name(emission.parts)[name], own)
     return like(emission.parts, results)

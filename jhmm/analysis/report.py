@@ -67,7 +67,7 @@ def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any) -> list[list[
         lanes = prepare(model, data).lanes
         total, size = float(total_log_likelihood(model, lanes)), float(count_observations(lanes))
     elif isinstance(fit, Fit):
-        total = float(fit.log_likelihood)
+        total, size = float(fit.log_likelihood), fit.num_observations and float(fit.num_observations)
     else:
         return rows
     if size is not None:

@@ -48,7 +48,7 @@ def naming(channel: Any) -> Iterator[None]:
         raise ValueError(f"In channel {channel!r}: {error}") from None
 
 
-def _channels(steps: Steps, parts: Any) -> dict[str, Steps]:
+def split_channels(steps: Steps, parts: Any) -> dict[str, Steps]:
     """Return the steps as each part sees them."""
     x, names = steps.observations, by_name(parts)
     if isinstance(x, Columns) and isinstance(parts, dict):
@@ -87,7 +87,7 @@ class Channels(Group, Emission):
     @classmethod
     def template(cls, steps: Steps, num_states: Any, families: Any = None, **options: Any) -> Self:
         parts = {}
-        for name, channel in _channels(steps, families).items():
+        for name, channel in split_channels(steps, families).items():
             family, size = (
                 by_name(families)[name],
                 num_states if isinstance(num_states, int) else by_name(num_states)[name],
@@ -103,23 +103,23 @@ class Channels(Group, Emission):
         return tuple(self.parts) if isinstance(self.parts, dict) else None
 
     def read(self, steps: Steps) -> Any:
-        return self._each(lambda part, own: part.read(own), _channels(steps, self.parts))
+        return self._each(lambda part, own: part.read(own), split_channels(steps, self.parts))
 
     def check(self, steps: Steps, place: Place) -> None:
-        self._each(lambda part, own: part.check(own, place), _channels(steps, self.parts))
+        self._each(lambda part, own: part.check(own, place), split_channels(steps, self.parts))
 
     def named_after(self, steps: Steps) -> Self:
         return self.replace_unchecked(
-            parts=self._each(lambda part, own: part.named_after(own), _channels(steps, self.parts))
+            parts=self._each(lambda part, own: part.named_after(own), split_channels(steps, self.parts))
         )
 
     def for_data(self, steps: Steps) -> Self:
         return self.replace_unchecked(
-            parts=self._each(lambda part, own: part.for_data(own), _channels(steps, self.parts))
+            parts=self._each(lambda part, own: part.for_data(own), split_channels(steps, self.parts))
         )
 
     def recalled(self, steps: Steps | None) -> Any:
-        channels = dict.fromkeys(by_name(self.parts)) if steps is None else _channels(steps, self.parts)
+        channels = dict.fromkeys(by_name(self.parts)) if steps is None else split_channels(steps, self.parts)
         return self._each(lambda part, own: part.recalled(own), channels)
 
     def invalid(self, x: Any) -> Array:

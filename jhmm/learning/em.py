@@ -110,7 +110,9 @@ def to_fit(run: Run, lanes: Lanes | Shards, plan: Plan) -> Fit:
     model, total = run.point, run.evaluation.log_likelihood
     if plan.hard:  # the run knows only the best path's share
         total = total_log_likelihood(model, lanes)
-    return Fit(model.named_after(lanes.inputs), total, run.history, run.num_steps, run.status)
+    return Fit(
+        model.named_after(lanes.inputs), total, run.history, run.num_steps, run.status, count_observations(lanes)
+    )
 
 
 def _fit_em(model: Model, lanes: Lanes | Shards, plan: Plan) -> Fit:

@@ -153,4 +153,5 @@ def fit_gradient(
     status = jnp.where(
         final.status_code == Status.COLLAPSED.value, jnp.maximum(final.status_code, run.status), run.status
     )
-    return Fit(final.model, final.log_likelihood, run.history.at[0].set(rough.history[0]), run.num_steps, status)
+    history = run.history.at[0].set(rough.history[0])
+    return final.replace(history=history, num_steps=run.num_steps, status_code=status)

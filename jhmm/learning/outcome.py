@@ -62,6 +62,7 @@ class Fit(Outcome):
     history: Array  # [max_steps + 1], the objective at the start and after each step, then NaN
     num_steps: Array
     status_code: Array
+    num_observations: Any = None  # the steps at which anything was observed, counted by their weights
 
     def __repr__(self) -> str:
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code

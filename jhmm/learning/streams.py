@@ -81,7 +81,9 @@ def fit_em_batches(
         progress=progress,
         on_host=True,
     )
-    return Fit(run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status)
+    return Fit(
+        run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status, jnp.asarray(sum(sizes))
+    )
 
 
 class OnlineEM(Struct):

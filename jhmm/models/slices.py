@@ -117,7 +117,8 @@ class Parents(Hidden):
         return joint
 
     def marginals(self, values: Array, inputs: Any, ring: Ring = LINEAR) -> Any:
-        return leaf_weights(self.inside.posterior(values, inputs))
+        weights = leaf_weights(self.inside.posterior(values if ring is LINEAR else jnp.exp(values), inputs))
+        return weights if ring is LINEAR else jax.tree.map(safe_log, weights)
 
 
 def leaf_weights(posterior: Factors) -> dict[str, Array]:

@@ -103,8 +103,9 @@ class Sparse(Transition):
         return self.successors - jnp.arange(self.num_states)[:, None]
 
     def constraints(self) -> dict[str, Constraint]:
-        distinct = jnp.diff(jnp.sort(self.successors, axis=1), axis=1, prepend=-1) > 0
-        return {"probs": Simplex(self.probs, distinct)}
+        order = jnp.lexsort((self.probs == 0, self.successors), axis=1)  # of repeats, the one in use comes first
+        first = jnp.diff(jnp.take_along_axis(self.successors, order, 1), axis=1, prepend=-1) > 0
+        return {"probs": Simplex(self.probs, jnp.take_along_axis(first, jnp.argsort(order, 1), 1))}
 
     def permute(self, order: Array) -> Self:
         successors = jnp.argsort(order).astype(jnp.int32)[self.successors[order]]

@@ -160,6 +160,7 @@ def test_summary(quakes):
     assert lines["transition.matrix[2, 0]"][1] == "n/a"
     brief = jhmm.summary(quakes, max_rows=4)
     assert "679.05" in brief
+    assert "708.45" in brief
     assert "... and 5 more" in brief
     assert "Std. error" not in brief
     chain = jhmm.summary(jhmm.MarkovChain.from_matrix([1, 0], STICKY))
