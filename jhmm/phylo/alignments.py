@@ -1,0 +1,179 @@
+"""Aligned DNA, with each distinct column held once."""
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+
+from jhmm.data import arrays
+from jhmm.data.reading import read
+from jhmm.emissions.base import not_whole
+from jhmm.numerics import is_traced, namespace
+from jhmm.parameters.checks import require, stored
+from jhmm.phylo.trees import read_names
+from jhmm.struct import static
+
+CODES = "ACGTRYSWKMBDHV"
+"""The letter that each code stands for, in arrays. A gap or an unknown base is NaN."""
+
+GAP = len(CODES)
+GAP_LETTERS = "-N?*X"
+MEANINGS = (*"ACGT", "AG", "CT", "CG", "AT", "GT", "AC", "CGT", "AGT", "ACT", "ACG", "ACGT")
+MASKS = np.array([sum(1 << "ACGT".index(base) for base in bases) for bases in MEANINGS], np.uint8)
+MAX_PATTERNS = 1 << 24  # float32 can number these
+
+_LETTERS = np.frombuffer(f"{CODES}-".encode(), np.uint8)
+_UNKNOWN = 255
+_CODE_OF = np.full(256, _UNKNOWN, np.uint8)
+for _letter, _code in zip(f"{CODES}U{GAP_LETTERS}", [*range(GAP), 3] + [GAP] * len(GAP_LETTERS), strict=True):
+    _CODE_OF[[ord(_letter), ord(_letter.lower())]] = _code
+
+
+def _encode(text: str) -> np.ndarray:
+    return _CODE_OF[np.frombuffer(text.encode("utf-32-le"), np.uint32).clip(max=255)]
+
+
+def code_violations(codes: Any) -> dict[str, Any]:
+    """Return, for each way in which a number can fail to be a code, where it does."""
+    return not_whole(codes, "code") | {
+        f"but the codes are 0 to {GAP - 1}, for {CODES}, and NaN for a gap": codes >= GAP
+    }
+
+
+def as_indices(values: Any, size: int) -> Any:
+    """Return whole numbers below `size` as integers, and `size` for a missing one."""
+    xp = namespace(values)
+    return xp.where(xp.isnan(values), size, values).clip(0, size).astype(np.int32)
+
+
+def require_same_species(found: Iterable[str], expected: Iterable[str]) -> None:
+    """Refuse an alignment whose names are not those of the tree."""
+    found, expected = set(found), set(expected)
+    if found != expected:
+        raise ValueError(
+            f"The alignment's names do not match the tree's. Only in the alignment: {sorted(found - expected)}. "
+            f"Only in the tree: {sorted(expected - found)}. Rename or remove those."
+        )
+
+
+class Alignment(arrays.Columns):
+    """T columns of N named species, as one sequence, from `read_alignment`, `from_sequences` or `from_codes`.
+
+    It has a length, takes slices, masks and arrays of column numbers, and `np.asarray` gives its codes, [T, N].
+
+    >>> from jhmm import phylo
+    >>> alignment = phylo.Alignment.from_sequences({"cat": "AACu", "dog": "AA-R"})
+    >>> alignment, alignment[2:].to_sequences()
+    (Alignment(4 columns, 3 patterns, names=('cat', 'dog')), {'cat': 'CT', 'dog': '-R'})
+    """
+
+    # `values`, [T], numbers each column's pattern, and is NaN for one that is all gaps.
+    patterns: str = static()  # the letters of the distinct columns, one column after another
+
+    @classmethod
+    def from_sequences(cls, sequences: Mapping[str, str]) -> Self:
+        """Return the alignment of strings by species: IUPAC codes in either case, and any of `-N?*X` for a gap."""
+        names = read_names(sequences)
+        if not names or not all(isinstance(text, str) for text in sequences.values()):
+            raise ValueError("sequences must be a dict with a string for each species.")
+        usual = collections.Counter(map(len, sequences.values())).most_common(1)[0][0]
+        if odd := {name: len(text) for name, text in sequences.items() if len(text) != usual}:
+            like = next(name for name in names if name not in odd)
+            raise ValueError(
+                f"The rows differ in length: {odd}, while {like!r} and any others have {usual} letters. "
+                "Align them first, with - for gaps."
+            )
+        codes = np.stack([_encode(text) for text in sequences.values()], 1)
+        if (codes == _UNKNOWN).any():
+            column, row = np.argwhere(codes == _UNKNOWN)[0]
+            raise ValueError(
+                f"Row {names[row]!r} has {sequences[names[row]][column]!r} at column {column}, counted from 0, which "
+                f"is not DNA. Use the letters {CODES}U, and for a gap one of {GAP_LETTERS}."
+            )
+        return cls._compressed(codes, names)
+
+    @classmethod
+    def from_codes(cls, codes: Any, names: Iterable[str]) -> Self:
+        """Return the alignment of concrete codes, [T, N], as `jhmm.sample` gives them. See `CODES`."""
+        codes, names = arrays.to_array(codes, "codes"), read_names(names)
+        if is_traced(codes):
+            raise ValueError("Repeated columns cannot be found in traced codes; pass the array itself as data.")
+        if codes.shape[1:] != (len(names),) or not names:
+            raise ValueError(f"codes has shape {codes.shape}, but must be [T, {len(names)}], with a code a name.")
+        for cause, bad in code_violations(codes).items():
+            arrays.refuse(bad, codes, "codes", cause, lambda index: f"column {index[0]} of {names[index[1]]!r}")
+        return cls._compressed(as_indices(codes, GAP), names)
+
+    @classmethod
+    def _compressed(cls, codes: np.ndarray, names: tuple[str, ...]) -> Self:
+        seen = (codes != GAP).any(1)
+        columns = np.ascontiguousarray(_LETTERS[codes[seen]]).view(f"V{len(names)}")[:, 0]
+        distinct, numbers = np.unique(columns, return_inverse=True)
+        if len(distinct) > MAX_PATTERNS:
+            raise ValueError(f"There are {len(distinct):,} distinct columns, over {MAX_PATTERNS:,}; cut it in parts.")
+        values = np.full(len(codes), np.nan, np.float32)
+        values[seen] = numbers
+        return cls(values, names, distinct.tobytes().decode())
+
+    @property
+    def num_patterns(self) -> int:
+        """The number of distinct columns, other than that of gaps. A slice keeps those of the whole."""
+        return len(self.patterns) // len(self.names)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """T and N."""
+        return len(self), len(self.names)
+
+    def pattern_codes(self, names: tuple[str, ...]) -> np.ndarray:
+        """Return the patterns of some species, [P + 1, number of names], and last that of gaps."""
+        table = _encode(self.patterns + "-" * len(self.names)).reshape(-1, len(self.names))
+        return arrays.Columns(table, self.names).select(names, "The alignment")
+
+    def select(self, names: tuple[str, ...], what: str) -> Any:
+        # This is how a list of alignments, whose patterns differ, is joined into one table of codes.
+        xp, table = namespace(self.values), self.pattern_codes(names)
+        codes = xp.asarray(table)[as_indices(self.values, self.num_patterns)]
+        return xp.where(codes == GAP, np.float32(np.nan), codes.astype(np.float32))
+
+    def to_sequences(self) -> dict[str, str]:
+        """Return a string for each species, in capitals, with - for whatever is missing."""
+        rows = _LETTERS[as_indices(np.asarray(self), GAP)].T
+        return {name: row.tobytes().decode() for name, row in zip(self.names, rows, strict=True)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, columns: Any) -> Self:
+        if isinstance(columns, tuple | str) or not (isinstance(columns, slice) or np.ndim(columns) == 1):
+            raise ValueError(
+                f"An alignment takes a slice, a mask or an array of column numbers, but not {columns!r}. "
+                "For single codes, index np.asarray(alignment)."
+            )
+        values = namespace(self.values, columns).asarray(self.values)
+        return self.replace_unchecked(values=values[columns])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.select(self.names, "The alignment"), dtype)
+
+    def __repr__(self) -> str:
+        columns = " x ".join(map(str, np.shape(self.values)))
+        return f"Alignment({columns} columns, {self.num_patterns} patterns, names={self.names})"
+
+
+def observed_frequencies(data: Any) -> Array:
+    """Return the shares of A, C, G and T, [4], in an alignment or a list of them. Gaps and partial codes do not count.
+
+    >>> from jhmm import phylo
+    >>> phylo.observed_frequencies(phylo.Alignment.from_sequences({"cat": "AAT", "dog": "C-R"})).tolist()
+    [0.5, 0.25, 0.0, 0.25]
+    """
+    codes = read(data).steps.observations
+    if isinstance(codes, arrays.Columns):
+        codes = codes.select(codes.names, "data")
+    for cause, bad in code_violations(codes).items():
+        codes = require(codes, ~bad, "data", cause)
+    counts = namespace(codes).stack([(codes == base).sum() for base in range(4)])
+    return stored(counts / require(counts.sum(), counts.sum() > 0, "The number of known bases", "so none has a share"))

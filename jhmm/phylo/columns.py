@@ -1,0 +1,232 @@
+"""The emission whose observation is a column of an alignment."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm.data import arrays
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission, one_array
+from jhmm.numerics import einsum, is_traced
+from jhmm.parameters.checks import read_nonnegative, stored
+from jhmm.parameters.constraints import Constraint, Positive
+from jhmm.parameters.newton import ascend
+from jhmm.parameters.part import Rules
+from jhmm.parameters.tables import log_probabilities
+from jhmm.phylo.alignments import GAP, MASKS, Alignment, as_indices, code_violations, require_same_species
+from jhmm.phylo.pruning import Process, draw_bases, prune
+from jhmm.phylo.rates import GammaRates
+from jhmm.phylo.substitution import Substitution, log_transitions
+from jhmm.phylo.trees import Tree
+from jhmm.struct import static
+
+LENGTHS = "tree.lengths"
+
+
+class FreeRates(Positive):
+    """Rates, whose common scale is counted with the branch lengths."""
+
+    def count(self) -> int:
+        return self.current.size - 1
+
+
+class Columns(Emission):
+    """A column of DNA that evolved on `tree` by `substitution`, in state k with all branches `rates[k]` times as long.
+
+    An observation is a column of an `Alignment`, or a row of codes, [N], in the order of `tree.names`. `rates` is
+    an array [K], or `GammaRates`. Where an array and the lengths are both trained, the rates keep their mean.
+
+    >>> import jhmm
+    >>> from jhmm import phylo
+    >>> columns = phylo.Columns(phylo.Tree(["cat", "dog"], [2, 2]), phylo.JC69(), [0.1, 1.0])
+    >>> scores = columns.log_prob(phylo.Alignment.from_sequences({"cat": "AA", "dog": "AG"}))
+    >>> scores.argmax(1).tolist()
+    [0, 1]
+    """
+
+    tree: Tree
+    substitution: Substitution
+    rates: Array | GammaRates
+    is_discrete = True
+
+    def __init__(self, tree: Tree, substitution: Substitution, rates: Any = (1.0,)) -> None:
+        if not isinstance(tree, Tree):
+            raise ValueError(f"tree is a {type(tree).__name__}, but must be a phylo.Tree, as phylo.read_tree gives.")
+        if not isinstance(substitution, Substitution):
+            raise ValueError(f"substitution is {substitution!r}, but must be an instance such as phylo.JC69().")
+        rates = rates if isinstance(rates, GammaRates) else stored(read_nonnegative(rates, "rates", "K"))
+        self._assign(tree=tree, substitution=substitution, rates=rates)
+
+    @property
+    def num_states(self) -> int:
+        return self.rates.num_classes if isinstance(self.rates, GammaRates) else self.rates.shape[-1]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return (len(self.tree.names),)
+
+    @property
+    def state_rates(self) -> Array:
+        """The rate of each state, [K], also where `rates` is `GammaRates`."""
+        return self.rates.values if isinstance(self.rates, GammaRates) else self.rates
+
+    def process(self) -> Process:
+        """Return the log-probabilities that pruning takes."""
+        log_moves = log_transitions(self.substitution.matrix, self.tree.lengths[:, None] * self.state_rates[None])
+        return Process(log_probabilities(self.substitution.as_gtr().frequencies), log_moves, self.tree.parents)
+
+    def read(self, steps: Steps) -> Any:
+        x = steps.observations
+        if isinstance(x, arrays.Columns):
+            require_same_species(x.names, self.tree.names)
+        if isinstance(x, Alignment):
+            return x
+        x, size = one_array(steps, type(self), self.tree.names), len(self.tree.names)
+        if len(x) and x.shape[1:] != (size,):
+            raise ValueError(
+                f"data has shape {x.shape}, but must be an alignment, or codes [T, {size}] with a row for each of its "
+                "columns and the species in the order of tree.names. For many alignments, pass a list."
+            )
+        return x.reshape(len(x), size)
+
+    def check(self, steps: Steps, place: arrays.Place) -> None:
+        x = self.read(steps)
+        if not is_traced(x) and not isinstance(x, Alignment):
+            for cause, bad in self.violations(x).items():
+                arrays.refuse(bad, x, "observations", cause, place)
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        return code_violations(x)
+
+    def invalid(self, x: Any) -> Array:
+        return (x.values < 0) | (x.values >= x.num_patterns) if isinstance(x, Alignment) else super().invalid(x)
+
+    def observed(self, x: Any) -> Array:
+        return super().observed(x.values if isinstance(x, Alignment) else x)
+
+    def _pattern_masks(self, x: Alignment) -> Array:
+        # The barrier keeps the compiler from working through a large constant.
+        return lax.optimization_barrier(jnp.asarray(MASKS[x.pattern_codes(self.tree.names)]))
+
+    def masks(self, x: Any) -> Array:
+        """Return rows as `prune` takes them."""
+        if isinstance(x, Alignment):
+            return self._pattern_masks(x)[as_indices(x.values, x.num_patterns)]
+        return jnp.asarray(MASKS)[as_indices(x, GAP)]
+
+    def _score(self, process: Process, x: Any) -> Array:
+        return _look_up(prune(process, self._pattern_masks(x)), x) if _repeats(x) else prune(process, self.masks(x))
+
+    def log_density(self, x: Any) -> Array:
+        return self._score(self.process(), x)
+
+    def for_data(self, steps: Steps) -> Any:
+        x, process = steps.observations, self.process()
+        prepared = Prepared.unchecked(tree=self.tree, substitution=self.substitution, rates=self.rates, ready=process)
+        if not _repeats(x):
+            return prepared
+        return prepared.replace_unchecked(table=prune(process, self._pattern_masks(x)), source=(x.names, x.patterns))
+
+    def statistics(self, x: Any, weights: Array) -> tuple[Array, Array]:
+        """Return the expected bases at the root, [4], and pairs of bases at the ends of branches, [4, 4, B, K]."""
+        (counts,) = jax.vjp(lambda process: self._score(process, x), self.process())[1](weights)
+        return counts.log_root, counts.log_moves
+
+    def constraints(self) -> dict[str, Constraint]:
+        found = {f"substitution.{name}": each for name, each in self.substitution.constraints().items()}
+        if isinstance(self.rates, GammaRates):
+            return {LENGTHS: self.tree.constraint(), **found, "rates.shape": Positive(self.rates.shape)}
+        return {LENGTHS: self.tree.constraint(), **found, "rates": FreeRates(self.rates)}
+
+    def with_fields(self, values: Mapping[str, Any]) -> Self:
+        lengths, rates = values.get(LENGTHS, self.tree.lengths), values.get("rates", self.rates)
+        if "rates.shape" in values:
+            rates = rates.replace_unchecked(shape=values["rates.shape"])
+        if "rates" in values and LENGTHS in values:  # only their products matter, so the lengths take the scale
+            before = jnp.sum(self.state_rates)
+            scale = jnp.where(before > 0, rates.sum(), 1) / jnp.where(before > 0, before, 1)
+            lengths, rates = lengths * scale, rates / scale
+        paths = {name: f"substitution.{name}" for name in self.substitution.constraints()}
+        substitution = self.substitution.with_fields({name: values[p] for name, p in paths.items() if p in values})
+        tree = self.tree.replace_unchecked(lengths=lengths)
+        return self.replace_unchecked(tree=tree, substitution=substitution, rates=rates)
+
+    def update(self, statistics: tuple[Array, Array], rules: Rules) -> Self:
+        """Fit what all branches share, and then each branch by itself, so that the cost is linear in their number."""
+        shared = {path: each for path, each in self.constraints().items() if path not in rules.frozen}
+        if shared.pop(LENGTHS, None) is None:
+            return self.with_fields(self._best_shared(shared, *statistics))
+        shared = {path: each for path, each in shared.items() if each.count()}
+        if shared and "rates" not in shared:  # the tree's size moves with the rest
+            shared[LENGTHS] = Positive(self.tree.lengths, tied=True)
+        values = self._best_shared(shared, *statistics)
+        return self.with_fields(values | {LENGTHS: self.with_fields(values)._best_lengths(statistics[1])})
+
+    def _best_shared(self, constraints: dict[str, Constraint], roots: Array, moves: Array) -> dict[str, Array]:
+        def values(free: dict[str, Array]) -> dict[str, Array]:
+            return {path: each.value(free[path]) for path, each in constraints.items()}
+
+        def terms(free: dict[str, Array]) -> Array:
+            process = self.with_fields(values(free)).process()
+            return jnp.concatenate([process.log_root, process.log_moves.ravel()])
+
+        start = {path: jnp.zeros(each.shape()) for path, each in constraints.items()}
+        return values(ascend(terms, jnp.concatenate([roots, moves.ravel()]), start))
+
+    def _best_lengths(self, moves: Array) -> Array:
+        matrix, rates = self.substitution.matrix, self.state_rates
+
+        def best(length: Array, counts: Array) -> Array:
+            change = ascend(lambda free: log_transitions(matrix, length * jnp.exp(free) * rates), counts, jnp.zeros(()))
+            return length * jnp.exp(change)
+
+        return jax.vmap(best, (0, 2))(self.tree.lengths, moves)
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+        return draw_bases(key, self.process(), states)[:, : len(self.tree.names)].astype(jnp.int32)
+
+    def mean(self) -> Array:
+        code = einsum("v,v->", self.substitution.as_gtr().frequencies, jnp.arange(4.0))
+        return jnp.full((self.num_states, *self.event_shape), code)
+
+    def levels(self, x: Any) -> Array:
+        return self.state_rates[:, None]
+
+    def coordinates(self, key: Array, x: Any) -> Array:
+        masks = self.masks(x)
+        variety = sum(jnp.any(masks == 1 << base, 1).astype(float) for base in range(4))
+        return jnp.where(self.observed(x), variety, jnp.nan)[:, None]
+
+    def permute(self, order: Array) -> Self:
+        return self.replace_unchecked(rates=self.state_rates[order])
+
+
+class Prepared(Columns):
+    """`Columns` with the work done that all rows share: the transition matrices, and an alignment's patterns."""
+
+    ready: Process
+    table: Array | None = None  # [P + 1, K]
+    source: tuple[tuple[str, ...], str] | None = static(default=None)  # the names and patterns that it is for
+
+    def process(self) -> Process:
+        return self.ready
+
+    def log_density(self, x: Any) -> Array:
+        if self.table is not None and isinstance(x, Alignment) and (x.names, x.patterns) == self.source:
+            return _look_up(self.table, x)
+        return super().log_density(x)
+
+
+def _repeats(x: Any) -> bool:
+    """Return whether scoring the patterns is less work than scoring the rows."""
+    return isinstance(x, Alignment) and x.num_patterns < x.values.size
+
+
+def _look_up(table: Array, x: Alignment) -> Array:
+    """Return each row's entry. The derivative adds rows up one by one, so copies of the table limit its rounding."""
+    copies = 1 + len(x) // max(len(table), 256)
+    places = as_indices(x.values, x.num_patterns) + len(table) * (jnp.arange(len(x)) % copies)
+    return jnp.tile(table, (copies, 1))[places]

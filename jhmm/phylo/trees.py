@@ -1,0 +1,117 @@
+"""A tree: its shape and names are static, and its branch lengths are parameters."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jhmm.parameters.checks import read_count, read_nonnegative, stored
+from jhmm.parameters.constraints import Constraint
+from jhmm.struct import Struct, static
+
+DEFAULT_LENGTH = 0.1
+
+
+def read_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Check the names of species."""
+    names = tuple(names)
+    for place, name in enumerate(names):
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"The name of species {place} is {name!r}, but every species needs a name, as text.")
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise ValueError(f"The names {repeated} occur more than once; give every species a name of its own.")
+    return tuple(map(str, names))
+
+
+def children_of(parents: Sequence[int]) -> list[list[int]]:
+    """Return the children of every node."""
+    children: list[list[int]] = [[] for _ in range(len(parents) + 1)]
+    for node, parent in enumerate(parents):
+        children[parent].append(node)
+    return children
+
+
+class Branches(Constraint):
+    """Lengths, of which those in one group keep their ratio. A zero stays zero."""
+
+    groups: tuple[int, ...] = static()
+
+    def shape(self) -> tuple[int, ...]:
+        return (max(self.groups) + 1,)
+
+    def value(self, free: Array) -> Array:
+        return self.current * jnp.exp(free)[np.array(self.groups)]
+
+
+class Tree(Struct):
+    """A tree of N species with B branches, most often from `read_tree`. A node may have any number of children.
+
+    Args:
+        names: The species, which are the nodes 0 to N - 1. Inner nodes follow, and the root is node B.
+        parents: The parent of each node but the root, [B], which has a higher number than its children.
+        lengths: The branch above each of those nodes, [B], in substitutions per site; 0.1 by default.
+
+    >>> from jhmm import phylo
+    >>> phylo.Tree(["human", "mouse", "rat"], [4, 3, 3, 4], [0.2, 0.07, 0.08, 0.15]).to_newick()
+    '(human:0.2,(mouse:0.07,rat:0.08):0.15);'
+    """
+
+    names: tuple[str, ...] = static()
+    parents: tuple[int, ...] = static()
+    lengths: Array
+
+    def __init__(self, names: Iterable[str], parents: Iterable[int], lengths: Any = None) -> None:
+        names = read_names(names)
+        parents = tuple(read_count(parent, f"parents[{node}]", least=0) for node, parent in enumerate(parents))
+        if len(names) < 2:
+            raise ValueError(f"The tree has only the species {list(names)}, but needs at least two.")
+        for node, parent in enumerate(parents):
+            if not max(node + 1, len(names)) <= parent <= len(parents):
+                raise ValueError(
+                    f"parents[{node}] is {parent}, but must be an inner node, from {len(names)} to {len(parents)}, "
+                    "with a higher number than its child."
+                )
+        if len(set(parents)) != len(parents) + 1 - len(names) or parents.count(len(parents)) < 2:
+            raise ValueError("parents must give every inner node a child, and the root at least two.")
+        lengths = np.full(len(parents), DEFAULT_LENGTH) if lengths is None else lengths
+        lengths = read_nonnegative(lengths, "lengths", "B")
+        if len(lengths) != len(parents):
+            raise ValueError(f"lengths has {len(lengths)} entries, but the tree has {len(parents)} branches.")
+        self._assign(names=names, parents=parents, lengths=stored(lengths))
+
+    def node(self, name: str, *others: str) -> int:
+        """Return the number of a species, or of the last common ancestor of several."""
+        if unknown := [each for each in (name, *others) if each not in self.names]:
+            raise ValueError(f"The tree has no species {unknown}; it has {list(self.names)}.")
+        nodes = set(map(self.names.index, (name, *others)))
+        while len(nodes) > 1:
+            lowest = min(nodes)
+            nodes = nodes - {lowest} | {self.parents[lowest]}
+        return nodes.pop()
+
+    def constraint(self) -> Constraint:
+        """Return the lengths' constraint. Where just two branches meet, data can tell only their sum."""
+        children, groups = children_of(self.parents), np.arange(len(self.parents))
+        if len(children[-1]) == 2:
+            groups[children[-1][0]] = children[-1][1]
+        for node in reversed(range(len(self.parents))):
+            if len(children[node]) == 1:
+                groups[children[node][0]] = groups[node]
+        return Branches(self.lengths, tuple(np.unique(groups, return_inverse=True)[1].tolist()))
+
+    def to_newick(self) -> str:
+        """Return the tree as Newick text."""
+        lengths = np.asarray(self.lengths)
+        subtrees = {node: (node, _label(name)) for node, name in enumerate(self.names)}  # the first species, the text
+        for node, children in list(enumerate(children_of(self.parents)))[len(self.names) :]:
+            parts = sorted((*subtrees.pop(child), lengths[child]) for child in children)
+            subtrees[node] = parts[0][0], "(" + ",".join(f"{text}:{length!s}" for _, text, length in parts) + ")"
+        return subtrees[len(self.parents)][1] + ";"
+
+
+def _label(name: str) -> str:
+    return "'" + name.replace("'", "''") + "'" if re.search(r"[\s()\[\]':;,]", name) else name
