@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.numerics import einsum
+from jhmm.numerics import einsum, limits
 from jhmm.parameters.checks import read_count, read_positive, stored
 from jhmm.struct import Struct, static
 
 MAX_CLASSES = 1000
 SMALL_SHAPE = 1e-6  # below it, the last class has all of the rate
-LARGE_SHAPE = 20.0  # above it, the expansion is within 1e-8 for a few classes
+LARGE_SHAPE = {32: 6.0, 64: 20.0}  # by the float's bits: above it, the expansion takes over from the series
 NUM_TERMS = 96
 NUM_NEWTON_STEPS = 20
 
@@ -66,9 +66,10 @@ def _by_expansion(shape: Array, num_classes: int) -> Array:
 
 @jax.jit
 def _class_means(rates: "GammaRates") -> Array:
-    shape, large = rates.shape, rates.shape > LARGE_SHAPE
+    shape, threshold = rates.shape, LARGE_SHAPE[limits().bits]
+    large = shape > threshold
     by_series = _by_series(jnp.where(large, 1, jnp.maximum(shape, SMALL_SHAPE)), rates.num_classes)
-    by_expansion = _by_expansion(jnp.where(large, shape, LARGE_SHAPE), rates.num_classes)
+    by_expansion = _by_expansion(jnp.where(large, shape, threshold), rates.num_classes)
     return jnp.where(shape >= 0, jnp.where(large, by_expansion, by_series), jnp.nan)
 
 

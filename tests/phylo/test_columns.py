@@ -152,7 +152,7 @@ def exact_rates(shape, num_classes):
 
 @pytest.mark.parametrize("num_classes", [1, 4, 20])
 def test_gamma_rates(num_classes):
-    for shape in (1e-8, 0.02, 0.2, 1, 4.4, 20, 20.1, 1e3, 1e7):
+    for shape in (1e-8, 0.02, 0.2, 1, 4.4, 6, 6.1, 20, 1e3, 1e7):
         assert_allclose(phylo.gamma_rates(shape, num_classes), exact_rates(shape, num_classes), rtol=3e-5, atol=1e-30)
 
 
