@@ -1,6 +1,6 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, durations, emissions, interop, plot, priors, testing, transitions
+from jhmm import chain, durations, emissions, interop, phylo, plot, priors, testing, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.calibration import pseudo_residuals
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
@@ -130,6 +130,7 @@ __all__ = [
     "pair_marginals",
     "path_log_prob",
     "permute",
+    "phylo",
     "plot",
     "priors",
     "pseudo_residuals",

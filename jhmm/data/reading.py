@@ -109,8 +109,7 @@ def _aligned(items: list[Steps]) -> list[Steps]:
     aligned = []
     for i, item in enumerate(items):
         if item.num_rows == 0:
-            aligned.append(jax.tree.map(lambda array: array[:0], items[first]))
-            continue
+            item = jax.tree.map(lambda array: array[:0], items[first])
         parts, found = jax.tree.flatten(item, is_leaf=lambda node: isinstance(node, Columns))
         if not operator.eq(found, structure):
             raise ValueError(f"sequence {i} does not have the same channels and covariates as sequence {first}.")

@@ -77,7 +77,7 @@ class Mixture(Wrapper):
         scores = scores.reshape(len(scores) // self.weights.shape[1], self.weights.shape[1], scores.shape[1])
         return (log_probabilities(self.weights)[..., None] + scores).swapaxes(0, 1)
 
-    def _by_component(self, weights: Array) -> Array:
+    def by_component(self, weights: Array) -> Array:
         """Return weights [M, K, n] as the components take them."""
         return weights.sum(1).T if self.is_shared else lax.collapse(weights.swapaxes(0, 1), 0, 2).T
 
@@ -91,7 +91,7 @@ class Mixture(Wrapper):
 
     def statistics(self, x: Any, weights: Array) -> dict[str, Any]:
         shares = self.responsibilities(x, weights * self.observed(x)[:, None])
-        return {"weights": shares.sum(2).T, "components": self.components.statistics(x, self._by_component(shares))}
+        return {"weights": shares.sum(2).T, "components": self.components.statistics(x, self.by_component(shares))}
 
     def start(self, key: Array, x: Any, weights: Array) -> Self:
         size, points = self.weights.shape[1], self.coordinates(key, x)
@@ -114,7 +114,7 @@ class Mixture(Wrapper):
         return self.components.sample(value_key, chosen, covariates)
 
     def expected(self, weights: Array, steps: Steps) -> Any:
-        return self.components.expected(self._by_component(self.weights.T[..., None] * weights.T[None]), steps)
+        return self.components.expected(self.by_component(self.weights.T[..., None] * weights.T[None]), steps)
 
     def levels(self, x: Any) -> Array:
         levels = self.components.levels(x)

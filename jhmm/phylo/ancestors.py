@@ -25,7 +25,7 @@ def _ancestral_marginals(model: Model, lanes: Lanes) -> Array:
     emission: Any = model.observer.for_data(steps)
     x = emission.read(steps)
     while isinstance(emission, Mixture):
-        emission, weights = emission.components, emission._by_component(emission.responsibilities(x, weights))
+        emission, weights = emission.components, emission.by_component(emission.responsibilities(x, weights))
     shape = (lanes.num_slots, len(emission.tree.parents) + 1, 4)
     require_room(shape, "The ancestral bases")
     # A posterior is the log-likelihood's derivative by the log weight of that base at that node.
