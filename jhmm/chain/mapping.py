@@ -13,15 +13,15 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Matrix, Operator, Push
-from jhmm.chain.rings import Ring
+from jhmm.chain.operators import Matrix, Operator, Push, select_columns
+from jhmm.chain.rings import LINEAR, Ring
 from jhmm.data.lanes import Lanes
 
 MOST_STATES = 6  # beyond which a batch of matrix products is faster
 FEWEST_MEMBERS = 8
 
 
-class _ByLane(Operator):
+class ByLane(Operator):
     """Log weights [K, K, L]: each lane has a matrix of its own."""
 
     @property
@@ -35,8 +35,22 @@ class _ByLane(Operator):
         )
 
     def columns(self, states: Array, inputs: Any) -> Array:
-        options = jnp.unstack(self.log_weights, axis=1)
-        return lax.select_n(jnp.broadcast_to(states.clip(max=len(options) - 1), options[0].shape), *options)
+        return select_columns(self.log_weights, states)
+
+
+def moves_by_lane(ring: Ring, chain: Chain, previous: Array, starts: Array, pull: Array) -> Array:
+    """As `Posterior.moves`, for a block [B, K, L] that cannot pass as one wide step, as its lanes differ."""
+    if ring is not LINEAR:
+        return jnp.sum(jax.vmap(chain.predictor(ring))(previous, starts, None) * pull)
+
+    def add(totals: tuple[Array, Array], step: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
+        before, start, pull = step
+        first, later = jnp.where(start[None], pull, 0), jnp.where(start[None], 0, pull)
+        return (totals[0] + first, totals[1] + before[:, None] * later[None]), None
+
+    weights = jnp.exp(chain.log_initial), jnp.exp(chain.transition.log_weights)
+    totals = lax.scan(add, jax.tree.map(jnp.zeros_like, weights), (previous, starts, pull))[0]
+    return jnp.sum(weights[0] * totals[0]) + jnp.sum(weights[1] * totals[1])
 
 
 def by_member(rows: Any, count: int) -> Any:
@@ -52,7 +66,7 @@ def _scores(scorers: Any, members: Array, rows: Any) -> Array:
 def _merged(chains: Chain, lanes: Lanes) -> tuple[Chain, Lanes]:
     """Return the one problem for M that lie along a leading axis."""
     members, num_steps = jnp.arange(len(lanes.lengths), dtype=jnp.int32), lanes.shape[0]
-    operator = _ByLane(jnp.moveaxis(chains.transition.log_weights, 0, -1))
+    operator = ByLane(jnp.moveaxis(chains.transition.log_weights, 0, -1))
     chain = Chain(chains.log_initial.T, operator, Partial(_scores, chains.scorer, members), chains.view)
     inputs = jax.tree.map(lambda values: jnp.moveaxis(values[..., 0], 0, -1), lanes.inputs)
     weights = None if lanes.weights is None else lanes.weights[:, 0]

@@ -16,6 +16,14 @@ Push = Callable[[Array, Any], Array]
 """Maps values [K, L], given the inputs [..., L] of the step entered, across a transition."""
 
 
+def select_columns(matrices: Array, states: Array) -> Array:
+    """Return one column of [K, K, L or 1] for each lane. For a few states, selecting is faster than gathering."""
+    chosen = jnp.broadcast_to(matrices[:, 0], (len(matrices), len(states)))
+    for state in range(1, len(matrices)):
+        chosen = jnp.where(states[None] == state, matrices[:, state], chosen)
+    return chosen
+
+
 class Operator(Struct, abc.ABC):
     """Transition weights, each at most 1, in whatever form is cheap to apply.
 
@@ -81,7 +89,7 @@ class Matrix(Operator):
         return self.log_weights[states].T
 
     def columns(self, states: Array, inputs: Any) -> Array:
-        return self.log_weights[:, states]
+        return select_columns(self.log_weights[..., None], states) if self.num_states <= 8 else self.log_weights[:, states]
 
 
 class Varying(Operator):

@@ -24,7 +24,7 @@ from jhmm.chain.blocks import (
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import exactly, in_logs, settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
-from jhmm.chain.mapping import as_lanes_if_mapped, by_member
+from jhmm.chain.mapping import ByLane, as_lanes_if_mapped, by_member, moves_by_lane
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
@@ -49,8 +49,8 @@ class Posterior(NamedTuple):
     def moves(self, chain: Chain, inputs: Any) -> Array:
         """Return a number whose derivatives by log initial and transition weights are their expected counts."""
         predict, steps = chain.predictor(self.ring), (self.previous, self.block.marks.starts, inputs)
-        if chain.log_initial.ndim > 1:  # lanes differ, so the block cannot pass as one wide step
-            return jnp.sum(jax.vmap(predict)(*steps) * (self.pull * self.weights))
+        if isinstance(chain.transition, ByLane):
+            return moves_by_lane(self.ring, chain, *steps[:2], self.pull * self.weights)
         return jnp.sum(predict(*to_columns(steps)) * to_columns(self.pull * self.weights))
 
     def counts(self, chain: Chain) -> tuple[Array, Any]:

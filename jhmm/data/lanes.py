@@ -61,8 +61,11 @@ class Lanes(Struct):
             owners = lanes // (num_lanes // num_sequences)
         else:
             owners = slots // (self.num_slots // num_sequences)
-        offsets = self.offsets[owners]
-        last = offsets + self.lengths[owners] - 1
+        offsets, lengths = (  # a gather would be repeated in every loop that reads the marks
+            jnp.repeat(values, num_lanes // num_sequences)[None] if self.whole_lanes else values[owners]
+            for values in (self.offsets, self.lengths)
+        )
+        last = offsets + lengths - 1
         real = (slots >= offsets) & (slots <= last)
         return Marks(jnp.broadcast_to(owners, real.shape), real, ~real | (slots == offsets), ~real | (slots == last))
 

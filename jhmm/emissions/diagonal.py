@@ -82,9 +82,11 @@ class _Diagonal(Emission):
 
     def statistics(self, x: Array, weights: Array) -> Moments:
         z, seen = _standardized(self._features(x), *self._columns())
+        count = einsum("kn,dn->kd", weights.T, seen.astype(weights.dtype))
+        if len(seen) == 1:
+            return Moments(count, einsum("kdn,kn->kd", z, weights.T), einsum("kdn,kn->kd", z * z, weights.T))
         roots = safe_sqrt(weights.T)  # so that one array serves both sums
         z *= roots[:, None]
-        count = einsum("kn,dn->kd", weights.T, seen.astype(weights.dtype))
         return Moments(count, einsum("kdn,kn->kd", z, roots), einsum("kdn,kdn->kd", z, z))
 
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array]:
