@@ -37,20 +37,15 @@ class ByLane(Operator):
     def columns(self, states: Array, inputs: Any) -> Array:
         return select_columns(self.log_weights, states)
 
+    def moves(self, ring: Ring, previous: Array, pull: Array) -> Array:
+        """As `Posterior.moves`, for a block [B, K, L] that cannot pass as one wide step, as its lanes differ."""
+        if ring is not LINEAR:
+            return jnp.sum(jax.vmap(self.pusher(ring))(previous, None) * pull)
 
-def moves_by_lane(ring: Ring, chain: Chain, previous: Array, starts: Array, pull: Array) -> Array:
-    """As `Posterior.moves`, for a block [B, K, L] that cannot pass as one wide step, as its lanes differ."""
-    if ring is not LINEAR:
-        return jnp.sum(jax.vmap(chain.predictor(ring))(previous, starts, None) * pull)
+        def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + step[0][:, None] * step[1][None], None
 
-    def add(totals: tuple[Array, Array], step: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], None]:
-        before, start, pull = step
-        first, later = jnp.where(start[None], pull, 0), jnp.where(start[None], 0, pull)
-        return (totals[0] + first, totals[1] + before[:, None] * later[None]), None
-
-    weights = jnp.exp(chain.log_initial), jnp.exp(chain.transition.log_weights)
-    totals = lax.scan(add, jax.tree.map(jnp.zeros_like, weights), (previous, starts, pull))[0]
-    return jnp.sum(weights[0] * totals[0]) + jnp.sum(weights[1] * totals[1])
+        return jnp.sum(jnp.exp(self.log_weights) * lax.scan(add, jnp.zeros_like(self.log_weights), (previous, pull))[0])
 
 
 def by_member(rows: Any, count: int) -> Any:

@@ -46,6 +46,6 @@ def independent_expectations(chain: Chain, lanes: Lanes, summarize: Summarize | 
             return None, (totals, None), None
         marginals = jnp.exp(LOG.divide(joint, log_totals[None])) * marks.spread(lanes.weights).reshape(1, -1)
         rows = to_rows(block.inputs), marginals.T, marks.real.ravel()
-        return None, (totals, summarize(Expected(*rows, marginals.sum(1), None, None))), None
+        return None, (totals, summarize(Expected(*rows, None, None))), None
 
     return walk(body, None, lanes.replace(joined=False), block_length(LINEAR, chain, lanes)).sums

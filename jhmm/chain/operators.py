@@ -89,7 +89,9 @@ class Matrix(Operator):
         return self.log_weights[states].T
 
     def columns(self, states: Array, inputs: Any) -> Array:
-        return select_columns(self.log_weights[..., None], states) if self.num_states <= 8 else self.log_weights[:, states]
+        return (
+            select_columns(self.log_weights[..., None], states) if self.num_states <= 8 else self.log_weights[:, states]
+        )
 
 
 class Varying(Operator):

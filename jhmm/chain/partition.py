@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jhmm.chain.blocks import to_rows
+from jhmm.chain.blocks import to_columns
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import in_logs, settle
 from jhmm.chain.filtering import Filter, Keep, run_filter
@@ -19,6 +19,7 @@ from jhmm.chain.memoryless import Redraw, independent_expectations
 from jhmm.chain.rings import LINEAR, LOG
 from jhmm.chain.smoothing import Posterior, sweep
 from jhmm.data.lanes import Lanes, from_slots
+from jhmm.numerics import einsum
 
 
 def log_partitions(chain: Chain, lanes: Lanes) -> Array:
@@ -94,10 +95,16 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
             varied = put_parameters(chain, parameters)
             inputs = put_inputs(posterior.block.inputs, inputs)
             rows, marginals = posterior.rows(inputs)
-            total = posterior.moves(varied, inputs) + jnp.sum(marginals.T * varied.scorer(rows).T)
-            if varied.log_final is None:
-                return total
-            return total + jnp.sum(marginals * to_rows(posterior.block.marks.ends)[:, None] * varied.log_final[None])
+            total = posterior.moves(varied.transition, inputs) + jnp.sum(marginals.T * varied.scorer(rows).T)
+            starts, ends = (
+                1.0 * to_columns(marks) for marks in (posterior.block.marks.starts, posterior.block.marks.ends)
+            )
+            total += jnp.sum(einsum("n,nk->k", starts, marginals) * varied.log_initial)
+            if varied.opening is not None:
+                total += jnp.sum(marginals.T * starts[None] * varied.opening(to_columns(inputs)))
+            if varied.log_final is not None:
+                total += jnp.sum(einsum("n,nk->k", ends, marginals) * varied.log_final)
+            return total
 
         return jax.grad(expected_score, (0, 1))(get_parameters(chain), get_inputs(posterior.block.inputs))
 

@@ -24,11 +24,12 @@ from jhmm.chain.blocks import (
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import exactly, in_logs, settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
-from jhmm.chain.mapping import ByLane, as_lanes_if_mapped, by_member, moves_by_lane
+from jhmm.chain.mapping import ByLane, as_lanes_if_mapped, by_member
+from jhmm.chain.operators import Operator
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import any_mapped, logsumexp, safe_divide
+from jhmm.numerics import any_mapped, einsum, logsumexp, safe_divide
 from jhmm.summaries import swap_pieces
 
 
@@ -46,21 +47,20 @@ class Posterior(NamedTuple):
         """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
         return to_rows((inputs, self.marginals * self.weights))
 
-    def moves(self, chain: Chain, inputs: Any) -> Array:
-        """Return a number whose derivatives by log initial and transition weights are their expected counts."""
-        predict, steps = chain.predictor(self.ring), (self.previous, self.block.marks.starts, inputs)
-        if isinstance(chain.transition, ByLane):
-            return moves_by_lane(self.ring, chain, *steps[:2], self.pull * self.weights)
-        return jnp.sum(predict(*to_columns(steps)) * to_columns(self.pull * self.weights))
+    def moves(self, operator: Operator, inputs: Any) -> Array:
+        """Return a number whose derivatives by the operator's log weights are their expected counts."""
+        pull = jnp.where(self.block.marks.starts[:, None], 0, self.pull * self.weights)
+        if isinstance(operator, ByLane):
+            return operator.moves(self.ring, self.previous, pull)
+        return jnp.sum(operator.pusher(self.ring)(*to_columns((self.previous, inputs))) * to_columns(pull))
 
-    def counts(self, chain: Chain) -> tuple[Array, Any]:
-        """Return the expected starts, [K], and moves, shaped like the operator's `log_weights`."""
+    def counts(self, operator: Operator) -> Any:
+        """Return the expected moves, shaped like the operator's `log_weights`."""
 
-        def moves(log_initial: Array, log_weights: Any) -> Array:
-            transition = chain.transition.replace(log_weights=log_weights)
-            return self.moves(chain.replace(log_initial=log_initial, transition=transition), self.block.inputs)
+        def moves(log_weights: Any) -> Array:
+            return self.moves(operator.replace(log_weights=log_weights), self.block.inputs)
 
-        return jax.grad(moves, (0, 1))(chain.log_initial, chain.transition.log_weights)
+        return jax.grad(moves)(operator.log_weights)
 
     def pairs(self, chain: Chain) -> Any:
         """Return xi for the shown states, [B, K, K, L], which is 0 at a first step."""
@@ -96,7 +96,6 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     Return the sums, and the per-step arrays in slot order.
     """
     ring = filter_.ring
-    predict = chain.predictor(ring)
     push, push_back = chain.transition.pusher(ring), chain.transition.pusher(ring, reverse=True)
 
     def probabilities(filtered: Array) -> Array:
@@ -105,7 +104,7 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     def step(marginals: Array, inputs: Any) -> tuple[Array, Any]:
         filtered, start, given = inputs
         if ring is LINEAR:
-            pull = safe_divide(marginals, predict(filtered, start, given))
+            pull = safe_divide(marginals, push(filtered, given))
             earlier = filtered * push_back(pull, given)
         else:  # the same step is the derivative of the forward one, in which no ratio can overflow
             pull, earlier = marginals, jax.vjp(lambda values: push(values, given), filtered)[1](marginals)[0]
@@ -136,9 +135,13 @@ class Expected(NamedTuple):
     inputs: Any  # [n, ...]
     marginals: Array  # [n, K]
     starts: Array  # [n], whether a step is the first of its sequence
-    initial: Array  # [K], expected starts
     transition: Any  # expected moves, shaped like the operator's `log_weights`
     pairs: Any  # gives xi, [n, K, K], for the move into each step
+
+    @property
+    def initial(self) -> Array:
+        """The expected starts, [K]."""
+        return einsum("n,nk->k", self.starts.astype(self.marginals.dtype), self.marginals)
 
 
 Summarize = Callable[[Expected], Any]
@@ -152,19 +155,19 @@ def _summaries(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Summarize
 
         block = posterior.block
         rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
-        return summarize(Expected(*rows, *posterior.counts(chain), pairs)), None
+        return summarize(Expected(*rows, posterior.counts(chain.transition), pairs)), None
 
     return filter_.log_partitions, sweep(filter_, chain, lanes, lanes.weights, visit)[0]
 
 
 def _summarize_each(summarizers: Summarize, expected: Expected) -> Any:
     """Summarise lanes that are problems of their own. The statistics gain a leading axis, and pieces a second one."""
-    rows = by_member((expected.inputs, expected.marginals, expected.starts), expected.initial.shape[1])
+    rows = by_member((expected.inputs, expected.marginals, expected.starts), expected.transition.shape[-1])
 
     def one(summarize: Summarize, rows: Any, counts: Any) -> Any:
-        return summarize(Expected._make((*rows, *counts, None)))
+        return summarize(Expected._make((*rows, counts, None)))
 
-    return swap_pieces(jax.vmap(one, (0, 1, -1))(summarizers, rows, (expected.initial, expected.transition)))
+    return swap_pieces(jax.vmap(one, (0, 1, -1))(summarizers, rows, expected.transition))
 
 
 def expectations(chain: Chain, lanes: Lanes, summarize: Summarize, hopeful: bool = False) -> tuple[Array, Any]:
@@ -197,7 +200,7 @@ def _marginals(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[Array, Any,
                 jax.tree.map(jnp.transpose, chain.view.marginals(*to_rows((values, posterior.block.inputs)))),
                 real.shape,
             )
-        return posterior.counts(chain)[1], values
+        return posterior.counts(chain.transition), values
 
     return filter_.log_partitions, *sweep(filter_, chain, lanes, lanes.weights, visit)
 

@@ -121,9 +121,9 @@ def _online_start(model: Model, decay: Array, plan: Plan) -> OnlineEM:
     chain, states = model.dynamics(), jnp.repeat(jnp.arange(model.view.size), draws)
     key = jax.random.key(0)
     steps = cast(Steps(model.observer.sample(key, model.emitting.states(states, Steps(None), key))))
-    initial, moves = jax.tree.map(jnp.zeros_like, (chain.log_initial, chain.transition.log_weights))
+    moves = jax.tree.map(jnp.zeros_like, chain.transition.log_weights)
     marginals = jax.nn.one_hot(states, model.view.size) * max(jax.tree.leaves(model.emitting.sizes())) / len(states)
-    statistics = model.summarize(Expected(steps, marginals, states < 0, initial, moves, None))
+    statistics = model.summarize(Expected(steps, marginals, states < 0, moves, None))
     return OnlineEM(model, _of_fixed_size(statistics.replace(log_likelihood=jnp.zeros(()))), jnp.int32(0), decay, plan)
 
 

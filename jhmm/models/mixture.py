@@ -68,9 +68,7 @@ class Mixture(Model):
             False if steps.labels is None else steps.labels >= 0
         )
         marginals = expected.marginals * known[:, None]
-        return ends.initial_statistics(
-            self.weights, expected._replace(marginals=marginals, initial=marginals.sum(0)), self.view
-        ), None
+        return ends.initial_statistics(self.weights, expected._replace(marginals=marginals), self.view), None
 
     def update(self, statistics: Statistics, rules: Rules) -> Self:
         return self.update_members({"weights": statistics.initial, "emission": statistics.emission}, rules)
