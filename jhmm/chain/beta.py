@@ -3,9 +3,9 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jhmm.chain.blocks import Block, block_length, block_scores, blocks_to_slots, walk
+from jhmm.chain.blocks import Block, block_length, block_scores, blocks_to_slots, scan_steps, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.rings import LOG
 from jhmm.data.lanes import Lanes
@@ -28,9 +28,9 @@ def run_beta(chain: Chain, lanes: Lanes) -> tuple[Array, Array]:
 
     def body(carry: tuple[Array, Array], block: Block, _: None) -> tuple[Any, None, tuple[Array, Array]]:
         inputs = (block_scores(chain.replace(log_final=None), block), block.marks.ends, block.inputs)
-        carry, (log_beta, log_normalizers) = lax.scan(step, carry, inputs, reverse=True)
+        carry, (log_beta, log_normalizers) = scan_steps(step, carry, inputs, reverse=True)
         real = block.marks.real
-        return carry, None, (jnp.where(real[:, None], log_beta, 0), jnp.where(real, log_normalizers, 0))
+        return carry, None, (jnp.where(real[None], log_beta, 0), jnp.where(real, log_normalizers, 0))
 
     zeros = jnp.zeros((chain.num_states, lanes.shape[1]))
     return blocks_to_slots(walk(body, (zeros, zeros[0]), lanes, block_length(LOG, chain, lanes), reverse=True).outputs)

@@ -27,7 +27,7 @@ MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoint
 class Block(NamedTuple):
     """B steps of all L lanes."""
 
-    inputs: Any  # [B, ..., L]
+    inputs: Any  # [..., B, L]
     marks: Marks
     number: Array
 
@@ -54,33 +54,67 @@ class Join(NamedTuple):
     max_passes: int | Array
 
 
+def by_state(tree: Any) -> Any:
+    """Put a block's inputs in the order of its values, [B, ..., L] -> [..., B, L]."""
+    return jax.tree.map(lambda values: jnp.moveaxis(values, 0, -2), tree)
+
+
 def to_columns(tree: Any) -> Any:
-    """View a block as one wide step, [B, ..., L] -> [..., B * L]."""
-    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, 0, -2), values.ndim - 2), tree)
+    """View a block's values as one wide step, [..., B, L] -> [..., B * L]."""
+    return jax.tree.map(lambda values: lax.collapse(values, values.ndim - 2), tree)
 
 
 def from_columns(tree: Any, shape: tuple[int, ...]) -> Any:
     """Undo `to_columns`, for a block of the shape (B, L)."""
-    return jax.tree.map(lambda values: jnp.moveaxis(values.reshape(*values.shape[:-1], *shape), -2, 0), tree)
+    return jax.tree.map(lambda values: values.reshape(*values.shape[:-1], *shape), tree)
 
 
 def to_rows(tree: Any) -> Any:
-    """View a block as independent rows, [B, ..., L] -> [B * L, ...], which in memory are the last axis."""
+    """View a block's values as independent rows, [..., B, L] -> [B * L, ...], which in memory are the last axis."""
     return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), materialized(to_columns(tree)))
 
 
 def blocks_to_slots(tree: Any) -> Any:
-    """Put a walk's outputs in slot order, [number of blocks, B, ..., L] -> [L * S, ...]."""
-    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, -1, 0), 0, 3), tree)
+    """Put a walk's outputs in slot order, [number of blocks, ..., B, L] -> [L * S, ...]."""
+    return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, (-1, -2), (0, 2)), 0, 3), tree)
 
 
 def block_scores(chain: Chain, block: Block) -> Array:
-    """Return a block's scores, [B, K, L], with final weights added and 0 on padding."""
+    """Return a block's scores, [K, B, L], with final weights added and 0 on padding."""
     marks = block.marks
     scores = from_columns(chain.scorer(to_rows(block.inputs)).T, marks.real.shape)
     if chain.log_final is not None:
-        scores += jnp.where(marks.ends[:, None], chain.log_final[None, :, None], 0)
-    return jnp.where(marks.real[:, None], scores, 0)
+        scores += jnp.where(marks.ends[None], chain.log_final[:, None, None], 0)
+    return jnp.where(marks.real[None], scores, 0)
+
+
+def scan_steps(step: Callable[..., Any], carry: Any, values: Any, reverse: bool = False, in_place: bool = False) -> Any:
+    """As `lax.scan`, over the axis B of values and outputs [..., B, L].
+
+    `in_place` spares their transposition, but makes reverse derivatives slow.
+    """
+    if not in_place:
+        carry, outputs = lax.scan(
+            step, carry, jax.tree.map(lambda each: jnp.moveaxis(each, -2, 0), values), reverse=reverse
+        )
+        return carry, by_state(outputs)
+    count, step = jax.tree.leaves(values)[0].shape[-2], jax.jit(step)
+
+    def at(index: Any) -> Any:
+        return jax.tree.map(lambda each: lax.dynamic_index_in_dim(each, index, each.ndim - 2, keepdims=False), values)
+
+    def turn(state: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
+        carry, new = step(state[0], at(index))
+        return (
+            carry,
+            jax.tree.map(
+                lambda old, new: lax.dynamic_update_index_in_dim(old, new, index, old.ndim - 2), state[1], new
+            ),
+        ), None
+
+    shapes = step.eval_shape(carry, jax.eval_shape(at, 0))[1]
+    outputs = jax.tree.map(lambda one: jnp.zeros((*one.shape[:-1], count, one.shape[-1]), one.dtype), shapes)
+    return lax.scan(turn, (carry, outputs), jnp.arange(count, dtype=jnp.uint32), reverse=reverse)[0]
 
 
 def block_length(ring: Ring, chain: Chain, lanes: Lanes) -> int:
@@ -123,7 +157,9 @@ def walk(
 
     @jax.jit  # traced once, though called again for its shapes
     def visit(carry: Any, number: Array, inputs: Any, extra: Any) -> tuple[Any, Any, Any]:
-        carry, statistics, outputs = body(carry, Block(inputs, lanes.marks(number * length, length), number), extra)
+        carry, statistics, outputs = body(
+            carry, Block(by_state(inputs), lanes.marks(number * length, length), number), extra
+        )
         terms, pieces = separate(statistics)
         return carry, terms, (outputs, pieces)
 

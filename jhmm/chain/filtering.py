@@ -3,16 +3,16 @@
 from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jhmm.chain import proof
-from jhmm.chain.blocks import MAX_KEPT, Block, block_length, block_scores, walk
+from jhmm.chain.blocks import MAX_KEPT, Block, block_length, block_scores, scan_steps, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.proof import Carry
-from jhmm.chain.rings import LINEAR, LOG, Ring
+from jhmm.chain.rings import LINEAR, LOG, MAX, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import finite_max, snapped
+from jhmm.numerics import finite_max, materialized, snapped
 from jhmm.struct import Struct, static
 
 Keep = Literal["nothing", "normalizers", "previous", "logs"]
@@ -20,7 +20,7 @@ Keep = Literal["nothing", "normalizers", "previous", "logs"]
 
 
 class Filter(Struct):
-    """The result of a forward pass. Arrays of steps have the axes [number of blocks, B, ..., L]."""
+    """The result of a forward pass. Arrays of steps have the axes [number of blocks, ..., B, L]."""
 
     log_partitions: Array  # [N]
     checkpoints: Any  # the distribution before each block, [number of blocks, K, L]
@@ -34,7 +34,7 @@ class Filter(Struct):
         return self.checkpoints[num_blocks] if num_blocks < len(self.checkpoints) else self.last
 
     def previous(self, chain: Chain, block: Block, stored: tuple[Array, Array | None]) -> Array:
-        """Return the distribution before each step of a block, [B, K, L], from its (checkpoint, kept)."""
+        """Return the distribution before each step of a block, [K, B, L], from its (checkpoint, kept)."""
         checkpoint, kept = stored
         return _filter_block(self.ring, chain, Carry(checkpoint, None), block, "previous")[2] if kept is None else kept
 
@@ -47,6 +47,8 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
         evidence, scores, start, given = inputs
         predicted = predict(carry.filtered, start, given)
         joint = ring.times(predicted, evidence)
+        if ring is MAX and len(joint) <= 8:  # or the maximum would take the whole step into a scalar loop
+            joint = materialized(joint)
         total = ring.sum(joint)[None]
 
         lost = carry.lost
@@ -61,15 +63,15 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
         return Carry(ring.divide(joint, total), lost), (total[0], kept)
 
     scores = block_scores(chain, block)
-    shift = finite_max(scores, 1)
+    shift = finite_max(MAX.add(*materialized(scores))[None] if len(scores) <= 4 else scores, 0)
     inputs = (
         ring.from_log(scores - shift),
         scores - shift if keep == "logs" else None,
         block.marks.starts,
         block.inputs,
     )
-    carry, (totals, kept) = lax.scan(step, carry, inputs)
-    log_normalizers = snapped(ring.to_log(totals) + shift[:, 0])
+    carry, (totals, kept) = scan_steps(step, carry, inputs, in_place=ring is not LOG)
+    log_normalizers = snapped(ring.to_log(totals) + shift[0])
     if keep in ("normalizers", "logs"):
         kept = (*(kept or ()), jnp.where(block.marks.real, log_normalizers, 0))
     return carry, log_normalizers, kept

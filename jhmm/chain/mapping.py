@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jhmm.chain.blocks import scan_steps
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Operator, Push, select_columns
 from jhmm.chain.rings import LINEAR, Ring
@@ -38,14 +39,17 @@ class ByLane(Operator):
         return select_columns(self.log_weights, states)
 
     def moves(self, ring: Ring, previous: Array, pull: Array) -> Array:
-        """As `Posterior.moves`, for a block [B, K, L] that cannot pass as one wide step, as its lanes differ."""
+        """As `Posterior.moves`, for a block [K, B, L] that cannot pass as one wide step, as its lanes differ."""
         if ring is not LINEAR:
-            return jnp.sum(jax.vmap(self.pusher(ring))(previous, None) * pull)
+            return jnp.sum(jax.vmap(self.pusher(ring), 1, 1)(previous, None) * pull)
 
         def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
             return total + step[0][:, None] * step[1][None], None
 
-        return jnp.sum(jnp.exp(self.log_weights) * lax.scan(add, jnp.zeros_like(self.log_weights), (previous, pull))[0])
+        return jnp.sum(
+            jnp.exp(self.log_weights)
+            * scan_steps(add, jnp.zeros_like(self.log_weights), (previous, pull), in_place=True)[0]
+        )
 
 
 def by_member(rows: Any, count: int) -> Any:

@@ -19,7 +19,7 @@ from jhmm.chain.memoryless import Redraw, independent_expectations
 from jhmm.chain.rings import LINEAR, LOG
 from jhmm.chain.smoothing import Posterior, sweep
 from jhmm.data.lanes import Lanes, from_slots
-from jhmm.numerics import einsum
+from jhmm.numerics import sum_where
 
 
 def log_partitions(chain: Chain, lanes: Lanes) -> Array:
@@ -97,13 +97,13 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
             rows, marginals = posterior.rows(inputs)
             total = posterior.moves(varied.transition, inputs) + jnp.sum(marginals.T * varied.scorer(rows).T)
             starts, ends = (
-                1.0 * to_columns(marks) for marks in (posterior.block.marks.starts, posterior.block.marks.ends)
+                to_columns(marks) for marks in (posterior.block.marks.starts, posterior.block.marks.ends)
             )
-            total += jnp.sum(einsum("n,nk->k", starts, marginals) * varied.log_initial)
+            total += jnp.sum(sum_where(starts, marginals) * varied.log_initial)
             if varied.opening is not None:
                 total += jnp.sum(marginals.T * starts[None] * varied.opening(to_columns(inputs)))
             if varied.log_final is not None:
-                total += jnp.sum(einsum("n,nk->k", ends, marginals) * varied.log_final)
+                total += jnp.sum(sum_where(ends, marginals) * varied.log_final)
             return total
 
         return jax.grad(expected_score, (0, 1))(get_parameters(chain), get_inputs(posterior.block.inputs))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm.chain import proof
-from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, walk
+from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, scan_steps, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.exact import settle, with_derivatives_of
 from jhmm.chain.filtering import Filter, run_filter
@@ -44,7 +44,7 @@ def _trace_back(filter_: Filter, chain: Chain, lanes: Lanes, key: Array | None) 
     def body(states: Array, block: Block, stored: Any) -> tuple[Array, None, Array]:
         previous, marks = filter_.previous(chain, block, stored), block.marks
         inputs = (previous, marks.starts, block.inputs, noise(block.number, previous.shape))
-        states, path = lax.scan(step, states, inputs, reverse=True)
+        states, path = scan_steps(step, states, inputs, reverse=True, in_place=True)
         return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
 
     last = choose(ring.to_log(filter_.last), noise(lanes.shape[0], filter_.last.shape))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.chain.blocks import Block, block_length, walk
+from jhmm.chain.blocks import Block, block_length, scan_steps, walk
 from jhmm.chain.definition import Chain
 from jhmm.chain.filtering import run_filter
 from jhmm.chain.rings import MAX
@@ -42,12 +42,12 @@ def ranked_paths(chain: Chain, lanes: Lanes, count: int) -> tuple[Array, Array]:
 
     def body(beam: Any, block: Block, stored: Any) -> tuple[Any, None, Any]:
         inputs = (filter_.previous(chain, block, stored), block.marks.starts, block.inputs)
-        beam, outputs = lax.scan(step, beam, inputs, reverse=True)
+        beam, outputs = scan_steps(step, beam, inputs, reverse=True)
         return beam, None, outputs
 
     last, stored = extend(fresh, filter_.last[None])[0], (filter_.checkpoints, filter_.kept)
     outputs = walk(body, last, lanes, block_length(MAX, chain, lanes), stored, reverse=True).outputs
-    states, behind, parents = (lax.collapse(values, 0, 2) for values in outputs)
+    states, behind, parents = (lax.collapse(values.swapaxes(1, 2), 0, 2) for values in outputs)
 
     def follow(places: Array, inputs: Any) -> tuple[Array, Array]:
         start, states, parents = inputs

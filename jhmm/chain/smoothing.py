@@ -17,6 +17,7 @@ from jhmm.chain.blocks import (
     blocks_to_slots,
     from_columns,
     from_next_lane,
+    scan_steps,
     to_columns,
     to_rows,
     walk,
@@ -29,19 +30,19 @@ from jhmm.chain.operators import Operator
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import any_mapped, einsum, logsumexp, safe_divide
+from jhmm.numerics import any_mapped, logsumexp, safe_divide, sum_where
 from jhmm.summaries import swap_pieces
 
 
 class Posterior(NamedTuple):
-    """The posterior over one block, [B, K, L]."""
+    """The posterior over one block, [K, B, L]."""
 
     ring: Ring
     block: Block
     previous: Array  # the filter before each step
     marginals: Array
     pull: Array  # the derivative of the log-partition by each predicted value
-    weights: Array  # [B, 1, L], each sequence's weight, and 0 on padding
+    weights: Array  # [1, B, L], each sequence's weight, and 0 on padding
 
     def rows(self, inputs: Any) -> tuple[Any, Array]:
         """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
@@ -49,7 +50,7 @@ class Posterior(NamedTuple):
 
     def moves(self, operator: Operator, inputs: Any) -> Array:
         """Return a number whose derivatives by the operator's log weights are their expected counts."""
-        pull = jnp.where(self.block.marks.starts[:, None], 0, self.pull * self.weights)
+        pull = jnp.where(self.block.marks.starts[None], 0, self.pull * self.weights)
         if isinstance(operator, ByLane):
             return operator.moves(self.ring, self.previous, pull)
         return jnp.sum(operator.pusher(self.ring)(*to_columns((self.previous, inputs))) * to_columns(pull))
@@ -63,10 +64,10 @@ class Posterior(NamedTuple):
         return jax.grad(moves)(operator.log_weights)
 
     def pairs(self, chain: Chain) -> Any:
-        """Return xi for the shown states, [B, K, K, L], which is 0 at a first step."""
+        """Return xi for the shown states, [K, K, B, L], which is 0 at a first step."""
         view, starts = chain.view, self.block.marks.starts
         before, after, inputs = to_columns(
-            (self.ring.to_log(self.previous), jnp.where(starts[:, None], 0, self.marginals), self.block.inputs)
+            (self.ring.to_log(self.previous), jnp.where(starts[None], 0, self.marginals), self.block.inputs)
         )
         if view.is_plain:
             joint = before[:, None] + chain.transition.log_matrices(inputs)
@@ -87,7 +88,7 @@ class Posterior(NamedTuple):
 
 
 Visit = Callable[[Posterior], tuple[Any, Any]]
-"""Gives, for one block, a pytree to be summed and a pytree of per-step arrays [B, ..., L]."""
+"""Gives, for one block, a pytree to be summed and a pytree of per-step arrays [..., B, L]."""
 
 
 def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, visit: Visit) -> tuple[Any, Any]:
@@ -114,8 +115,8 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
         previous = filter_.previous(chain, block, stored)
         later = safe_divide(later, later.sum(0, keepdims=True))
         inputs = (previous, block.marks.starts, block.inputs)
-        later, (marginals, pull) = lax.scan(step, later, inputs, reverse=True)
-        return later, *visit(Posterior(ring, block, previous, marginals, pull, block.marks.spread(weights)[:, None]))
+        later, (marginals, pull) = scan_steps(step, later, inputs, reverse=True, in_place=ring is LINEAR)
+        return later, *visit(Posterior(ring, block, previous, marginals, pull, block.marks.spread(weights)[None]))
 
     # This recursion never amplifies an error, and each pass settles at least one more lane.
     last, stored = probabilities(filter_.last), (filter_.checkpoints, filter_.kept)
@@ -141,7 +142,7 @@ class Expected(NamedTuple):
     @property
     def initial(self) -> Array:
         """The expected starts, [K]."""
-        return einsum("n,nk->k", self.starts.astype(self.marginals.dtype), self.marginals)
+        return sum_where(self.starts, self.marginals)
 
 
 Summarize = Callable[[Expected], Any]
@@ -151,7 +152,7 @@ Summarize = Callable[[Expected], Any]
 def _summaries(filter_: Filter, chain: Chain, lanes: Lanes, summarize: Summarize) -> tuple[Array, Any]:
     def visit(posterior: Posterior) -> tuple[Any, None]:
         def pairs() -> Array:
-            return to_rows(posterior.pairs(chain) * posterior.weights[:, None])
+            return to_rows(posterior.pairs(chain) * posterior.weights[None])
 
         block = posterior.block
         rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
@@ -194,7 +195,7 @@ def expectations(chain: Chain, lanes: Lanes, summarize: Summarize, hopeful: bool
 def _marginals(filter_: Filter, chain: Chain, lanes: Lanes) -> tuple[Array, Any, Any]:
     def visit(posterior: Posterior) -> tuple[Any, Any]:
         real = posterior.block.marks.real
-        values = jnp.where(real[:, None], posterior.marginals, 0)
+        values = jnp.where(real[None], posterior.marginals, 0)
         if not chain.view.is_plain:
             values = from_columns(
                 jax.tree.map(jnp.transpose, chain.view.marginals(*to_rows((values, posterior.block.inputs)))),
@@ -217,7 +218,7 @@ def pairs(chain: Chain, lanes: Lanes, summed: bool = False) -> Any:
         def visit(posterior: Posterior) -> tuple[Any, Any]:
             values = posterior.pairs(chain)
             if summed:
-                return jax.tree.map(lambda xi: jnp.sum(xi * posterior.weights[:, None], (0, 3)), values), None
+                return jax.tree.map(lambda xi: jnp.sum(xi * posterior.weights[None], (2, 3)), values), None
             return None, values
 
         return sweep(filter_, chain, lanes, lanes.weights, visit)[0 if summed else 1]

@@ -29,4 +29,4 @@ def pace(resume: Callable[[Any, int], Any], state: Any, max_steps: int, progress
             if not going:
                 return state
             if jax.process_count() == 1:  # several processes must all take the same spells
-                stride = max(1, min(8 * stride, int(stride * SPELL / (time.perf_counter() - began))))
+                stride = max(1, min(8 * stride, max_steps + 1, int(stride * SPELL / (time.perf_counter() - began))))
