@@ -13,6 +13,8 @@ from jax.tree_util import Partial
 from jhmm.data.arrays import to_float
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes
+from jhmm.data.sharding import Shards
+from jhmm.learning.conditional import require_labels, run_lbfgs
 from jhmm.learning.em import fit_prepared
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, Status
@@ -23,13 +25,15 @@ from jhmm.learning.setup import (
     count_observations,
     read_plan,
     require_observations,
+    require_possible,
     some_steps,
     total_log_likelihood,
 )
 from jhmm.models.base import Model, require_model
+from jhmm.models.crf import CRF
 from jhmm.models.preparation import prepare_training, read_covariates
 from jhmm.numerics import in_working_precision, limits
-from jhmm.parameters.checks import read_count
+from jhmm.parameters.checks import read_count, read_nonnegative, stored
 from jhmm.parameters.constraints import Constraint
 
 Free = dict[str, Array]
@@ -102,6 +106,19 @@ def _fit_gradient(
     return run._replace(point=rebuild(run.point[0]))
 
 
+def _fit_crf(model: CRF, batch: Batch | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Fit:
+    require_labels(batch)
+    if optimizer is None:
+        run = run_lbfgs(model, batch, plan)
+        total = run.evaluation.log_likelihood
+        require_possible(total, model, batch)
+    else:  # a minibatch may never meet an impossible sequence
+        require_possible(total_log_likelihood(model, batch.lanes), model, batch)
+        run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
+        total = total_log_likelihood(run.point, batch.lanes)
+    return Fit(run.point.named_after(batch.lanes.inputs), total, run.history, run.num_steps, run.status)
+
+
 def fit_gradient(
     model: Model,
     data: Any,
@@ -111,6 +128,7 @@ def fit_gradient(
     tol: float = TOL,
     freeze: Any = (),
     prior: Any = None,
+    l2: Any = None,
     batch_size: int | None = None,
     key: Array | None = None,
 ) -> Fit:
@@ -120,6 +138,8 @@ def fit_gradient(
         optimizer: Any optax optimiser; L-BFGS by default. It sees the loss per observation, over the arrays
             of `unconstrain`. Pass the same object again to reuse compiled code. If an EM step on the emission
             would gain over a nat per observation, the default's first step begins with up to three of those.
+        l2: For a `CRF`, in place of a prior: the objective is the log-likelihood minus `l2` times the sum of the
+            squared weights, as with CRFsuite's `c2`.
         batch_size: For a stochastic optimiser, how many sequences to draw for each step. `.history` then
             holds noisy estimates, and all `max_steps` are taken.
         key: The random key for those draws.
@@ -132,6 +152,11 @@ def fit_gradient(
         if optimizer is None or key is None or not isinstance(batch, Batch):
             raise ValueError("batch_size needs a stochastic optimizer such as optax.adam, a key, and unsharded data.")
         minibatch = min(read_count(batch_size, "batch_size"), len(batch)), batch.longest
+    if isinstance(model, CRF):
+        rules = plan.rules.replace(prior=stored(read_nonnegative(0 if l2 is None else l2, "l2", "")))
+        return _fit_crf(model, batch, plan.replace(rules=rules), key, optimizer, minibatch)
+    if l2 is not None:
+        raise ValueError(f"l2 is a penalty on the weights of a CRF; for a {type(model).__name__}, use prior=.")
     if plan.rules.frozen == model.constraints().keys():
         return fit_prepared(model, batch, plan)
 

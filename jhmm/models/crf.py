@@ -1,0 +1,198 @@
+"""The linear-chain conditional random field."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain.definition import Chain
+from jhmm.chain.operators import Matrix
+from jhmm.chain.smoothing import Expected
+from jhmm.chain.views import View
+from jhmm.data.containers import Steps
+from jhmm.emissions.categorical import Categorical
+from jhmm.models.base import Model, Statistics, require_model
+from jhmm.models.features import NO_DRAWS, NO_EM, Features, SparseFeatures, read_log_weights
+from jhmm.models.hmm import HMM
+from jhmm.models.starts import Blueprint, Draw, MakeEmission
+from jhmm.numerics import finite_max, is_traced, namespace, safe_log
+from jhmm.parameters.checks import read_count, same_states, stored
+from jhmm.parameters.constraints import Constraint, Real
+from jhmm.parameters.part import Rules
+from jhmm.struct import static
+
+Move = tuple[int | None, int | None]
+"""From one state to the next. None stands for the outside of the sequence."""
+
+_PLACES: dict[str, Any] = {"initial": np.s_[-1, :-1], "transition": np.s_[:-1, :-1], "final": np.s_[:-1, -1]}
+"""Where each field lies in a table of moves, [K + 1, K + 1], whose last row and column are the outside."""
+
+
+def _table_of(moves: Iterable[Move], size: int) -> np.ndarray:
+    table = np.zeros((size + 1, size + 1), bool)
+    for move in moves:
+        table[tuple(size if state is None else state for state in move)] = True
+    return table
+
+
+def _read_moves(moves: Any, size: int) -> list[Move]:
+    checked: list[Any] = []
+    for move in moves:
+        states = tuple(move) if isinstance(move, Iterable) else ()
+        states = tuple(None if state is None else read_count(state, "A state in forbidden", 0) for state in states)
+        if len(states) != 2 or states == (None, None) or any(state is not None and state >= size for state in states):
+            raise ValueError(
+                f"forbidden holds {move!r}, but a move is a pair of states from 0 to {size - 1}, or (None, state) "
+                "for a start, or (state, None) for an end."
+            )
+        checked.append(states)
+    return checked
+
+
+def _scores(features: Features, steps: Steps) -> Array:
+    scores = features.scores(steps)
+    # The shift cancels, and leaves the two log-partitions, whose difference is wanted, less to round.
+    return View((features.num_states,)).restrict(scores - finite_max(scores, 1), steps.labels)
+
+
+class CRF(Model):
+    """A linear-chain conditional random field: p(y | x) is proportional to the exponential of y's summed weights.
+
+    `log_likelihood` is log p(labels | x), summed over any that are unknown, and a path's `.log_prob` is given x.
+
+    Args:
+        initial: The weight of each first state, [K]. Weights are any real numbers.
+        transition: The weight of each move, [K, K], whose rows are the state left.
+        features: `jhmm.SparseFeatures(weights)`, `jhmm.DenseFeatures(weights)` or `jhmm.GivenScores(K)`.
+        final: The weight of each last state, [K], if there is to be one.
+        forbidden: Moves `(from, to)` that no path makes; `(None, k)` is a start and `(k, None)` an end. A weight
+            of -inf is added to these and stored as 0, so any optimiser can work on the CRF itself.
+
+    >>> import jhmm
+    >>> model = jhmm.CRF([0, 0], [[0, 0], [0, 0]], jhmm.GivenScores(2), forbidden=[(0, 1)])
+    >>> jhmm.viterbi(model, jhmm.sequence([[1, 0], [0, 3]])).states.tolist()
+    [1, 1]
+    """
+
+    initial: Array
+    transition: Array
+    features: Features
+    final: Array | None = None
+    forbidden: tuple[Move, ...] = static(default=())
+    learned = ("features",)
+
+    def __init__(
+        self, initial: Any, transition: Any, features: Features, final: Any = None, forbidden: Iterable[Move] = ()
+    ) -> None:
+        if not isinstance(features, Features):
+            raise ValueError(
+                f"features is a {type(features).__name__}, but must be jhmm.SparseFeatures(weights), "
+                "jhmm.DenseFeatures(weights) or jhmm.GivenScores(num_states)."
+            )
+        weights = {"initial": read_log_weights(initial, "initial", "K")}
+        weights["transition"] = read_log_weights(transition, "transition", "K, K")
+        if final is not None:
+            weights["final"] = read_log_weights(final, "final", "K")
+        size = features.num_states
+        same_states(features=size, **{name: len(values) for name, values in weights.items()})
+        if weights["transition"].shape != (size, size):
+            raise ValueError(f"transition has shape {weights['transition'].shape}, but must be square, [K, K].")
+
+        table = _table_of(_read_moves(forbidden, size), size)
+        for name, values in weights.items():
+            if not is_traced(values):  # a traced -inf stays where it is, and forbids all the same
+                table[_PLACES[name]] |= values == -np.inf
+            weights[name] = stored(namespace(values).where(table[_PLACES[name]], 0, values))
+        moves = tuple(tuple(None if state == size else state for state in move) for move in np.argwhere(table).tolist())
+        self._assign(**{"final": None} | weights, features=features, forbidden=moves)
+
+    @classmethod
+    def zeros(cls, features: Features, forbidden: Iterable[Move] = ()) -> Self:
+        """Return a CRF to train from, with initial, transition and final weights of 0."""
+        size = getattr(features, "num_states", 1)  # the constructor refuses what has none
+        return cls(np.zeros(size), np.zeros((size, size)), features, np.zeros(size), forbidden)
+
+    @classmethod
+    def from_hmm(cls, model: HMM) -> Self:
+        """Return the CRF with the p(y | x) of an HMM with `Categorical` emissions. It takes the same symbols."""
+        require_model(model)
+        if not (isinstance(model, HMM) and isinstance(model.emission, Categorical) and model.transition.is_simple):
+            raise ValueError("from_hmm takes an HMM with Categorical emissions and one constant transition matrix.")
+        features = SparseFeatures(safe_log(model.emission.probs).T)
+        transition = safe_log(model.transition.matrix)  # type: ignore[attr-defined]
+        final = None if model.final is None else safe_log(model.final)
+        return cls(safe_log(model.initial_probs), transition, features, final)
+
+    @property
+    def num_states(self) -> int:
+        return self.initial.shape[-1]
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.initial.ndim > 1
+
+    def _own(self) -> dict[str, tuple[Any, np.ndarray]]:
+        """Return the chain's fields, each with where it is forbidden."""
+        table = _table_of(self.forbidden, self.num_states)
+        return {name: (getattr(self, name), table[place]) for name, place in _PLACES.items()}
+
+    def log_weights(self) -> tuple[Array, Array, Array]:
+        """Return the initial, transition and final weights with -inf where forbidden, as `jhmm.chain` takes them."""
+        initial, transition, final = (
+            jnp.where(barred, -jnp.inf, 0.0 if values is None else values) for values, barred in self._own().values()
+        )
+        return initial, transition, final
+
+    def dynamics(self) -> Chain:
+        # The recursions take weights of at most 0. Every path gains a shift alike, so it cancels.
+        initial, transition, final = (values - finite_max(values) for values in self.log_weights())
+        return Chain(initial, Matrix(transition), None, self.view, final, conditional=True)
+
+    def chain(self, inputs: Steps) -> Chain:
+        return self.dynamics().replace(scorer=Partial(_scores, self.features))
+
+    def constraints(self) -> dict[str, Constraint]:
+        own = {name: pair for name, pair in self._own().items() if pair[0] is not None}
+        return {name: Real(values, jnp.ones(()), ~barred) for name, (values, barred) in own.items()} | (
+            super().constraints()
+        )
+
+    def with_fields(self, values: Mapping[str, Any]) -> Self:
+        return super().with_fields(values).replace_unchecked(**{name: values[name] for name in _PLACES.keys() & values})
+
+    def log_prior(self, prior: Any) -> Array:
+        """Return minus `prior` times the sum of the squares of all finite weights."""
+        weights = [constraint.current for constraint in self.constraints().values()]
+        return -prior * sum(jnp.sum(jnp.where(each == -jnp.inf, 0, each) ** 2) for each in weights)
+
+    def permute(self, order: Array) -> Self:
+        initial, transition, final = (values[order] for values in self.log_weights())
+        if self.final is not None or is_traced(order):
+            return type(self)(initial, transition[:, order], self.features.permute(order), final)
+        ends = [(new, None) for new, old in enumerate(order.tolist()) if (old, None) in self.forbidden]
+        return type(self)(initial, transition[:, order], self.features.permute(order), None, ends)
+
+    @classmethod
+    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any) -> Blueprint:
+        raise ValueError(NO_EM)
+
+    def start(self, draw: Draw) -> Self:
+        raise ValueError(NO_EM)
+
+    def read_prior(self, prior: Any, name: str) -> dict[str, Any]:
+        raise ValueError(NO_EM)
+
+    def summarize(self, expected: Expected) -> Statistics:
+        raise ValueError(NO_EM)
+
+    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
+        raise ValueError(NO_EM)
+
+    def update(self, statistics: Statistics, rules: Rules) -> Self:
+        raise ValueError(NO_EM)
+
+    def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
+        raise ValueError(NO_DRAWS)

@@ -1,0 +1,216 @@
+"""What scores the steps of a CRF: weights on sparse or dense features, or nothing but the caller's own scores."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jhmm.data.arrays import Place, refuse, to_array
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission, any_by_row, one_array, split_missing
+from jhmm.numerics import einsum, is_traced, namespace
+from jhmm.parameters.checks import read_count, read_real, stored
+from jhmm.parameters.constraints import Constraint, Real
+from jhmm.parameters.part import Rules
+from jhmm.struct import static
+
+MAX_FEATURES = 1 << 24  # indices travel as floats, and float32 holds every whole number up to here
+NO_EM = (
+    "A CRF is a model of the labels given the features, and its weights are no probabilities that counts could "
+    "estimate, so EM has no meaning for it. Use jhmm.fit_gradient, whose l2= is the prior."
+)
+NO_DRAWS = (
+    "A CRF is conditional on its features, so it cannot draw them. To draw labels for given features, use "
+    "jhmm.sample_posterior."
+)
+
+
+def read_log_weights(value: Any, name: str, axes: str) -> Any:
+    """As `read_real`, but -inf is welcome."""
+    values = to_array(value, name)
+    xp, forbids = namespace(values), values == -np.inf
+    return xp.where(forbids, -np.inf, read_real(xp.where(forbids, 0, values), name, axes))
+
+
+class Features(Emission):
+    """Scores that are linear in any weights, and need not be log-probabilities.
+
+    `statistics` is the transpose of `log_density`: the sum of each feature over rows with weights [n, K].
+    """
+
+    def squares(self, x: Any) -> Any:
+        """Return the rows with the value of every feature squared."""
+        return x**2
+
+    def update(self, statistics: Any, rules: Rules) -> Self:
+        raise ValueError(NO_EM)
+
+    def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
+        raise ValueError(NO_DRAWS)
+
+
+class _Weighted(Features):
+    weights: Array  # [F, K]
+
+    @property
+    def num_states(self) -> int:
+        return self.weights.shape[-1]
+
+    @property
+    def num_features(self) -> int:
+        """F."""
+        return self.weights.shape[-2]
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {"weights": Real(self.weights, jnp.ones(()))}
+
+    def permute(self, order: Array) -> Self:
+        return self.replace_unchecked(weights=self.weights[:, order])
+
+
+class DenseFeatures(_Weighted):
+    """For a CRF: observations x, [T, F], score `x @ weights`, with `weights` [F, K]. A NaN counts as 0.
+
+    >>> import jhmm
+    >>> jhmm.DenseFeatures([[1, 0], [0, 2]]).log_prob(jhmm.sequence([[3, 4]])).tolist()
+    [[3.0, 8.0]]
+    """
+
+    features: tuple[str, ...] | None = static(default=None)  # the columns that it reads, if they have names
+
+    def __init__(self, weights: Any, features: Any = None) -> None:
+        weights = read_real(weights, "weights", "F, K")
+        if features is not None and len(features := tuple(features)) != len(weights):
+            raise ValueError(f"features has {len(features)} names, but weights has {len(weights)} rows.")
+        self._assign(weights=stored(weights), features=features)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return (self.num_features,)
+
+    def log_density(self, x: Array) -> Array:
+        return einsum("nf,fk->nk", split_missing(x)[0], self.weights)
+
+    def statistics(self, x: Array, weights: Array) -> dict[str, Array]:
+        return {"weights": einsum("nf,nk->fk", split_missing(x)[0], weights)}
+
+
+class SparseFeatures(_Weighted):
+    """For a CRF: a step lists the features that it has, and scores the sum of their rows of `weights`, [F, K].
+
+    Observations are indices, [T] or [T, A], with -1 or NaN in unused places. For features with values other than
+    1, they are `{"indices": indices, "values": values}`, of one shape. A weight of -inf rules a state out.
+
+    >>> import jhmm
+    >>> jhmm.SparseFeatures([[1, 0], [0, 2], [5, 5]]).log_prob(jhmm.sequence([[0, 1], [2, -1]])).tolist()
+    [[1.0, 2.0], [5.0, 5.0]]
+    """
+
+    def __init__(self, weights: Any) -> None:
+        weights = read_log_weights(weights, "weights", "F, K")
+        if len(weights) > MAX_FEATURES:
+            raise ValueError(f"weights has {len(weights):,} rows, beyond the limit of {MAX_FEATURES:,} features.")
+        self._assign(weights=stored(weights))
+
+    def read(self, steps: Steps) -> tuple[Any, Any]:
+        """Return the indices, [n, A], and their values or None."""
+        x = steps.observations
+        channels = x if isinstance(x, dict) else {"indices": x}
+        if channels.keys() - {"values"} != {"indices"}:
+            raise ValueError(f"data has the channels {list(x)}, but SparseFeatures takes 'indices' and 'values'.")
+        arrays = {name: one_array(Steps(channel), type(self)) for name, channel in channels.items()}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if len(set(shapes.values())) > 1 or arrays["indices"].ndim > 2:
+            raise ValueError(
+                f"data has the shapes {shapes}, but SparseFeatures takes [T] or [T, A], the same for indices and "
+                "values. If the first axis counts sequences, pass jhmm.batch(data)."
+            )
+        arrays = {name: array[:, None] if array.ndim == 1 else array for name, array in arrays.items()}
+        return arrays["indices"], arrays.get("values")
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        indices, values = x
+        xp = namespace(x)
+        cause = f"but a feature is a whole number from 0 to {self.num_features - 1}, or -1 for none"
+        found = {cause: (indices < -1) | (indices >= np.int32(self.num_features)) | (indices > xp.floor(indices))}
+        if values is not None:
+            found["but the value of that feature is not finite"] = (indices >= 0) & ~xp.isfinite(values)
+        return found
+
+    def check(self, steps: Steps, place: Place) -> None:
+        if not is_traced(x := self.read(steps)):
+            for cause, bad in self.violations(x).items():
+                refuse(bad, x[0], "The index", cause, place)
+
+    def invalid(self, x: Any) -> Array:
+        return any_by_row(*self.violations(x).values())
+
+    def observed(self, x: Any) -> Array:
+        return super().observed(x[0])
+
+    def squares(self, x: Any) -> Any:
+        return x[0], None if x[1] is None else x[1] ** 2
+
+    def _columns(self, x: Any) -> tuple[Array, Array | None]:
+        """Return indices, [A, n], with F for an absent feature, and values."""
+        indices, values = x
+        present = indices >= 0
+        codes = jnp.where(present, indices, self.num_features).astype(jnp.int32)
+        return codes.T, None if values is None else jnp.where(present, values, 0).T
+
+    # Both directions take a column at a time, so that no array [n, A, K] is formed.
+    def log_density(self, x: Any) -> Array:
+        def add_column(scores: Array, column: tuple[Array, Array | None]) -> tuple[Array, None]:
+            codes, values = column
+            rows = self.weights.at[codes].get(mode="clip", wrap_negative_indices=False)
+            rows = jnp.where(codes[:, None] < self.num_features, rows, 0)
+            if values is not None:  # 0 times -inf is to be 0
+                rows = jnp.where((values[:, None] == 0) & jnp.isinf(rows), 0, rows) * values[:, None]
+            return scores + rows, None
+
+        zeros = jnp.zeros((len(x[0]), self.num_states), self.weights.dtype)
+        return lax.scan(add_column, zeros, self._columns(x), unroll=32)[0]  # unrolled columns fuse into one pass
+
+    def statistics(self, x: Any, weights: Array) -> dict[str, Array]:
+        def add_column(sums: Array, column: tuple[Array, Array | None]) -> tuple[Array, None]:
+            codes, values = column
+            rows = weights if values is None else weights * values[:, None]
+            return sums.at[codes].add(rows, mode="drop", wrap_negative_indices=False), None
+
+        return {"weights": lax.scan(add_column, jnp.zeros_like(self.weights), self._columns(x))[0]}
+
+
+class GivenScores(Features):
+    """For a CRF: the observations are the scores themselves, [T, K], such as the outputs of a neural network.
+
+    Derivatives flow back into them. A NaN is no gap here: it is refused, or under a trace it gives NaN.
+    """
+
+    size: int = static()
+
+    def __init__(self, size: int) -> None:
+        self._assign(size=read_count(size, "The number of states"))
+
+    @property
+    def num_states(self) -> int:
+        return self.size
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return (self.size,)
+
+    def constraints(self) -> dict[str, Constraint]:
+        return {}
+
+    def violations(self, x: Any) -> dict[str, Any]:
+        return {"but a score must be a number; use 0 for no evidence": namespace(x).isnan(x)}
+
+    def log_density(self, x: Array) -> Array:
+        return split_missing(x)[0]
+
+    def statistics(self, x: Array, weights: Array) -> dict[str, Array]:
+        return {}
+
+    def permute(self, order: Array) -> Self:
+        raise ValueError("The states of GivenScores are the columns of the data, which a model cannot reorder.")
