@@ -1,0 +1,62 @@
+"""What every tagger can do."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from jhmm.data.containers import Batch
+from jhmm.inference.posterior import smooth, viterbi
+from jhmm.models.base import Model
+from jhmm.struct import Struct
+from jhmm.tagging.text import read_lists, regroup
+from jhmm.tagging.vocabulary import Vocabulary
+
+
+class Tagger(Struct, abc.ABC):
+    """A model whose states are `tags`, with the way from strings to its observations."""
+
+    model: Any
+    tags: Vocabulary
+
+    @abc.abstractmethod
+    def encode(self, sentences: Any) -> tuple[Model, Batch]:
+        """Return a model and the sentences as its data, for any query: `jhmm.best_paths(*tagger.encode(text), 3)`."""
+
+
+def _read(tagger: Tagger, sentences: Any) -> list[list[Any]]:
+    if not isinstance(tagger, Tagger):
+        raise ValueError(f"tagger is a {type(tagger).__name__}, but must come from a trainer in jhmm.tagging.")
+    return read_lists(sentences, "sentences")
+
+
+def _require_possible(log_probs: Any) -> None:
+    if np.any(bad := ~np.isfinite(np.asarray(log_probs))):
+        raise ValueError(f"The tagger allows no tags for sentence {bad.argmax()}: its model rules every path out.")
+
+
+def tag(tagger: Tagger, sentences: Any) -> list[list[str]]:
+    """Return the most probable tags of each sentence, which is given in the form that the tagger was trained on.
+
+    >>> from jhmm import tagging
+    >>> tagger = tagging.fit_hmm([["dogs", "bark"], ["cats", "purr"]], [["NOUN", "VERB"], ["NOUN", "VERB"]])
+    >>> tagging.tag(tagger, [["owls", "bark"], []])
+    [['NOUN', 'VERB'], []]
+    """
+    sentences = _read(tagger, sentences)
+    if not any(sentences):
+        return [[] for _ in sentences]
+    path = viterbi(*tagger.encode(sentences))
+    _require_possible(path.log_prob)
+    return regroup(tagger.tags.decode(path.states.to_rows()), sentences)
+
+
+def tag_marginals(tagger: Tagger, sentences: Any) -> list[list[dict[str, float]]]:
+    """Return for each word of each sentence the probability of every tag, given the whole sentence."""
+    sentences = _read(tagger, sentences)
+    if not any(sentences):
+        return [[] for _ in sentences]
+    smoothed = smooth(*tagger.encode(sentences))
+    _require_possible(smoothed.log_likelihood)
+    rows = np.asarray(smoothed.marginals.to_rows()).tolist()
+    return regroup((dict(zip(tagger.tags, row, strict=True)) for row in rows), sentences)

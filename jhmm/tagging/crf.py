@@ -1,0 +1,155 @@
+"""The CRF tagger."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jhmm.data.builders import split
+from jhmm.data.containers import Batch, Steps
+from jhmm.data.lanes import slots_of
+from jhmm.learning.conditional import Overflow, run_lbfgs
+from jhmm.learning.lbfgs import MEMORY
+from jhmm.learning.outcome import Outcome
+from jhmm.learning.setup import MAX_STEPS, read_plan, require_possible
+from jhmm.memory import require_room
+from jhmm.models.crf import CRF
+from jhmm.models.features import GivenScores, SparseFeatures
+from jhmm.numerics import float_dtype
+from jhmm.parameters.checks import read_nonnegative, stored
+from jhmm.struct import static
+from jhmm.tagging.attributes import collect_features, look_up_features
+from jhmm.tagging.base import Tagger
+from jhmm.tagging.defaults import default_features
+from jhmm.tagging.spans import forbidden_moves
+from jhmm.tagging.text import flat, lengths_of, read_lists, read_strings, require_aligned, require_words
+from jhmm.tagging.vocabulary import Vocabulary
+
+OVERFLOW_COST = 8  # in features: what a further row takes to reach its word and come back
+
+
+class CRFTagger(Tagger, Outcome):
+    """The result of `fit_crf`. Row i of `.model.features.weights` belongs to `.features.strings[i]`."""
+
+    features: Vocabulary
+    objective: Array  # the summed -log p(tags | sentence), plus l2 times the sum of the squared weights
+    num_steps: Array
+    status_code: Array
+    reads_words: bool = static()  # whether it makes the default features itself
+
+    def encode(self, sentences: Any) -> tuple[CRF, Batch]:
+        sentences = read_lists(sentences, "sentences")
+        matrix = look_up_features(_featured(sentences) if self.reads_words else sentences, self.features)
+        scores = matrix.astype(self.model.initial.dtype) @ np.asarray(self.model.features.weights)
+        return self.model.replace_unchecked(features=GivenScores(len(self.tags))), split(scores, lengths_of(sentences))
+
+
+def _featured(sentences: list[list[Any]]) -> Iterator[list[Any]]:
+    return map(default_features, read_strings(sentences, "sentences"))
+
+
+def _pack(matrix: Any, lengths: np.ndarray, labels: np.ndarray) -> tuple[Batch, Overflow | None]:
+    """Cut each word's features into rows of one width, so that a word with very many pads no other."""
+    sizes = np.diff(matrix.indptr)
+    distinct, counts = np.unique(sizes, return_counts=True)
+
+    def cost(width: int) -> int:
+        further = counts @ (np.maximum(distinct - 1, 0) // width)
+        return width * len(sizes) + (width + OVERFLOW_COST) * further
+
+    width = min(range(1, 257), key=cost)
+    num_rows = np.maximum(-(-sizes // width), 1)
+    firsts = np.cumsum(num_rows) - num_rows
+    places, further = slots_of(width * firsts, sizes), slots_of(firsts + 1, num_rows - 1)
+
+    def in_rows(entries: np.ndarray, blank: Any) -> np.ndarray:
+        rows = np.full((num_rows.sum(), width), blank)
+        rows.flat[places] = entries
+        return rows
+
+    channels = {"indices": in_rows(matrix.indices, np.int32(-1))}
+    if np.any(matrix.data != 1):
+        channels["values"] = in_rows(matrix.data, float_dtype().type(0))
+    data = split({name: rows[firsts] for name, rows in channels.items()}, lengths, labels=labels)
+    slots: Any = np.repeat(slots_of(np.asarray(data.lanes.offsets), lengths), num_rows - 1)
+    overflow = Overflow(Steps({name: rows[further] for name, rows in channels.items()}), slots)
+    return data, overflow if len(further) else None
+
+
+def _read_forbidden(forbidden: Any, names: Vocabulary) -> list[Any]:
+    moves = []
+    for move in forbidden:
+        if not isinstance(move, tuple | list) or len(move) != 2 or any(t is not None and t not in names for t in move):
+            raise ValueError(
+                f"forbidden holds {move!r}, but a move is a pair of tags from {names}, or None for an end."
+            )
+        moves.append(tuple(None if name is None else names.indices[name] for name in move))
+    return moves
+
+
+def _require_allowed(tags: list[list[Any]], names: Vocabulary, moves: list[Any]) -> None:
+    edge = object()
+    barred = {tuple(edge if state is None else names.strings[state] for state in move) for move in moves}
+    for number, sentence in enumerate(tags if barred else ()):
+        for place, move in enumerate(zip([edge, *sentence], [*sentence, edge], strict=True)):
+            if move in barred:
+                before, after = ("the edge of the sentence" if name is edge else repr(name) for name in move)
+                raise ValueError(
+                    f"In sentence {number}, at word {min(place, len(sentence) - 1)}, {after} follows {before}, which "
+                    "is forbidden. Correct the tags, or allow the move."
+                )
+
+
+def fit_crf(
+    features: Any,
+    tags: Any,
+    l2: float = 0.1,
+    *,
+    spans: bool = False,
+    forbidden: Iterable[tuple[str | None, str | None]] = (),
+    max_steps: int = MAX_STEPS,
+    tol: float = 5e-7,
+    progress: bool = False,
+) -> CRFTagger:
+    """Train a CRF tagger by L-BFGS. As in CRFsuite, it has no weights for a first or last tag; features can say so.
+
+    Args:
+        features: For each sentence, a list or dict of features for each word, as python-crfsuite takes them.
+            Plain words get `default_features`, and the tagger then takes plain words too.
+        tags: For each sentence, a string for each word, or None where the tag is unknown.
+        l2: The penalty is this times the sum of the squared weights, as with CRFsuite's `c2`.
+        spans: Forbid the moves that would break a span, for tags such as B-PER, I-PER and O.
+        forbidden: Further moves `(tag, next tag)` to forbid, with None for the start or the end of a sentence.
+        max_steps: The most evaluations of the objective.
+        tol: Stop when a step gains less than this per word.
+        progress: Show a progress bar. It needs the extra `progress`.
+
+    >>> from jhmm import tagging
+    >>> tagger = tagging.fit_crf([[{"word": "dogs"}, {"word": "bark"}]], [["NOUN", "VERB"]])
+    >>> tagging.tag(tagger, [[{"word": "owls"}, {"word": "bark"}]])
+    [['NOUN', 'VERB']]
+    """
+    sentences, tags = read_lists(features, "features"), read_strings(tags, "tags", gaps=True)
+    require_aligned(sentences, tags, ("words", "tags"))
+    require_words(sentences)
+    names = Vocabulary(sorted(set(flat(tags)) - {None}))
+    if not names:
+        raise ValueError("There is no data to train on: every tag is None.")
+    penalty = stored(read_nonnegative(l2, "l2", ""))
+    moves = _read_forbidden(forbidden, names) + (forbidden_moves(names) if spans else [])
+    _require_allowed(tags, names, moves)
+
+    reads_words = isinstance(next(filter(None, sentences))[0], str)
+    known, matrix = collect_features(_featured(sentences) if reads_words else sentences)
+    size = len(names)
+    require_room((MEMORY + 6, matrix.shape[1], size), "The weights with their L-BFGS memory")
+    start = SparseFeatures(np.zeros((matrix.shape[1], size), np.float32))
+    model = CRF(np.zeros(size), np.zeros((size, size)), start, forbidden=moves)
+    plan = read_plan(model, "initial", None, False, max_steps, tol, progress)
+
+    data, overflow = _pack(matrix, lengths_of(sentences), names.encode(flat(tags)))
+    del matrix
+    run = run_lbfgs(model, data, plan.replace(rules=plan.rules.replace(prior=penalty)), overflow)
+    require_possible(run.evaluation.log_likelihood, model, data)
+    return CRFTagger(run.point, names, known, -run.evaluation.objective, run.num_steps, run.status, reads_words)

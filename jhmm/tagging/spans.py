@@ -1,0 +1,71 @@
+"""Tags that mark spans, such as B-PER, I-PER and O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jhmm.models.crf import Move
+from jhmm.tagging.text import read_strings
+
+_ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}  # begin, inside, end, single
+
+
+class Span(NamedTuple):
+    """The words from `start` up to but not including `stop`."""
+
+    start: int
+    stop: int
+    kind: str
+
+
+def _parse(tag: str) -> tuple[str, str]:
+    """Return a tag's role, which is "O" outside any span, and its kind."""
+    if tag == "O":
+        return "O", ""
+    if tag[:1] not in _ROLES or tag[1:2] not in ("", "-", "_"):
+        raise ValueError(
+            f"The tag {tag!r} marks no span. It must be O, or one of the letters {', '.join(_ROLES)}, alone or "
+            "with a kind, as in B-PER."
+        )
+    return _ROLES[tag[0]], tag[2:]
+
+
+def _continues(before: tuple[str, str], after: tuple[str, str]) -> bool:
+    return before[0] in "BI" and after[0] in "IE" and before[1] == after[1]
+
+
+def to_spans(tags: Iterable[str]) -> list[Span]:
+    """Return the spans of one sentence's tags, in any of the schemes BIO, IOB1, BIOES and BILOU.
+
+    As in the CoNLL evaluation, an inside or end tag that continues nothing begins a span.
+
+    >>> from jhmm import tagging
+    >>> tagging.to_spans(["B-PER", "I-PER", "O"])
+    [Span(start=0, stop=2, kind='PER')]
+    """
+    spans: list[Span] = []
+    before = _parse("O")
+    for place, after in enumerate(map(_parse, read_strings([tags], "tags")[0])):
+        if after[0] != "O":
+            spans.append(Span(spans.pop().start if _continues(before, after) else place, place + 1, after[1]))
+        before = after
+    return spans
+
+
+def forbidden_moves(tags: Iterable[str]) -> list[Move]:
+    """Return the moves that would break a span, for `jhmm.CRF(forbidden=)`, given the name of each state.
+
+    An inside or end tag must continue a span of its kind. If any tag is an end or a single, every span must end on one.
+
+    >>> from jhmm import tagging
+    >>> tagging.forbidden_moves(["O", "B-PER", "I-PER"])
+    [(0, 2), (None, 2)]
+    """
+    states: dict[int | None, tuple[str, str]] = dict(enumerate(map(_parse, read_strings([tags], "tags")[0])))
+    closes = any(role in "ES" for role, _ in states.values())
+    states[None] = _parse("O")
+    return [
+        (left, entered)
+        for left, before in states.items()
+        for entered, after in states.items()
+        if not _continues(before, after) and (after[0] in "IE" or (closes and before[0] in "BI"))
+    ]
