@@ -163,6 +163,12 @@ def test_training_reaches_one_optimum_from_different_starts(partial):
         np.testing.assert_allclose(np.tensordot(weights, np.array(each), 1), leaf, atol=5e-3)
 
 
+def test_separable_labels_without_a_penalty_end_in_time():
+    fit = jhmm.fit_gradient(make(), training_set()[-1])
+    assert fit.converged
+    assert abs(fit.log_likelihood) < 1e-4
+
+
 def test_minibatches_come_near_the_optimum_and_keep_frozen_fields():
     data, start = training_set()[-1], make(scale=0)
     best = jhmm.fit_gradient(start, data, l2=0.5)

@@ -105,6 +105,7 @@ def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> 
     # A loss that is small for the size of the data must settle relative to itself too.
     recovering = jnp.any((ages >= 0) & (ages < RECOVERY))
     level = abs(gain) <= jnp.maximum(jnp.where(recovering, 0, 10 * tol * best.loss), limits().eps * rounding)
+    level |= best.loss <= rounding  # it is never negative, so with separable labels this is all there is to gain
     evaluation = Evaluation(-best.loss, best.log_likelihood, jnp.array(False), level)
     following = _Search(best, direction, -abs(gain), step, shortest, longest, memory, units, search.num_lines + taken)
     return evaluation, following
@@ -126,7 +127,7 @@ def _advance_in_place(
 
 
 def minimize(objective: Objective, start: Array, plan: Plan, size: Array) -> Run:
-    """Minimise a loss summed over `size` observations. A step is one evaluation of it."""
+    """Minimise a loss of at least 0, summed over `size` observations. A step is one evaluation of it."""
     search, options = _begin(start), (plan.max_steps, plan.tol, size, False)
     if is_traced(objective, search, plan, size):
         run = climb(Partial(_advance, objective, plan.tol, size), search, *options)

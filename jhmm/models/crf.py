@@ -165,6 +165,8 @@ class CRF(Model):
 
     def log_prior(self, prior: Any) -> Array:
         """Return minus `prior` times the sum of the squares of all finite weights."""
+        if prior is None:
+            return jnp.zeros(())
         weights = [constraint.current for constraint in self.constraints().values()]
         return -prior * sum(jnp.sum(jnp.where(each == -jnp.inf, 0, each) ** 2) for each in weights)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
+import jhmm
 from benchmarks import tagging as benchmark
 from examples import crf_layer
 from examples import tagging as example
@@ -43,11 +44,13 @@ def test_the_crf_reaches_the_objective_of_crfsuite(train, held_out):
     assert tagging.accuracy(expected, found) > 0.99
 
 
-def test_a_crf_with_values_spans_unknown_tags_and_one_long_list():
+def test_a_crf_with_values_spans_unknown_tags_and_one_long_list(tmp_path):
     many = {f"many{i}": 0.02 * (i % 5) for i in range(3000)}
     features = [[{"a": 2.0}, {"b": True, "a": -1}, {}], [], [{"c": "x"}, many, {"b": 1}], [{"b": 0.5}]] * 3
     tags = [["B-A", "I-A", "O"], [], ["O", None, "I-A"], ["O"]] * 3
     tagger = tagging.fit_crf(features, tags, l2=0.3, spans=True, forbidden=[("B-A", None)])
+    jhmm.save(tmp_path / "tagger.npz", tagger)
+    tagger = jhmm.load(tmp_path / "tagger.npz")
     assert tagger.converged
     weights, moves = (np.asarray(each, float) for each in (tagger.model.features.weights, tagger.model.transition))
 
