@@ -1,4 +1,4 @@
-"""Time jhmm beside hmmlearn and Dynamax, after checking that the results agree."""
+"""Time jhmm beside its peers, after checking that the results agree."""
 
 import argparse
 import logging
@@ -8,15 +8,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold, relatives, scaling, table, workloads
+from benchmarks import cold, phylo, relatives, scaling, table, tagging, workloads
 
-PARTS = (*workloads.NAMES, "scaling", "cold", "relatives")
+SELF_CONTAINED = {"scaling": scaling.run, "cold": cold.run, "relatives": relatives.run}
+ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
+PARTS = (*workloads.NAMES, *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="holds ud_english_ewt, for text")
+    parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="the folder of public data")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
@@ -24,15 +26,15 @@ def main() -> None:
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "hmmlearn", "dynamax"))
     print(f"{versions}; {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    names = [name for name in workloads.NAMES if name in options.parts]
-    if "text" in names and options.data is None:
-        print("text is left out: neither --data nor JHMM_DATA gives the treebank.\n")
-        names.remove("text")
-    if names:
+    parts = set(options.parts)
+    if options.data is None and (needy := parts & {"text", *ON_DATA}):
+        print(f"Left out, as neither --data nor JHMM_DATA gives their data: {', '.join(sorted(needy))}.\n")
+        parts -= needy
+    if names := [name for name in workloads.NAMES if name in parts]:
         table.run(names, options.data)
-    for name, part in (("scaling", scaling), ("cold", cold), ("relatives", relatives)):
-        if name in options.parts:
-            part.run()
+    for name, run in (SELF_CONTAINED | ON_DATA).items():
+        if name in parts:
+            run(*[options.data] * (name in ON_DATA))
 
 
 main()

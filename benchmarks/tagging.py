@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from benchmarks.timing import peak_memory
 from jhmm import tagging
 
 L2 = 0.1
@@ -69,8 +70,7 @@ def contend(name: str, data: str) -> None:
     (sentences, tags), (held_out, truth) = read(Path(data), "train"), read(Path(data), "test")
     features, held_out = list(map(reference_features, sentences)), list(map(reference_features, held_out))
     figures, predicted = CONTENDERS[name](features, tags, held_out)
-    peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])  # Linux only
-    print(json.dumps([*figures, tagging.accuracy(truth, predicted), peak]))
+    print(json.dumps([*figures, tagging.accuracy(truth, predicted), peak_memory()]))
 
 
 def run(data: Path) -> None:

@@ -1,6 +1,6 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, durations, emissions, interop, phylo, plot, priors, testing, transitions
+from jhmm import chain, durations, emissions, interop, phylo, plot, priors, tagging, testing, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.calibration import pseudo_residuals
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
@@ -33,8 +33,10 @@ from jhmm.learning.supervised import fit_supervised
 from jhmm.learning.variational import MeanField, fit_mean_field, mean_field
 from jhmm.models.base import Statistics
 from jhmm.models.coupled import CoupledHMM
+from jhmm.models.crf import CRF
 from jhmm.models.dbn import DBN
 from jhmm.models.factorial import FactorialHMM
+from jhmm.models.features import DenseFeatures, GivenScores, SparseFeatures
 from jhmm.models.hmm import HMM
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
@@ -48,6 +50,7 @@ from jhmm.transitions.logistic import Softmax
 from jhmm.transitions.stationary import Stationary
 
 __all__ = [
+    "CRF",
     "DBN",
     "HMM",
     "HSMM",
@@ -56,11 +59,13 @@ __all__ = [
     "Classification",
     "Classifier",
     "CoupledHMM",
+    "DenseFeatures",
     "FactorialHMM",
     "FilterState",
     "Filtered",
     "Fit",
     "Forecast",
+    "GivenScores",
     "HMMMixture",
     "Intervals",
     "MarkovChain",
@@ -76,6 +81,7 @@ __all__ = [
     "Shards",
     "Smoothed",
     "Softmax",
+    "SparseFeatures",
     "Stationary",
     "Statistics",
     "Status",
@@ -148,6 +154,7 @@ __all__ = [
     "standard_errors",
     "summary",
     "surprise",
+    "tagging",
     "testing",
     "to_begin_inside",
     "to_segments",

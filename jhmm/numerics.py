@@ -134,4 +134,6 @@ any_mapped.def_vmap(lambda axis_size, batched, flags: (any_mapped(flags.any()), 
 
 def sum_where(marked: Array, rows: Array) -> Array:
     """Return the sum of the marked rows, [n, K] -> [K]. It costs nothing where there are none."""
-    return lax.cond(any_mapped(marked.any()), lambda: einsum("n,nk->k", 1.0 * marked, rows), lambda: jnp.zeros_like(rows[0]))
+    return lax.cond(
+        any_mapped(marked.any()), lambda: einsum("n,nk->k", 1.0 * marked, rows), lambda: jnp.zeros_like(rows[0])
+    )

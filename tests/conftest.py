@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+MAPS = Path("/proc/self/maps")
+
 # JAX 0.10's older code generator compiles three times as fast. Set XLA_FLAGS="" to test with the default one.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
@@ -30,8 +32,9 @@ def float64():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _free_compiled_code():
-    """Each compiled program holds memory maps, of which a process gets a limited number."""
+    """Each compiled program holds memory maps, of which Linux gives a process about 65,000."""
     yield
-    jax.clear_caches()
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()

@@ -96,9 +96,7 @@ def _derivative(keep: Keep, primals: tuple[Chain, Lanes], tangents: tuple[Chain,
             inputs = put_inputs(posterior.block.inputs, inputs)
             rows, marginals = posterior.rows(inputs)
             total = posterior.moves(varied.transition, inputs) + jnp.sum(marginals.T * varied.scorer(rows).T)
-            starts, ends = (
-                to_columns(marks) for marks in (posterior.block.marks.starts, posterior.block.marks.ends)
-            )
+            starts, ends = (to_columns(marks) for marks in (posterior.block.marks.starts, posterior.block.marks.ends))
             total += jnp.sum(sum_where(starts, marginals) * varied.log_initial)
             if varied.opening is not None:
                 total += jnp.sum(marginals.T * starts[None] * varied.opening(to_columns(inputs)))

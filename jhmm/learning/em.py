@@ -91,15 +91,21 @@ def _advance(lanes: Lanes | Shards, steps: Steps | None, plan: Plan, model: Mode
 
 
 @jax.jit
-def _problem(lanes: Lanes | Shards, plan: Plan) -> tuple[tuple[Steps | None, Plan], Array]:
-    return (some_steps(lanes) if isinstance(lanes, Lanes) else None, plan), count_observations(lanes)
+def _survey(lanes: Lanes | Shards) -> tuple[Steps | None, Array]:
+    """Return some of the data, where they are at hand, and the number of observations."""
+    return some_steps(lanes) if isinstance(lanes, Lanes) else None, count_observations(lanes)
+
+
+def _pose(lanes: Lanes | Shards, plan: Plan) -> tuple[Partial, Array]:
+    steps, size = _survey(lanes)
+    return Partial(_advance, lanes, steps, plan), size
 
 
 def run_em(model: Model, lanes: Lanes | Shards, plan: Plan, axes: tuple[str, ...] = ()) -> Run:
     """Run EM on packed data. For `axes`, see `climb`; along one other than `RESTARTS`, the data are mapped too."""
     one_step = Plan(plan.rules, None, 0, plan.hard, hopeful=plan.hopeful)  # so that other options do not compile anew
-    given, size = (jax.vmap(_problem, (0, None)) if set(axes) - {RESTARTS} else _problem)(lanes, one_step)
-    advance = Partial(_advance, lanes, *given)
+    pose = jax.vmap(_pose, (0, None)) if set(axes) - {RESTARTS} else _pose
+    advance, size = pose(lanes, one_step)
     return climb(
         advance, in_working_precision(model), plan.max_steps, plan.tol, size, axes=axes, progress=plan.progress
     )
@@ -126,16 +132,24 @@ def fit_prepared(model: Model, batch: Batch | Shards, plan: Plan) -> Fit:
     return fit
 
 
+def _checked_statistics(model: Model, batch: Batch | Shards, hard: bool) -> Statistics:
+    run, plan = Partial(expect, model, batch.lanes), read_plan(model, (), None, hard)
+    statistics = hopefully(run, plan, lambda statistics: np.isnan(statistics.log_likelihood))
+    require_possible(statistics.log_likelihood, model, batch)
+    return statistics
+
+
+def assess(model: Model, batch: Batch | Shards, plan: Plan) -> Evaluation:
+    """Judge a model on checked data, as EM would."""
+    return evaluate(model, _checked_statistics(model, batch, False), plan.rules, _survey(batch.lanes)[0])
+
+
 def e_step(model: Model, data: Any, *, hard: bool = False) -> Statistics:
     """Return the expected sufficient statistics, summed over sequences. Those of two calls under one model add.
 
     With `hard=True` they are the counts along the best path.
     """
-    batch = prepare_training(model, data)
-    run, plan = Partial(expect, model, batch.lanes), read_plan(model, (), None, hard)
-    statistics = hopefully(run, plan, lambda statistics: np.isnan(statistics.log_likelihood))
-    require_possible(statistics.log_likelihood, model, batch)
-    return statistics
+    return _checked_statistics(model, prepare_training(model, data), hard)
 
 
 def m_step(model: M, statistics: Statistics, *, freeze: Any = (), prior: Any = None) -> M:

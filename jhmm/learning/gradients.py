@@ -1,6 +1,7 @@
 """Training by gradients, with optax."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes
 from jhmm.data.sharding import Shards
 from jhmm.learning.conditional import require_labels, run_lbfgs
-from jhmm.learning.em import fit_prepared
+from jhmm.learning.em import assess, fit_prepared
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import (
@@ -35,6 +36,7 @@ from jhmm.models.preparation import prepare_training, read_covariates
 from jhmm.numerics import in_working_precision, limits
 from jhmm.parameters.checks import read_count, read_nonnegative, stored
 from jhmm.parameters.constraints import Constraint
+from jhmm.struct import Struct, static
 
 Free = dict[str, Array]
 
@@ -66,44 +68,67 @@ def unconstrain(model: Model, freeze: Any = (), covariates: Any = None) -> tuple
     return free, Partial(_rebuild, model, constraints)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
-def _fit_gradient(
-    model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: tuple[int, int] | None
-) -> Run:
-    import optax  # slow to import, and EM does not need it
+class _Descent(Struct):
+    """An optimiser at work on the loss per observation. A point is (free, the optimiser's state, the step)."""
 
-    own = lanes if isinstance(lanes, Lanes) else jax.tree.map(lambda values: values[0], lanes.stacked)
-    free, rebuild = unconstrain(model, plan.rules.frozen, some_steps(own).covariates)
-    rules, size = in_working_precision(plan.rules), count_observations(lanes)
-    optimizer = optax.with_extra_args_support(optax.lbfgs(memory_size=20) if optimizer is None else optimizer)
-    state = optimizer.init(free)
-    searches = minibatch is None and all(optax.tree.get(state, name) is not None for name in ("value", "grad"))
+    lanes: Any
+    prior: Any
+    tol: Any
+    key: Any
+    optimizer: Any = static()
+    minibatch: tuple[int, int] | None = static()  # how many sequences to draw, and the longest
+    rebuild: Any = None
+    size: Any = None  # the number of observations
 
-    def advance(point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
+    def transformation(self) -> Any:
+        import optax  # slow to import, and EM does not need it
+
+        return optax.with_extra_args_support(optax.lbfgs(memory_size=20) if self.optimizer is None else self.optimizer)
+
+    def advance(self, point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
+        import optax
+
         free, state, count = point
-        part, share = lanes, 1.0
-        if minibatch is not None:
-            num_chosen, longest = minibatch
-            chosen = jax.random.choice(jax.random.fold_in(key, count), len(lanes.lengths), (num_chosen,), replace=False)
-            part = lanes.subset(lanes.inputs.blanks(), chosen, np.full(num_chosen, longest))
-            share = num_chosen / len(lanes.lengths)
+        part, share = self.lanes, 1.0
+        if self.minibatch is not None:
+            (num_chosen, longest), total = self.minibatch, len(part.lengths)
+            chosen = jax.random.choice(jax.random.fold_in(self.key, count), total, (num_chosen,), replace=False)
+            part, share = part.subset(part.inputs.blanks(), chosen, np.full(num_chosen, longest)), num_chosen / total
 
         def loss(free: Free) -> Array:
-            model = rebuild(free)
-            return -(total_log_likelihood(model, part) / share + model.log_prior(rules.prior)) / size
+            model = self.rebuild(free)
+            return -(total_log_likelihood(model, part) / share + model.log_prior(self.prior)) / self.size
 
-        if searches:  # a line search has evaluated this point already
-            value, grad = optax.value_and_grad_from_state(loss)(free, state=state)
+        if self.minibatch is None and all(optax.tree.get(state, name) is not None for name in ("value", "grad")):
+            value, grad = optax.value_and_grad_from_state(loss)(free, state=state)  # a line search has been here
         else:
             value, grad = jax.value_and_grad(loss)(free)
-        updates, state = optimizer.update(grad, state, free, value=value, grad=grad, value_fn=loss)
-        level = optax.tree.norm(grad, squared=True) < 100 * jnp.maximum(plan.tol, limits().eps * (1 + abs(value)))
-        evaluation = Evaluation(-value * size, -value * size, jnp.array(False), level)
+        updates, state = self.transformation().update(grad, state, free, value=value, grad=grad, value_fn=loss)
+        level = optax.tree.norm(grad, squared=True) < 100 * jnp.maximum(self.tol, limits().eps * (1 + abs(value)))
+        evaluation = Evaluation(-value * self.size, -value * self.size, jnp.array(False), level)
         return evaluation, (optax.apply_updates(free, updates), state, count + 1)
 
-    tol = plan.tol if minibatch is None else -jnp.inf
-    run = climb(advance, (free, state, jnp.int32(0)), plan.max_steps, tol, size, monotone=False)
-    return run._replace(point=rebuild(run.point[0]))
+
+@functools.partial(jax.jit, static_argnums=2)
+def _set_out(model: Model, descent: _Descent, frozen: frozenset[str]) -> tuple[Any, Array, Any]:
+    lanes = descent.lanes
+    own = lanes if isinstance(lanes, Lanes) else jax.tree.map(lambda values: values[0], lanes.stacked)
+    free, rebuild = unconstrain(model, frozen, some_steps(own).covariates)
+    return rebuild, count_observations(lanes), (free, descent.transformation().init(free), jnp.int32(0))
+
+
+_call = jax.jit(operator.call)
+
+
+def _fit_gradient(model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Run:
+    descent = _Descent(lanes, in_working_precision(plan.rules.prior), plan.tol, key, optimizer, minibatch)
+    rebuild, size, start = _set_out(model, descent, plan.rules.frozen)
+    advance, tol = (
+        Partial(_Descent.advance, descent.replace(rebuild=rebuild, size=size)),
+        plan.tol if minibatch is None else -np.inf,
+    )
+    run = climb(advance, start, plan.max_steps, tol, size, monotone=False, progress=plan.progress)
+    return run._replace(point=_call(rebuild, run.point[0]))
 
 
 def _fit_crf(model: CRF, batch: Batch | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Fit:
@@ -116,7 +141,14 @@ def _fit_crf(model: CRF, batch: Batch | Shards, plan: Plan, key: Any, optimizer:
         require_possible(total_log_likelihood(model, batch.lanes), model, batch)
         run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
         total = total_log_likelihood(run.point, batch.lanes)
-    return Fit(run.point.named_after(batch.lanes.inputs), total, run.history, run.num_steps, run.status)
+    return Fit(
+        run.point.named_after(batch.lanes.inputs),
+        total,
+        run.history,
+        run.num_steps,
+        run.status,
+        count_observations(batch.lanes),
+    )
 
 
 def fit_gradient(
@@ -131,6 +163,7 @@ def fit_gradient(
     l2: Any = None,
     batch_size: int | None = None,
     key: Array | None = None,
+    progress: bool = False,
 ) -> Fit:
     """Maximise the likelihood from a given model by its gradient. Other options are as for `fit_em`.
 
@@ -145,7 +178,7 @@ def fit_gradient(
         key: The random key for those draws.
     """
     batch = prepare_training(model, data)
-    plan = read_plan(model, freeze, prior, False, max_steps, tol)
+    plan = read_plan(model, freeze, prior, False, max_steps, tol, progress)
     require_observations(batch)
     minibatch = None
     if batch_size is not None:
@@ -162,21 +195,15 @@ def fit_gradient(
 
     # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
     # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
-    held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith(model.learned[-1])}
-    rough = fit_prepared(
-        model,
-        batch,
-        Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3) * (optimizer is None), hard=False),
-    )
+    first = assess(model, batch, plan).objective
+    model, size = model.named_after(batch.lanes.inputs), count_observations(batch.lanes)
     if optimizer is None and plan.max_steps:
-        far = rough.history[1] - rough.history[0] > count_observations(batch.lanes)
-        model = jax.tree.map(
-            lambda new, old: jnp.where(far, new, old), rough.model, model.named_after(batch.lanes.inputs)
+        held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith(model.learned[-1])}
+        rough = fit_prepared(
+            model, batch, Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3), hard=False)
         )
+        model = jax.tree.map(lambda new, old: jnp.where(rough.history[1] - first > size, new, old), rough.model, model)
     run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
-    final = fit_prepared(run.point, batch, plan.replace(max_steps=0))
-    status = jnp.where(
-        final.status_code == Status.COLLAPSED.value, jnp.maximum(final.status_code, run.status), run.status
-    )
-    history = run.history.at[0].set(rough.history[0])
-    return final.replace(history=history, num_steps=run.num_steps, status_code=status)
+    last = assess(run.point, batch, plan)
+    status = jnp.where(last.collapsed, jnp.maximum(Status.COLLAPSED.value, run.status), run.status)
+    return Fit(run.point, last.log_likelihood, run.history.at[0].set(first), run.num_steps, status, size)

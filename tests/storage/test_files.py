@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jhmm
-from jhmm import emissions, transitions
+from jhmm import emissions, phylo, transitions
 from tests import zoo
 from tests.models import FAMILIES, STICKY, STRUCTURES, gaussian_pair, random_model, unit
 
@@ -51,6 +51,11 @@ THINGS = {
     "stationary": gaussian_pair(jhmm.Stationary()),
     "chain": jhmm.MarkovChain.from_counts(np.array([[-1, -1, 0], [-1, 0, 2], [0, 2, 1]]), np.ones(3), 3, 0.5),
     "chain of order 0": jhmm.MarkovChain.from_counts(np.array([[0], [2]]), np.ones(2), 3),
+    "CRF": jhmm.CRF.zeros(jhmm.SparseFeatures(np.ones((3, 2))), forbidden=[(0, 1), (None, 1)]),
+    "tagger": jhmm.tagging.fit_hmm([["é", "b"]], [["X", "Y"]]),
+    "tree": jhmm.Mixture(
+        [0.5, 0.5], phylo.Columns(phylo.Tree(["a", "b"], [2, 2]), phylo.JC69(), phylo.GammaRates(1, 2))
+    ),
     "own family": jhmm.Mixture([0.5, 0.5], Cauchy([0, 1])),
     "fit": fit_of(gaussian_pair()),
     "selection": jhmm.Selection(2, (1, 2), jnp.asarray(np.array([np.inf, 3.0])), fit_of(gaussian_pair())),
