@@ -25,12 +25,14 @@ nav:
       - performance.md
       - architecture.md
   - reference.md
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: [docs/examples_extension.py]
             show_root_heading: true
             show_source: false
             show_bases: false

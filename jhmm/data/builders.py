@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.data.arrays import check_representable, refuse, to_array
+from jhmm.data.arrays import check_representable, is_frame, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.lanes import slots_of
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
@@ -114,7 +114,8 @@ def split(
         rows: The observations of all sequences, [R, ...].
         lengths: The length of each sequence, [N], where they lie one after another.
         by: In place of `lengths`, an id for each row, [R]. Rows of one id need not be adjacent, and
-            keep their order. The batch's `.ids` lists the ids in order of first appearance.
+            keep their order. The batch's `.ids` lists the ids in order of first appearance. If it is a column of a
+            DataFrame `rows`, or names one, that column is left out of the observations.
         labels: Known states, [R], with -1 where unknown.
         covariates: Inputs that the model conditions on, [R, ...].
         weights: How many times each sequence counts in training, [N].
@@ -128,6 +129,10 @@ def split(
         raise ValueError("split needs exactly one of lengths= and by=.")
     if is_traced(lengths, by):
         raise ValueError("split needs concrete lengths or ids; call it outside jit, or use jhmm.batch(lengths=).")
+    if is_frame(rows) and by is not None:  # the ids are no feature
+        by = rows[by] if isinstance(by, str) and by in rows.columns else by
+        name = getattr(by, "name", None)
+        rows = rows.drop(columns=name) if name in rows.columns and rows[name].equals(by) and rows.shape[1] > 1 else rows
     steps = read_steps(rows, labels, covariates, "rows")
     ids, order = None, None
     if by is None:

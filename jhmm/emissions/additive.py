@@ -33,6 +33,10 @@ class Products(Struct):
     mixed: Array  # [D, F]
     residuals: Array  # [D, D]
 
+    def joined(self) -> Array:
+        """Return them as one matrix, [F + D, F + D]."""
+        return jnp.block([[self.states, self.mixed.T], [self.mixed, self.residuals]])
+
 
 class AdditiveGaussian(ByChain):
     """A Gaussian with one `covariance` [D, D], about a sum of rows of `weights`, a [K_m, D] array a chain."""
@@ -129,25 +133,38 @@ class AdditiveGaussian(ByChain):
         second = statistics.second - einsum("si,sj->ij", shifts, statistics.first) - einsum("si,sj->ij", first, shifts)
         return Moments(statistics.count, first * ratios[None], second * ratios[None] * ratios[:, None])
 
-    def _estimate(self, statistics: Moments | Products, rules: Rules) -> tuple[Self, Gaussian, Moments]:
-        """Return the best weights, and the noise about their sum as a family with its statistics."""
+    def _total(self, products: Products) -> tuple[Array, Array]:
+        """Return the mean and the covariance of the observations."""
+        count, scales = jnp.trace(products.states) / len(self.weights), self.scales()
+        shares = jnp.split(safe_divide(jnp.diagonal(products.states), count), self._edges())
+        centres = [einsum("k,kd->d", own, rows) for own, rows in zip(shares, self.weights, strict=True)]
+        effects = jnp.concatenate([rows - centre[None] for rows, centre in zip(self.weights, centres, strict=True)])
+        both = jnp.concatenate([effects, jnp.diag(scales)])
+        shift = scales * safe_divide(products.mixed.sum(1), count * len(self.weights))
+        squares = safe_divide(einsum("fi,fg,gj->ij", both, products.joined(), both), count)
+        return sum(centres, shift), squares - jnp.outer(shift, shift)
+
+    def _edges(self) -> list[int]:
+        return list(itertools.accumulate(self.chain_sizes))[:-1]
+
+    def update(self, statistics: Moments | Products, rules: Rules) -> Self:
         if isinstance(statistics, Moments):
             hot = jnp.concatenate(list(map(jax.nn.one_hot, self.chain_states(), self.chain_sizes)), 1)
             states = einsum("sf,sg->fg", hot * statistics.count[:, None], hot)
             statistics = Products(states, einsum("sd,sf->df", statistics.first, hot), statistics.second)
-        free = np.repeat([f"weights.{m}" not in rules.frozen for m in range(len(self.weights))], self.chain_sizes)[None]
-        mixed, count = statistics.mixed * free, jnp.trace(statistics.states).reshape(1, 1) / len(self.weights)
-        squares = jnp.block([[statistics.states * free * free.T, mixed.T], [mixed, statistics.residuals]])
+        free = np.repeat([f"weights.{m}" not in rules.frozen for m in range(len(self.weights))], self.chain_sizes)
+        kept, count = (
+            np.append(free, np.ones(self.event_shape)),
+            jnp.trace(statistics.states).reshape(1, 1) / len(self.weights),
+        )
+        squares = statistics.joined() * np.outer(kept, kept)
         scatter = Scatter(count, jnp.zeros((1, 1, len(squares))), squares[None, None])
-        slopes, shifts, left = regress(scatter, free.size, Rules(None, frozenset({"intercepts"})))
-        changes = jnp.split(slopes[0].T * self.scales()[None], list(itertools.accumulate(self.chain_sizes))[:-1])
-        best = self.replace_unchecked(weights=tuple(map(jnp.add, self.weights, changes)))
-        sizes = 4 * jnp.stack([abs(each).max(0) for each in best.weights]).sum(0, keepdims=True)
-        return best, Gaussian.unchecked(means=sizes, covariances=self.covariance[None]), Moments(count, shifts, left)
-
-    def update(self, statistics: Moments | Products, rules: Rules) -> Self:
-        best, noise, moments = self._estimate(statistics, rules)
-        return best.replace_unchecked(covariance=noise.update(moments, Rules()).covariances[0])
+        slopes, shifts, left = regress(scatter, len(free), Rules(None, frozenset({"intercepts"})))
+        changes = jnp.split(slopes[0].T * self.scales()[None], self._edges())
+        mean, total = self._total(statistics)
+        noise = Gaussian.unchecked(means=mean[None], covariances=self.covariance[None])
+        covariance = noise.update(Moments(count, shifts, left), Rules(), total).covariances[0]
+        return self.replace_unchecked(weights=tuple(map(jnp.add, self.weights, changes)), covariance=covariance)
 
     def constraints(self) -> dict[str, Constraint]:
         # A shift of one chain's rows can be made up by another's, so later chains' first rows are no parameters.
@@ -162,13 +179,19 @@ class AdditiveGaussian(ByChain):
         return self.replace_unchecked(weights=weights, covariance=values.get("covariance", self.covariance))
 
     def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
-        """Let each chain in turn cluster what the earlier ones leave unexplained."""
-        draws, rows = jax.random.uniform(key, (len(self.weights), max(self.chain_sizes), 2)), []
+        """Let each chain in turn cluster what the earlier ones leave unexplained.
+
+        A chain would take all that it can, so most starts give it only a random share of its clusters' spread.
+        """
+        draws, rows = jax.random.uniform(key, (len(self.weights), max(self.chain_sizes) + 1, 2)), []
+        greedy = (draws[0, -1, 1] < 0.25) | (labels is not None)
         pool = weights * any_by_row(~jnp.isnan(x))
         for m, size in enumerate(self.chain_sizes):
             clusters = cluster(draws[m, :size], standardize(x, pool), pool, None if labels is None else labels[m], 3)
             members, (values, seen) = memberships(clusters, size, pool), split_missing(x)
             rows.append(safe_divide(einsum("nk,nd->kd", members, values), einsum("nk,nd->kd", members, 1.0 * seen)))
+            share, centre = jnp.where(greedy, 1, 0.3 + 0.7 * draws[m, -1, 0]), rows[-1].mean(0, keepdims=True)
+            rows[-1] = centre + share * (rows[-1] - centre)
             x = x - rows[-1][clusters]
         scales = DiagonalGaussian.template(Steps(x), 1).start(key, x, pool[:, None]).scales[0]
         spans = jnp.stack([jnp.ptp(each, 0) for each in rows]).max(0)

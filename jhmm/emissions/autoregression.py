@@ -136,14 +136,23 @@ class Autoregression(Emission):
         noise = self._noise(magnitudes(statistics, best._slopes(), best.intercepts))
         return best, noise, Moments(statistics.count.T, 0 * shifts, squares)
 
+    def _total(self, statistics: Scatter) -> Array:
+        """Return the covariance of the observations, [D, D], which is the same at every step of EM."""
+        scales, size = self._scales(), self.intercepts.shape[1]
+        by_state = statistics.moved(-self._slopes() / scales[..., None], -self.intercepts / scales, scales)
+        pooled = jax.tree.map(lambda values: values.swapaxes(0, 1), by_state).pooled()
+        return safe_divide(pooled.squares[0, 0, -size:, -size:], pooled.count)
+
     def update(self, statistics: Scatter, rules: Rules) -> Self:
         best, noise, moments = self._estimate(statistics, rules)
-        return best.replace_unchecked(covariances=noise.update(moments, Rules()).covariances)
+        return best.replace_unchecked(covariances=noise.update(moments, Rules(), self._total(statistics)).covariances)
 
     def collapsed(self, statistics: Scatter, rules: Rules, x: Given | None) -> Array:
         _, noise, moments = self._estimate(statistics, rules)
         few = too_few_rows(statistics, self._slopes().shape[2]) & (not self.tied)
-        return (noise.collapsed(moments, Rules(), None) | few) & ("covariances" not in rules.frozen)
+        return (noise.collapsed(moments, Rules(), None, self._total(statistics)) | few) & (
+            "covariances" not in rules.frozen
+        )
 
     def restate(self, statistics: Scatter, other: Self) -> Scatter:
         scales = self._scales()

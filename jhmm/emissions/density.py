@@ -14,7 +14,7 @@ from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, not_whole, parameter_shape, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.numerics import einsum
+from jhmm.numerics import einsum, limits
 from jhmm.parameters.checks import read_chances, read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Probability, Real
 from jhmm.parameters.newton import ascend
@@ -43,6 +43,28 @@ def parameter(kind: Kind, start: float = 0.5) -> Any:
     if kind not in _READERS:
         raise ValueError(f"kind is {kind!r}, but must be one of {list(_READERS)}.")
     return dataclasses.field(metadata={"kind": kind, "start": start})
+
+
+def _logpdf(one: "Density", x: Array) -> Array:
+    return one.logpdf(x)
+
+
+_safe_logpdf = jax.custom_jvp(_logpdf)
+
+
+@_safe_logpdf.defjvp
+def _without_overflow(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Give a row whose density overflows to 0 no slope. Its posterior is 0, and 0 times infinity would be NaN."""
+    (leaves, form), values = jax.tree.flatten(primals), _safe_logpdf(*primals)
+
+    def slope(place: int) -> Array:
+        def along(leaf: Array) -> Array:
+            return _logpdf(*jax.tree.unflatten(form, [*leaves[:place], leaf, *leaves[place + 1 :]]))
+
+        slopes = jax.jvp(along, (leaves[place],), (jnp.ones_like(leaves[place]),))[1]
+        return jnp.where((values < -1e30) & ~jnp.isfinite(slopes), 0, slopes)
+
+    return values, jax.tree.reduce(jnp.add, [slope(i) * change for i, change in enumerate(jax.tree.leaves(tangents))])
 
 
 class Density(Emission):
@@ -141,7 +163,7 @@ class Density(Emission):
 
     def log_density(self, x: Array) -> Array:
         x, seen = self.filled(x)
-        terms = jax.vmap(jax.vmap(type(self).logpdf), (0, None))(self.by_feature(), x)
+        terms = jax.vmap(jax.vmap(_safe_logpdf), (0, None))(self.by_feature(), x)
         return jnp.where(seen[None], terms, 0).sum(1).T
 
     def statistics(self, x: Array, weights: Array) -> Any:
@@ -167,8 +189,10 @@ class Density(Emission):
             def moved(free: dict[str, Array]) -> Density:
                 return one.with_fields({name: each.value(free[name]) for name, each in constraints.items()})
 
+            weights *= seen
+            x = jnp.where(weights > limits().eps ** 2 * weights.sum(), x, x[weights.argmax()])  # far rows may overflow
             start = dict.fromkeys(constraints, jnp.zeros(()))
-            return moved(ascend(lambda free: moved(free).logpdf(x), weights * seen, start))
+            return moved(ascend(lambda free: moved(free).logpdf(x), weights, start))
 
         before = self.by_feature()
         by_state = jax.vmap(jax.vmap(improve, (0, 0, 0, None)), (0, None, None, 1))

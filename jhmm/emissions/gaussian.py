@@ -208,7 +208,9 @@ class Gaussian(Emission):
         correlations = jnp.where(self._identity() > 0, 1, correlations)
         return self.means + shift * scales, new_scales, correlations, visited(count[:, 0])
 
-    def _spectrum(self, count: Array, means: Array, scales: Array, correlations: Array) -> tuple[Array, ...]:
+    def _spectrum(
+        self, count: Array, means: Array, scales: Array, correlations: Array, total: Array | None
+    ) -> tuple[Array, ...]:
         """Return the correlations' eigenvalues and eigenvectors, and each eigenvalue's floor.
 
         The last result says which eigenvalues are flat in one state though not in the data as a whole.
@@ -216,23 +218,27 @@ class Gaussian(Emission):
         least = 64 * limits().eps * math.sqrt(means.shape[1])  # any less, and rounding decides the density
         values, vectors = jnp.linalg.eigh(correlations)
 
-        overall = spread.overall_scale(count, means, scales)
-        shares, relative = safe_divide(count, count.sum()), safe_divide(scales, overall)
-        offsets = means - means[count.argmax()][None]
-        offsets = jnp.where(shares > 0, safe_divide(offsets - (shares * offsets).sum(0, keepdims=True), overall), 0)
-        pooled = _outer(shares * relative, relative) * correlations + _outer(shares * offsets, offsets)
+        if total is None:
+            overall, shares = spread.overall_scale(count, means, scales), safe_divide(count, count.sum())
+            relative, offsets = safe_divide(scales, overall), means - means[count.argmax()][None]
+            offsets = jnp.where(shares > 0, safe_divide(offsets - (shares * offsets).sum(0, keepdims=True), overall), 0)
+            pooled = (_outer(shares * relative, relative) * correlations + _outer(shares * offsets, offsets)).sum(0)
+        else:
+            overall = jnp.sqrt(_diagonal(total))
+            relative, pooled = safe_divide(scales, overall[None]), safe_divide(total, _outer(overall, overall))
         directions = safe_divide(vectors * (relative > 0)[..., None], relative[..., None])
         lengths = (directions**2).sum(1)
-        shared = einsum("kiv,ij,kjv->kv", directions, pooled.sum(0), directions) <= least * lengths
+        shared = einsum("kiv,ij,kjv->kv", directions, pooled, directions) <= least * lengths
 
         # Where features are copies of each other, all states get one fixed variance, so it favours none of them.
         flat = values < least
         floors = jnp.where(flat & shared, jnp.clip(16 * least * lengths, least, 1), least)
         return values, vectors, floors, flat & ~shared
 
-    def update(self, statistics: Moments, rules: Rules) -> Self:
+    def update(self, statistics: Moments, rules: Rules, total: Array | None = None) -> Self:
+        """Where this is the noise of a regression, `total` is the covariance of the responses, [D, D]."""
         means, scales, correlations, estimated = self._estimate(statistics, rules)
-        values, vectors, floors, _ = self._spectrum(statistics.count, means, scales, correlations)
+        values, vectors, floors, _ = self._spectrum(statistics.count, means, scales, correlations, total)
         correlations += einsum("kiv,kv,kjv->kij", vectors, jnp.maximum(floors - values, 0), vectors)
         scales = spread.floored(statistics.count, means, scales, self._in_units()[0])
         scales = jnp.maximum(scales, 2 * math.sqrt(limits().tiny))  # its square is stored
@@ -242,9 +248,9 @@ class Gaussian(Emission):
         covariances = jnp.where(estimated[:, None, None], covariances, self.covariances)
         return self.replace_unchecked(means=means, covariances=covariances)
 
-    def collapsed(self, statistics: Moments, rules: Rules, x: Array | None) -> Array:
+    def collapsed(self, statistics: Moments, rules: Rules, x: Array | None, total: Array | None = None) -> Array:
         means, scales, correlations, estimated = self._estimate(statistics, rules)
-        flat = self._spectrum(statistics.count, means, scales, correlations)[-1] & estimated[:, None]
+        flat = self._spectrum(statistics.count, means, scales, correlations, total)[-1] & estimated[:, None]
         spike = spread.on_one_value(None if self.tied or rules.prior else x, means, scales)
         return (flat.any() | spike | spread.on_floor(statistics.count, means, scales)) & (
             "covariances" not in rules.frozen

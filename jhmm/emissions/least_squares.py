@@ -84,11 +84,11 @@ def regress(scatter: Scatter, size: int, rules: Rules) -> Solution:
 
 
 def magnitudes(scatter: Scatter, weights: Array, intercepts: Array) -> Array:
-    """Return a few times the size of a prediction's terms, [K, D], whose rounding bounds how small a residual gets."""
+    """Return twice the size of a prediction's terms, [K, D], whose rounding bounds how small a residual gets."""
     size = weights.shape[-1]
     variances = safe_divide(jnp.diagonal(scatter.squares[0], axis1=1, axis2=2), scatter.count[0][:, None])
     inputs = jnp.hypot(scatter.mean[0], jnp.sqrt(variances))[:, :size]
-    return 4 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs))
+    return 2 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs))
 
 
 def too_few_rows(scatter: Scatter, size: int) -> Array:

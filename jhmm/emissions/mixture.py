@@ -44,9 +44,10 @@ class Mixture(Wrapper):
         self._assign(weights=stored(weights), components=components)
 
     @classmethod
-    def spec(cls, family: Any = None, num_components: int = 2, **options: Any) -> Spec:
+    def spec(cls, family: Any = None, num_components: int | None = None, **options: Any) -> Spec:
         """Return the family for `fit`. Options other than `shared` go to the components' family."""
-        return Spec(cls, {"family": as_spec(family), "num_components": num_components, **options})
+        options |= {} if num_components is None else {"num_components": num_components}
+        return Spec(cls, {"family": as_spec(family), **options})
 
     @classmethod
     def template(

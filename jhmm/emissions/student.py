@@ -1,6 +1,7 @@
 """Real numbers with heavy tails."""
 
 import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,19 @@ from jhmm.emissions.density import Density, parameter
 from jhmm.emissions.special import stirling_error
 
 
+def _without_outliers(x: Array, share: Any) -> Array:
+    """Return rows [n, D] with that share at either end drawn in, as one outlier would get a cluster to itself."""
+    x = x.reshape(len(x), -1)
+    low, high = jnp.nanquantile(x, jnp.array([share, 1 - share]), 0, method="nearest", keepdims=True)
+    return jnp.clip(x, low, high)
+
+
 class StudentT(Density):
     """Student's t, with `means`, `scales` and `degrees` of freedom, each [K] or [K, D]. EM keeps the rows."""
 
     means: Array = parameter("location")
     scales: Array = parameter("scale")
-    degrees: Array = parameter("positive", start=8)
+    degrees: Array = parameter("positive", start=4)
 
     def logpdf(self, x: Array) -> Array:
         half, z = self.degrees / 2, (x - self.means) / self.scales
@@ -24,6 +32,13 @@ class StudentT(Density):
         return (
             ratio - 0.5 * math.log(2 * math.pi) - jnp.log(self.scales) - (half + 0.5) * jnp.log1p(z * z / self.degrees)
         )
+
+    def coordinates(self, key: Array, x: Array) -> Array:
+        return _without_outliers(x, 0.002 * 50 ** jax.random.uniform(key))
+
+    def start(self, key: Array, x: Array, weights: Array) -> Self:
+        means, scales = self.moments(key, _without_outliers(x, 0.03), weights)
+        return self.with_columns(means=means, scales=scales)
 
     def draw(self, key: Array) -> Array:
         return self.means + self.scales * jax.random.t(key, self.degrees, self.degrees.shape)

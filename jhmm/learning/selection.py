@@ -13,6 +13,7 @@ from jhmm.data.lanes import Lanes, blank_out, from_slots
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.restarts import fit_checked, read_fit
 from jhmm.learning.setup import count_observations, total_log_likelihood
+from jhmm.learning.starts import read_sizes
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
 from jhmm.parameters.checks import read_count
@@ -24,8 +25,8 @@ FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out s
 class Selection(Struct):
     """The outcome of `select`."""
 
-    num_states: int = static()
-    candidates: tuple[int, ...] = static()
+    num_states: Any = static()  # a number, or for several chains a tuple
+    candidates: tuple[Any, ...] = static()
     scores: Array  # one for each candidate; lower is better, and a fit that collapsed or failed scores inf
     fit: Fit  # the chosen model, on all the data
 
@@ -75,7 +76,7 @@ def select(
     key: Array,
     family: Any,
     data: Any,
-    num_states: Iterable[int] = range(1, 6),
+    num_states: Iterable[Any] = range(1, 6),
     criterion: str = "bic",
     *,
     num_folds: int = 5,
@@ -91,7 +92,7 @@ def select(
     """
     if criterion not in ("cv", "aic", "bic"):
         raise ValueError(f"criterion is {criterion!r}, but must be 'cv', 'aic' or 'bic'.")
-    candidates = tuple(read_count(k, "num_states") for k in num_states) if isinstance(num_states, Iterable) else ()
+    candidates = tuple(map(read_sizes, num_states)) if isinstance(num_states, Iterable) else ()
     if not candidates:
         raise ValueError(f"num_states is {num_states!r}, but must list the candidates, as range(1, 6) does.")
     num_folds = read_count(num_folds, "num_folds", least=2)

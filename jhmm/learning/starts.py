@@ -15,7 +15,10 @@ from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
 from jhmm.emissions.base import Emission
+from jhmm.emissions.binomial import Bernoulli
+from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.independent import Channels, as_spec
+from jhmm.emissions.multinomial import Multinomial
 from jhmm.learning.setup import require_observations
 from jhmm.models.base import Model
 from jhmm.models.coupled import CoupledHMM
@@ -23,6 +26,7 @@ from jhmm.models.factorial import FactorialHMM
 from jhmm.models.hmm import HMM
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
+from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import fitted_to
 from jhmm.models.starts import Blueprint, Draw, excerpt, is_template
 from jhmm.numerics import in_working_precision, is_traced
@@ -39,13 +43,27 @@ def _kind_of_model(family: Any, num_states: Any, options: dict[str, Any]) -> typ
     return HMMMixture if "num_clusters" in options else HMM
 
 
+def read_sizes(num_states: Any) -> Any:
+    """Check a number of states, or one for each chain."""
+    return (
+        tuple(map(read_sizes, num_states))
+        if isinstance(num_states, tuple | list)
+        else read_count(num_states, "num_states")
+    )
+
+
 def _read_num_states(num_states: Any, family: Any, transition: Any) -> Any:
-    if isinstance(num_states, tuple | list):
-        return tuple(read_count(size, "num_states") for size in num_states)
     if num_states is None and not (transition is None or is_template(transition)):
         return transition.num_states if isinstance(transition, Part) else len(transition)
-    return read_count(
-        family.num_states if num_states is None and isinstance(family, Part) else num_states, "num_states"
+    return read_sizes(family.num_states if num_states is None and isinstance(family, Part) else num_states)
+
+
+def columns_read_by(family: Any) -> tuple[str, ...] | None:
+    """Return the columns of a DataFrame that a family names, if it does."""
+    if isinstance(family, Spec):
+        return columns_read_by(family.options.get("families", family.options.get("family")))
+    return (
+        tuple(family) if isinstance(family, Mapping) else family.feature_names if isinstance(family, Emission) else None
     )
 
 
@@ -53,14 +71,7 @@ def read_blueprint(
     family: Any, data: Any, num_states: Any, model: type[Model] | None = None, **options: Any
 ) -> tuple[Blueprint, Batch]:
     """Check what is to be fitted against the data, and pack them."""
-    data = keep_columns(
-        data,
-        tuple(family)
-        if isinstance(family, Mapping)
-        else getattr(family, "feature_names", None)
-        if isinstance(family, Emission)
-        else None,
-    )
+    data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
     steps = jax.tree.map(to_slots, data.lanes.inputs) if table is None else table.steps
     if steps.num_rows == 0:
@@ -73,7 +84,10 @@ def read_blueprint(
     own = {name: options.pop(name) for name in inspect.signature(model.blueprint).parameters if name in options}
     num_states = _read_num_states(num_states, family, own.get("transition"))
     if table is not None:
-        _check_size(jax.tree.leaves(steps.observations), int(np.max(num_states)), table.weights)
+        # Labels show which axis is time, and bags of words are wide by nature.
+        kind = family.family if isinstance(family, Spec) else family
+        wide = steps.labels is not None or kind is Multinomial or (kind is Bernoulli and model is Mixture)
+        _check_size(jax.tree.leaves(steps.observations), int(np.max(num_states)), table.weights, wide)
 
     given = all(isinstance(part, Emission) for part in (family if isinstance(family, tuple) else [family]))
     if given and options:
@@ -90,7 +104,10 @@ def read_blueprint(
     blueprint = model.blueprint(make_emission, steps, num_states, **own)
     blueprint = blueprint.replace(
         drawn=blueprint.drawn | (set() if given else {"emission"}),
-        exchangeable=blueprint.exchangeable and not given and steps.labels is None,
+        exchangeable=blueprint.exchangeable
+        and not given
+        and steps.labels is None
+        and not isinstance(blueprint.model.observer, ByChain),
     )
     if table is not None:
         table.check_with(blueprint.model.check)
@@ -99,11 +116,11 @@ def read_blueprint(
     return blueprint, batch
 
 
-def _check_size(channels: list[Any], num_states: int, weights: Any) -> None:
+def _check_size(channels: list[Any], num_states: int, weights: Any, may_be_wide: bool) -> None:
     """Refuse data too small for the model, which most often have their axes the wrong way round."""
     steps = len(channels[0])
     for x in channels:
-        if x.ndim == 2 and x.shape[1] > steps:
+        if x.ndim == 2 and x.shape[1] > steps and not may_be_wide:
             raise ValueError(
                 f"data has more features ({x.shape[1]}) than steps ({steps}). If it is transposed, put time first; "
                 "if each row is a sequence, pass jhmm.batch(data)."

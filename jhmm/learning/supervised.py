@@ -1,6 +1,5 @@
 """Training on data whose states are all known."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jhmm.data.table import cast_labels, unpack
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import MAX_STEPS, Plan, read_plan, require_possible
-from jhmm.learning.starts import draw_start, read_blueprint
+from jhmm.learning.starts import columns_read_by, draw_start, read_blueprint
 from jhmm.models.starts import Blueprint, is_template
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import Part
@@ -48,7 +47,7 @@ def fit_supervised(
     >>> jhmm.fit_supervised(jhmm.emissions.Categorical, data).model.transition.matrix.round(3).tolist()
     [[0.5, 0.5], [0.0, 1.0]]
     """
-    data = keep_columns(data, tuple(family) if isinstance(family, Mapping) else None)
+    data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
     labels = cast_labels((data.lanes.inputs if table is None else table.steps).labels)
     if labels is None:
@@ -65,6 +64,7 @@ def fit_supervised(
         transition = options.get("transition")
         if num_states is None and (transition is None or is_template(transition)) and not isinstance(family, Part):
             num_states = jax.tree.map(lambda known: int(np.max(known, initial=0)) + 1, labels)
+            num_states = num_states.get("state") if isinstance(num_states, dict) else num_states
     blueprint, batch = read_blueprint(family, data, num_states, **options)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.

@@ -8,6 +8,7 @@ from jax import Array
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.network import Network
+from jhmm.data.arrays import to_array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, require_emission
@@ -59,6 +60,7 @@ class CoupledHMM(SeveralChains):
                     f"emissions[{m}]": require_emission(emission, f"emissions[{m}]").num_states,
                 }
             )
+            table = to_array(table, f"transitions[{m}]")
             shape = tuple(sizes[chain] for chain in (*parents[m], m))
             if np.shape(table) != shape:
                 raise ValueError(

@@ -14,6 +14,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.network import ROWS, Network, aligned, largest_table
 from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
+from jhmm.data.arrays import to_array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, require_emission
@@ -100,6 +101,8 @@ class DBN(Model):
             raise ValueError("previous links no variable to the slice before; for independent rows, use jhmm.Mixture.")
         if odd := sorted(moving ^ initials.keys()):
             raise ValueError(f"{odd[0]!r} needs a table in initials if, and only if, it has parents in previous.")
+        tables = {name: to_array(table, f"tables[{name!r}]") for name, table in tables.items()}
+        initials = {name: to_array(table, f"initials[{name!r}]") for name, table in initials.items()}
         sizes = {name: (np.shape(tables[name]) or (0,))[-1] for name in hidden}
 
         def read(table: Any, name: str, argument: str, given: tuple[str, ...]) -> Array:

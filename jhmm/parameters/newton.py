@@ -1,7 +1,7 @@
 """The numerical M-step: Newton steps that never lower the objective."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,16 @@ from jax.flatten_util import ravel_pytree
 from jhmm.numerics import einsum, limits
 from jhmm.parameters.tables import visited
 
-MAX_STEPS = 40
+MAX_STEPS = 60
+REACH = 4.0  # the longest step, which shrinks where all trials overshoot
 DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried side by side, from Newton's own step to a short one up the slope
+
+
+class _Search(NamedTuple):
+    point: Array
+    reach: Array
+    going: Array
+    number: Array
 
 
 def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
@@ -35,21 +43,27 @@ def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
         (gradient,) = transpose(shares)
         return gradient, (gradient, values)
 
-    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        point, _, count = state
+    def improve(state: _Search) -> _Search:
+        point = state.point
         hessian, (gradient, values) = jax.jacfwd(slopes, has_aux=True)(point)
-        curvatures, directions = jnp.linalg.eigh(-hessian)
+        curvatures, directions = jnp.linalg.eigh(-jnp.where(jnp.isfinite(hessian), hessian, 0))
         along = einsum("p,pv->v", gradient, directions)[None] / (abs(curvatures)[None] + jnp.array(DAMPINGS)[:, None])
         steps = einsum("sv,pv->sp", along, directions)
         lengths = abs(steps).max(1)
-        steps *= jnp.minimum(1, 4 / lengths)[:, None]
+        steps *= jnp.minimum(1, state.reach / lengths)[:, None]
         gains = jax.vmap(lambda step: jnp.sum(shares * (counted(point + step) - values)))(steps)
         gains = jnp.where(jnp.isfinite(gains), gains, -jnp.inf)
-        # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
-        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(values)))
-        last = (jnp.sum(gradient * steps[0]) < rounding) & (lengths[0] < 0.1) & (gains[0] > -rounding)
-        step = jnp.where(last, steps[0], jnp.where(gains.max() > 0, steps[gains.argmax()], 0))
-        return point + step, ~last & (gains.max() > rounding / 4), count + 1
 
-    first = (flat, jnp.array(True), jnp.array(0))
-    return unravel(lax.while_loop(lambda state: state[1] & (state[2] < MAX_STEPS), improve, first)[0] + 0 * total)
+        # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
+        promised = einsum("sp,p->s", steps, gradient)
+        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(values)))
+        last = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach)) & (gains[0] > -rounding)
+        step = jnp.where(last, steps[0], jnp.where(gains.max() > 0, steps[gains.argmax()], 0))
+        rose = gains.max() > rounding / 4
+        reach = jnp.where(rose, jnp.minimum(2 * state.reach, REACH), jnp.minimum(state.reach, lengths.max()) / 4)
+        flaw = jnp.where(visited(total), 0 * gradient.sum(), 0)  # a NaN must show in the result
+        return _Search(point + step + flaw, reach, ~last & (rose | (promised.max() > 16 * rounding)), state.number + 1)
+
+    first = _Search(flat, jnp.array(REACH, flat.dtype), jnp.array(True), jnp.array(0))
+    best = lax.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first)
+    return unravel(best.point + 0 * total)

@@ -44,7 +44,7 @@ class Spec:
 
     def template(self, steps: Steps, num_states: Any, **more: Any) -> Any:
         """Return a part of the right shape for the data, with placeholder values."""
-        options, known = {**self.options, **more}, self.known_options()
+        options, known = {**more, **self.options}, self.known_options()
         if unknown := sorted(options.keys() - known):
             raise ValueError(f"{self.family.__name__} has no option {unknown[0]!r}; its options are {sorted(known)}.")
         return self.family.template(steps, num_states, **options)

@@ -25,6 +25,7 @@ class Transition(Part):
 
     exchangeable: ClassVar[bool] = False  # whether it has no values that tell one state from another
     takes_pseudo_counts = True
+    is_simple: ClassVar[bool] = True  # whether it is one constant matrix [K, K]
     emission_order = 1  # how many recent states the emission depends on
 
     @abc.abstractmethod
@@ -50,11 +51,6 @@ class Transition(Part):
     def entry(self) -> np.ndarray | None:
         """Return the inner state in which each state begins a sequence, [K], if those differ."""
         return None
-
-    @property
-    def is_simple(self) -> bool:
-        """Whether it is one constant matrix [K, K]."""
-        return hasattr(type(self), "matrix") or "matrix" in vars(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.matrix, dtype)  # type: ignore[attr-defined]

@@ -62,6 +62,7 @@ class HigherOrder(Transition):
     probs: Array
     order: int = static(default=1)
     emission_order: int = static(default=1)
+    is_simple = False
 
     def __init__(self, probs: Any, order: int | None = None, emission_order: int = 1) -> None:
         probs = read_probabilities(probs, "probs", None)
@@ -79,6 +80,12 @@ class HigherOrder(Transition):
     @property
     def num_states(self) -> int:
         return self.probs.shape[-1]
+
+    @property
+    def matrix(self) -> Array:
+        """The dense form, [K^k, K^k], from one run of k states to the next."""
+        table = self.table()
+        return jnp.exp(_Shift(log_probabilities(table), len(table)).log_matrices(None)[..., 0])
 
     def _window(self) -> int:
         return max(self.order, self.emission_order)

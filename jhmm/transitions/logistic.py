@@ -54,8 +54,11 @@ class Softmax(Linear):
 
     def _at(self, covariates: Any) -> Array:
         """Return the probabilities, [T, ...], at a user's covariates, or without the first axis at one row of them."""
-        single = not hasattr(covariates, "keys") and np.shape(covariates) == self.weights.shape[-1:]
-        given = to_array(covariates, "covariates")[None] if single else to_channels(covariates, "covariates")
+        is_row = hasattr(covariates, "to_frame") and all(isinstance(label, str) for label in covariates.index)
+        single = is_row or (not hasattr(covariates, "keys") and np.shape(covariates) == self.weights.shape[-1:])
+        if single:
+            covariates = covariates.to_frame().T if is_row else to_array(covariates, "covariates")[None]
+        given = to_channels(covariates, "covariates")
         self.check_covariates(Steps(None, None, given), lambda index: f"step {index[0]}")
         probs = jax.nn.softmax(jnp.moveaxis(self.predictors(to_float(self.select(given))), -1, 0))
         return probs[0] if single else probs
@@ -107,6 +110,7 @@ class Logistic(Softmax, Transition):
     Training holds the diagonal logits at zero, and keeps the rows. An intercept of -inf forbids its move.
     """
 
+    is_simple = False
     takes_pseudo_counts = False
     read_prior = Part.read_prior
     log_prior = Part.log_prior
