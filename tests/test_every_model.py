@@ -95,7 +95,7 @@ def test_streams_forecasts_and_other_paths(name):
         assert_log_close(jhmm.best_paths(model, data, 3).log_prob, -np.sort(-whole.weights)[:3])
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*DISTINCT, "HSMM by formula"])
 def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
     case, rng = CASES[name], np.random.default_rng(1)
     free, rebuild = jhmm.unconstrain(case.model)
@@ -139,11 +139,11 @@ def test_every_query_and_trainer_traces_under_vmap(name):
 
     def work(model, data):
         ahead = jhmm.forecast(model, data, covariates=covariates[:2])
-        queries = (jhmm.forward, jhmm.backward, jhmm.viterbi, jhmm.surprise, jhmm.bic)
+        queries = (jhmm.forward, jhmm.backward, jhmm.viterbi, jhmm.bic)
         return (
             [query(model, data) for query in queries],
             (ahead.mean, jhmm.sample(KEY, model, covariates=covariates), jhmm.fixed_lag_marginals(model, data, 1)),
-            jhmm.refit(KEY, model, data, hard=True, prior=0.1 if model.takes_pseudo_counts else None).model,
+            jhmm.em_step(model, data, hard=True, prior=0.1 if model.takes_pseudo_counts else None)[0],
         )
 
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)

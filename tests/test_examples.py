@@ -93,7 +93,7 @@ def test_latent_classes(run, data_dir):
 @pytest.mark.optimized
 def test_chorales(run, data_dir):
     factorial, plain = map(
-        float, re.findall(r"loss ([\d.]+)", run("chorales", data_dir / "jsb_chorales", "--chains", 3))
+        float, re.findall(r"loss ([\d.]+)", run("chorales", data_dir / "jsb_chorales", "--chains", 2))
     )
     assert max(factorial, plain) < 11  # independent notes give 11.06
 

@@ -254,3 +254,25 @@ def test_float64_follows_the_setting():
     with jax.enable_x64():
         assert jhmm.em_step(model, np.float32([0, 1, 3]))[0].emission.means.dtype == np.float64
         assert float(jhmm.log_likelihood(left_to_right(21), [21] * 3)) == pytest.approx(-223.94996278, abs=1e-8)
+
+
+def test_many_small_models_under_vmap_agree_with_log_space():
+    """Eight or more run as the lanes of one problem. Harsh ones take that through log space too."""
+    rng = np.random.default_rng(2)
+
+    @jax.jit
+    @jax.vmap
+    def work(model, x):
+        return jhmm.log_likelihood(model, x), jhmm.viterbi(model, x), jhmm.e_step(model, x)
+
+    for harsh in (False, True):
+        models = [random_model(rng, harsh=harsh) for _ in range(9)]
+        xs = [misfit(rng, model, length) for model, length in zip(models, range(16, 25), strict=True)]
+        totals, best, statistics = work(jax.tree.map(lambda *leaves: np.stack(leaves), *models), jhmm.stack(xs))
+        for i, (model, x) in enumerate(zip(models, xs, strict=True)):
+            chain = reference.chain_of(model, x)
+            solved = reference.solve(*chain)
+            assert_log_close([totals[i], best.log_prob[i]], [solved.log_likelihood, solved.best])
+            assert_log_close(reference.path_weight(*chain, best.states[i, : len(x)]), solved.best)
+            assert_probs_close(statistics.transition[i], solved.counts, atol=1e-3)
+            assert_probs_close(statistics.initial[i], solved.marginals[0])

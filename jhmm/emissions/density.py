@@ -187,6 +187,8 @@ class Density(Emission):
             constraints = {name: each for name, each in one.constraints().items() if name not in rules.frozen}
 
             def moved(free: dict[str, Array]) -> Density:
+                # A scale on repeated values would shrink until it overflowed, before it met its floor below.
+                free = free | {name: free[name].clip(min=-10) for name in self._named("scale") if name in free}
                 return one.with_fields({name: each.value(free[name]) for name, each in constraints.items()})
 
             weights *= seen

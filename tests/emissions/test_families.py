@@ -88,7 +88,7 @@ def test_m_steps_with_priors_ties_and_frozen_means_are_optimal(family, prior, fr
         with jax.numpy_rank_promotion("allow"):
             return log_joint(rebuild(free).emission, x, states, prior)
 
-    assert np.abs(ravel_pytree(jax.grad(objective)(free))[0]).max() < 1e-5
+    assert np.abs(ravel_pytree(jax.jit(jax.grad(objective))(free))[0]).max() < 1e-5
     if prior is not None:  # the objective that EM reports holds the same prior
         read, moved = (
             fitted.emission.read_prior(prior, "prior"),

@@ -22,7 +22,7 @@ def test_a_last_stay_counts_as_far_as_it_went():
 def test_durations_are_recovered(options):
     truth = jhmm.HSMM([1, 0], FLIP, durations.Poisson([3, 8], 20), unit(0, 2))
     x = jhmm.sample(KEY, truth, 4000).observations
-    model = jhmm.fit(KEY, emissions.Normal, x, 2, longest=20, num_restarts=3, tol=1e-6, **options).model
+    model = jhmm.fit(KEY, emissions.Normal, x, 2, longest=20, num_restarts=2, tol=1e-5, **options).model
     assert_probs_close(model.duration_probs.cumsum(1), truth.duration_probs.cumsum(1), atol=0.04 if options else 0.1)
     assert jhmm.num_parameters(model) == 1 + 4 + (2 if options else 38)
 

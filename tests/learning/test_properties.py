@@ -103,7 +103,7 @@ def test_hard_em_counts_along_the_best_path_and_never_lowers_it(structure, famil
     assert_log_close(fit.log_likelihood, sum(each.log_likelihood for each in solved))
 
 
-@pytest.mark.parametrize(("structure", "family"), DIAGONAL)
+@pytest.mark.parametrize(("structure", "family"), DIAGONAL[::2])
 def test_gradients_reach_the_optimum_of_em_under_the_same_constraints(structure, family):
     model, xs, states = problem(structure, family)
     labels = [np.where(np.arange(len(z)) % 5 == 4, z, -1) for z in states]

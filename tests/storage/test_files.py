@@ -52,7 +52,7 @@ THINGS = {
     "chain": jhmm.MarkovChain.from_counts(np.array([[-1, -1, 0], [-1, 0, 2], [0, 2, 1]]), np.ones(3), 3, 0.5),
     "chain of order 0": jhmm.MarkovChain.from_counts(np.array([[0], [2]]), np.ones(2), 3),
     "CRF": jhmm.CRF.zeros(jhmm.SparseFeatures(np.ones((3, 2))), forbidden=[(0, 1), (None, 1)]),
-    "tagger": jhmm.tagging.fit_hmm([["é", "b"]], [["X", "Y"]]),
+    "tagger": jax.device_put(jhmm.tagging.fit_hmm([["é", "b"]], [["X", "Y"]])),
     "tree": jhmm.Mixture(
         [0.5, 0.5], phylo.Columns(phylo.Tree(["a", "b"], [2, 2]), phylo.JC69(), phylo.GammaRates(1, 2))
     ),
