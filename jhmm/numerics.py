@@ -1,5 +1,6 @@
 """Array arithmetic that stays right, derivatives included, at zero and at minus infinity."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -107,6 +108,13 @@ def add_compensated(total: Array, error: Array, value: Array) -> tuple[Array, Ar
     return new_total, jnp.where(jnp.isfinite(new_error), new_error, 0)
 
 
+def with_derivatives_of(plain: Callable[..., Tree], fast: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Return `fast`, to be differentiated as `plain`, which gives the same values."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function
+
+
 def materialized(tree: Tree) -> Tree:
     """Have a CPU store these arrays, not recompute them inside every loop that reads them.
 
@@ -134,6 +142,7 @@ any_mapped.def_vmap(lambda axis_size, batched, flags: (any_mapped(flags.any()), 
 
 def sum_where(marked: Array, rows: Array) -> Array:
     """Return the sum of the marked rows, [n, K] -> [K]. It costs nothing where there are none."""
+    columns = rows.T  # as they lie in memory; a branch would be handed a transposed copy
     return lax.cond(
-        any_mapped(marked.any()), lambda: einsum("n,nk->k", 1.0 * marked, rows), lambda: jnp.zeros_like(rows[0])
+        any_mapped(marked.any()), lambda: einsum("kn,n->k", columns, 1.0 * marked), lambda: jnp.zeros(len(columns))
     )

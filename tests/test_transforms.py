@@ -217,7 +217,7 @@ def test_bad_traced_values_give_nan_or_a_failed_status():
 @pytest.mark.parametrize(
     ("family", "structure", "shape"),
     [
-        ("Gaussian", "Dense", (4, 9, 3)),
+        ("Gaussian", "Dense", (8, 9, 3)),
         ("Categorical", "Sparse", (4, 9)),
         ("Normal", "Banded", (1, 20_000)),
         ("Poisson", "Switch", (4, 9)),
@@ -226,7 +226,8 @@ def test_bad_traced_values_give_nan_or_a_failed_status():
 def test_lowering_for_accelerators_keeps_full_precision_and_stays_on_the_device(family, structure, shape):
     def work(model, x):
         data = jhmm.batch(x)
-        return jhmm.em_step(model, data), jhmm.viterbi(model, data).states.padded()
+        each = jax.vmap(jhmm.em_step, (None, 0))(model, x) if len(x) >= 8 else None  # as the lanes of one problem
+        return jhmm.em_step(model, data), jhmm.viterbi(model, data).states.padded(), each
 
     model = random_model(np.random.default_rng(0), family, structure)
     for platform in ("cuda", "tpu"):

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 from jax import lax
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.filtering import Filter, Keep, run_filter
 from jhmm.chain.rings import LINEAR, LOG
 from jhmm.data.lanes import Lanes
-from jhmm.numerics import any_mapped
+from jhmm.numerics import any_mapped, with_derivatives_of
 
 Result = TypeVar("Result")
 Finish = Callable[..., Result]
@@ -30,13 +29,6 @@ def settle(attempt: Filter, finish: Finish[Result], keep: Keep, chain: Chain, la
         lambda: in_logs(finish, keep, chain, lanes, *args),
         lambda: finish(attempt, chain, lanes, *args),
     )
-
-
-def with_derivatives_of(plain: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:
-    """Return `fast`, to be differentiated as `plain`, which gives the same values."""
-    function = jax.custom_jvp(fast)
-    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return function
 
 
 def exactly(finish: Finish[Result], keep: Keep, *args: Any) -> Result:

@@ -31,9 +31,13 @@ class ByLane(Operator):
 
     def pusher(self, ring: Ring, reverse: bool = False) -> Push:
         rows = ring.from_log(self.log_weights.swapaxes(0, 1) if reverse else self.log_weights)
-        return lambda values, inputs: ring.add(
-            *(ring.times(row, value[None]) for row, value in zip(rows, values, strict=True))
-        )
+
+        def push(values: Array, inputs: Any) -> Array:
+            """Also takes a block, [K, B, L]."""
+            spread = jnp.expand_dims(rows, tuple(range(2, values.ndim)))
+            return ring.add(*(ring.times(row, value[None]) for row, value in zip(spread, values, strict=True)))
+
+        return push
 
     def columns(self, states: Array, inputs: Any) -> Array:
         return select_columns(self.log_weights, states)
@@ -41,7 +45,7 @@ class ByLane(Operator):
     def moves(self, ring: Ring, previous: Array, pull: Array) -> Array:
         """As `Posterior.moves`, for a block [K, B, L] that cannot pass as one wide step, as its lanes differ."""
         if ring is not LINEAR:
-            return jnp.sum(jax.vmap(self.pusher(ring), 1, 1)(previous, None) * pull)
+            return jnp.sum(self.pusher(ring)(previous, None) * pull)
 
         def add(total: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
             return total + step[0][:, None] * step[1][None], None

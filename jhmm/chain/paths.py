@@ -9,12 +9,12 @@ from jax import Array, lax
 from jhmm.chain import proof
 from jhmm.chain.blocks import Block, Join, block_length, blocks_to_slots, from_next_lane, scan_steps, walk
 from jhmm.chain.definition import Chain
-from jhmm.chain.exact import settle, with_derivatives_of
+from jhmm.chain.exact import settle
 from jhmm.chain.filtering import Filter, run_filter
 from jhmm.chain.mapping import as_lanes_if_mapped
 from jhmm.chain.rings import LINEAR, MAX
 from jhmm.data.lanes import Lanes
-from jhmm.numerics import any_mapped
+from jhmm.numerics import any_mapped, with_derivatives_of
 
 
 def _first_largest(values: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.numerics import einsum, logsumexp, safe_log
+from jhmm.numerics import einsum, logsumexp, safe_log, with_derivatives_of
 
 
 class Ring(abc.ABC):
@@ -72,9 +72,10 @@ class Linear(Ring):
         return functools.reduce(jnp.add, terms)
 
     def matvec(self, matrix: Array, values: Array) -> Array:
-        if values.size <= 4:  # mapped over models, so small a product is slow as a batch of matrices
-            return self._written_out(matrix.T, values)
-        return einsum("ij,jl->il", matrix, values)
+        product: Callable[[Array, Array], Array] = functools.partial(einsum, "ij,jl->il")
+        if len(values) <= 4 and values.size <= 4096:  # so small a product costs less than a call to a library
+            product = with_derivatives_of(product, lambda matrix, values: self._written_out(matrix.T, values))
+        return product(matrix, values)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         return jax.ops.segment_sum(values, segments, size)

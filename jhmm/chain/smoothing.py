@@ -23,14 +23,14 @@ from jhmm.chain.blocks import (
     walk,
 )
 from jhmm.chain.definition import Chain
-from jhmm.chain.exact import exactly, in_logs, settle, with_derivatives_of
+from jhmm.chain.exact import exactly, in_logs, settle
 from jhmm.chain.filtering import Filter, run_filter
 from jhmm.chain.mapping import ByLane, as_lanes_if_mapped, by_member
 from jhmm.chain.operators import Operator
 from jhmm.chain.rings import LINEAR, LOG, Ring
 from jhmm.data.lanes import Lanes
 from jhmm.memory import require_room
-from jhmm.numerics import any_mapped, logsumexp, safe_divide, sum_where
+from jhmm.numerics import any_mapped, logsumexp, materialized, safe_divide, sum_where, with_derivatives_of
 from jhmm.summaries import swap_pieces
 
 
@@ -50,7 +50,7 @@ class Posterior(NamedTuple):
 
     def moves(self, operator: Operator, inputs: Any) -> Array:
         """Return a number whose derivatives by the operator's log weights are their expected counts."""
-        pull = jnp.where(self.block.marks.starts[None], 0, self.pull * self.weights)
+        pull = jnp.where(materialized(self.block.marks.starts)[None], 0, self.pull * self.weights)
         if isinstance(operator, ByLane):
             return operator.moves(self.ring, self.previous, pull)
         return jnp.sum(operator.pusher(self.ring)(*to_columns((self.previous, inputs))) * to_columns(pull))
@@ -102,21 +102,29 @@ def sweep(filter_: Filter, chain: Chain, lanes: Lanes, weights: Array | None, vi
     def probabilities(filtered: Array) -> Array:
         return filtered if ring is LINEAR else jnp.exp(filtered)
 
+    def predict(previous: Array, inputs: Any) -> Array:
+        """Push a whole block, [K, B, L], since no step waits for another here."""
+        if isinstance(chain.transition, ByLane):
+            return push(previous, inputs)
+        return from_columns(push(*to_columns((previous, inputs))), previous.shape[1:])
+
     def step(marginals: Array, inputs: Any) -> tuple[Array, Any]:
-        filtered, start, given = inputs
+        filtered, predicted, start, given = inputs
         if ring is LINEAR:
-            pull = safe_divide(marginals, push(filtered, given))
-            earlier = filtered * push_back(pull, given)
+            earlier = filtered * push_back(safe_divide(marginals, predicted), given)
         else:  # the same step is the derivative of the forward one, in which no ratio can overflow
-            pull, earlier = marginals, jax.vjp(lambda values: push(values, given), filtered)[1](marginals)[0]
-        return jnp.where(start[None], probabilities(filtered), earlier), (marginals, pull)
+            earlier = jax.vjp(lambda values: push(values, given), filtered)[1](marginals)[0]
+        return jnp.where(start[None], probabilities(filtered), earlier), marginals
 
     def body(later: Array, block: Block, stored: Any) -> tuple[Array, Any, Any]:
         previous = filter_.previous(chain, block, stored)
         later = safe_divide(later, later.sum(0, keepdims=True))
-        inputs = (previous, block.marks.starts, block.inputs)
-        later, (marginals, pull) = scan_steps(step, later, inputs, reverse=True, in_place=ring is LINEAR)
-        return later, *visit(Posterior(ring, block, previous, marginals, pull, block.marks.spread(weights)[None]))
+        predicted = predict(previous, block.inputs) if ring is LINEAR else None
+        inputs = (previous, predicted, block.marks.starts, block.inputs)
+        later, marginals = scan_steps(step, later, inputs, reverse=True, in_place=ring is LINEAR)
+        pull = marginals if predicted is None else safe_divide(marginals, predicted)
+        spread = materialized(block.marks.spread(weights))[None]
+        return later, *visit(Posterior(ring, block, previous, marginals, pull, spread))
 
     # This recursion never amplifies an error, and each pass settles at least one more lane.
     last, stored = probabilities(filter_.last), (filter_.checkpoints, filter_.kept)

@@ -7,13 +7,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, split_missing
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import einsum, safe_divide, safe_sqrt
+from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Real
 from jhmm.parameters.part import Rules
@@ -31,10 +31,10 @@ def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _log_density(x: Array, means: Array, scales: Array) -> Array:
     """Return log densities, [K, n]."""
-    z, seen = _standardized(x, means, scales)
-    terms = 0.5 * z * z + seen[None] * (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None]
+    z = (x[None] - means[..., None]) * (math.sqrt(0.5) / scales)[..., None]
+    terms = jnp.where(jnp.isnan(x)[None], 0, z * z + (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None])
     # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
-    return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(seen) <= 40 else terms.sum(1))
+    return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(x) <= 40 else terms.sum(1))
 
 
 def _by_x(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
@@ -82,10 +82,15 @@ class _Diagonal(Emission):
 
     def statistics(self, x: Array, weights: Array) -> Moments:
         z, seen = _standardized(self._features(x), *self._columns())
-        count = einsum("kn,dn->kd", weights.T, seen.astype(weights.dtype))
+        weights = weights.T
+        count = lax.cond(  # without gaps, all features have one count
+            any_mapped(~seen.all()),
+            lambda: einsum("kn,dn->kd", weights, seen.astype(weights.dtype)),
+            lambda: jnp.broadcast_to(weights.sum(1, keepdims=True), z.shape[:2]),
+        )
         if len(seen) == 1:
-            return Moments(count, einsum("kdn,kn->kd", z, weights.T), einsum("kdn,kn->kd", z * z, weights.T))
-        roots = safe_sqrt(weights.T)  # so that one array serves both sums
+            return Moments(count, einsum("kdn,kn->kd", z, weights), einsum("kdn,kn->kd", z * z, weights))
+        roots = safe_sqrt(weights)  # so that one array serves both sums
         z *= roots[:, None]
         return Moments(count, einsum("kdn,kn->kd", z, roots), einsum("kdn,kdn->kd", z, z))
 

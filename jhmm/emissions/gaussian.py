@@ -1,5 +1,6 @@
 """Gaussians with a full covariance."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -15,7 +16,7 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import any_mapped, einsum, is_traced, limits, namespace, safe_divide, safe_sqrt
+from jhmm.numerics import any_mapped, einsum, is_traced, limits, namespace, safe_divide, safe_sqrt, with_derivatives_of
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -41,6 +42,27 @@ def _squares_about(shift: Array, count: Array, first: Array, second: Array) -> A
 
 def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
     return jnp.log(_diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
+
+
+def _by_products(lower: Array, z: Array) -> Array:
+    white = einsum("kij,kjn->kin", lower, z)
+    return (white * white).sum(1)
+
+
+def _written_out(lower: Array, z: Array) -> Array:
+    features = jnp.unstack(z, axis=1)
+    rows = (jnp.split(row, len(features), axis=1)[: i + 1] for i, row in enumerate(jnp.unstack(lower, axis=1)))
+    white = (functools.reduce(jnp.add, map(jnp.multiply, row, features)) for row in rows)
+    return functools.reduce(jnp.add, map(jnp.square, white))
+
+
+@jax.jit
+def _squared_lengths(lower: Array, z: Array) -> Array:
+    """Return |L z|^2, [K, n], for triangular L [K, D, D] and z [K, D, n].
+
+    Written out, it fuses into one loop that is several times faster, but the code grows as D^2.
+    """
+    return (with_derivatives_of(_by_products, _written_out) if z.shape[1] <= 20 else _by_products)(lower, z)
 
 
 def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) -> Any:
@@ -133,9 +155,9 @@ class Gaussian(Emission):
         scales, correlations = self._in_units()
         factors = jnp.linalg.cholesky(correlations)
         z, complete = self._complete(x)
-        white = einsum("kij,kjn->kin", solve_triangular(factors, self._identity(), lower=True), z)
+        distances = _squared_lengths(solve_triangular(factors, self._identity(), lower=True), z)
         log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
-        scores = -(0.5 * (white * white).sum(1) + complete[None] * log_norms[:, None]).T
+        scores = -(0.5 * distances + complete[None] * log_norms[:, None]).T
 
         def with_gaps(row: Array) -> Array:
             z, factors, seen = self._marginal(row)

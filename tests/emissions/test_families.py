@@ -47,10 +47,16 @@ def test_a_large_alphabet_with_zeros():
     assert_probs_close(fitted.probs, emission.probs, 0.01)
 
 
-def test_many_features():
+@pytest.mark.parametrize(("size", "full"), [(50, False), (20, True), (21, True)])
+def test_many_features(size, full):
+    """Sums over few features are written out, and those over many are not."""
     rng = np.random.default_rng(3)
-    emission = emissions.DiagonalGaussian(rng.normal(size=(2, 50)), 1 + rng.random((2, 50)))
-    x = emit(rng, emission, np.arange(6) % 2, gaps=0.1)
+    means, factors = rng.normal(size=(2, size)), rng.normal(size=(2, size, 2 * size))
+    if full:
+        emission = emissions.Gaussian(means, factors @ factors.swapaxes(1, 2))
+    else:
+        emission = emissions.DiagonalGaussian(means, 1 + rng.random((2, size)))
+    x = np.concatenate([emit(rng, emission, np.arange(6) % 2, gaps) for gaps in (0, 0.1)])
     assert_log_close(emission.log_prob(x), reference.scores(emission, x))
 
 
