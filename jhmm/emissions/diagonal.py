@@ -31,8 +31,8 @@ def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _log_density(x: Array, means: Array, scales: Array) -> Array:
     """Return log densities, [K, n]."""
-    z = (x[None] - means[..., None]) * (math.sqrt(0.5) / scales)[..., None]
-    terms = jnp.where(jnp.isnan(x)[None], 0, z * z + (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None])
+    z, seen = _standardized(x, means, math.sqrt(2) * scales)
+    terms = z * z + jnp.where(seen[None], (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None], 0)
     # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
     return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(x) <= 40 else terms.sum(1))
 
