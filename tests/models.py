@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jhmm
 from jhmm import emissions, transitions
@@ -15,6 +16,17 @@ STRUCTURES = ("Dense", "Banded", "Sparse", "Switch")
 BASE_STATES = np.repeat([0, 1, 0, 1], 50)
 BASE_NOISE = np.random.default_rng(0).normal(size=200)
 BASE = 5 * BASE_STATES + BASE_NOISE
+
+
+def by_default(cases, *chosen):
+    """Return parameters of which only the chosen run without `-m ""`, since each case compiles anew."""
+    assert set(chosen) <= set(cases)
+    return [
+        pytest.param(
+            *case if isinstance(case, tuple) else [case], marks=() if case in chosen else pytest.mark.exhaustive
+        )
+        for case in cases
+    ]
 
 
 def unit(*means):

@@ -20,6 +20,7 @@ from tests.models import (
     STRUCTURES,
     assert_log_close,
     assert_probs_close,
+    by_default,
     categorical_pair,
     gaussian_pair,
     left_to_right,
@@ -105,7 +106,10 @@ def test_derivatives_of_every_order_on_hard_cases(model, x):
         assert_log_close(jacobian[:, means], slopes[2:], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("family", "structure"), list(zip(FAMILIES, (*STRUCTURES, "Dense"), strict=True)))
+PAIRS = list(zip(FAMILIES, (*STRUCTURES, "Dense"), strict=True))
+
+
+@pytest.mark.parametrize(("family", "structure"), by_default(PAIRS, *PAIRS[::2]))
 def test_gradients_of_ragged_gappy_data_match_finite_differences(family, structure, float64):
     rng = np.random.default_rng(0)
     model = random_model(rng, family, structure)

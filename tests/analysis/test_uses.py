@@ -47,10 +47,8 @@ def test_left_to_right_speaker_models_survive_stretching_in_time(data_dir):
     )
     band = transitions.Banded.left_to_right(5, 1)
     classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, train, speakers, transition=band, num_restarts=2)
-    accuracies = []
-    for stretch in (1, 1.5, 3):
-        stretched = [x[(np.arange(int(stretch * len(x))) / stretch).astype(int)] for x in test]
-        accuracies.append(np.mean(jhmm.classify(classifier, stretched).classes == truth))
+    stretched = [x[(np.arange(int(stretch * len(x))) / stretch).astype(int)] for stretch in (1, 1.5, 3) for x in test]
+    accuracies = np.mean(jhmm.classify(classifier, stretched).classes.reshape(3, -1) == truth, 1)
     assert min(accuracies) >= 0.96
     assert min(accuracies) >= accuracies[0] - 0.01
 

@@ -8,7 +8,7 @@ import pytest
 
 import jhmm
 from tests import reference
-from tests.models import FAMILIES, KEY, STRUCTURES, assert_log_close, misfit, random_model, simulate
+from tests.models import FAMILIES, KEY, STRUCTURES, assert_log_close, by_default, misfit, random_model, simulate
 
 GRID = [(structure, family) for structure in STRUCTURES for family in FAMILIES]
 # A structure and a family meet only in the E-step, so the costlier trainers take each of them once.
@@ -49,7 +49,7 @@ def assert_model_is(model, initial, matrix, fields, *_):
         assert_log_close(getattr(model.emission, name), value, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("structure", "family"), GRID)
+@pytest.mark.parametrize(("structure", "family"), by_default(GRID, *DIAGONAL))
 def test_em_steps_agree_with_float64_and_never_lower_the_likelihood(structure, family):
     model, xs, states = problem(structure, family)
     weights, prior = [2, 0.5, 1], {"initial": 0.5, "transition": 0.5}
@@ -78,7 +78,7 @@ def test_em_steps_agree_with_float64_and_never_lower_the_likelihood(structure, f
             assert not fitted.emission.probs[model.emission.probs == 0].any()
 
 
-@pytest.mark.parametrize(("structure", "family"), DIAGONAL)
+@pytest.mark.parametrize(("structure", "family"), by_default(DIAGONAL, *DIAGONAL[::2]))
 def test_supervised_fits_are_the_counts(structure, family):
     model, xs, states = problem(structure, family)
     fit = jhmm.fit_supervised(type(model.emission), jhmm.batch(xs, labels=states), transition=model.transition)
@@ -89,7 +89,7 @@ def test_supervised_fits_are_the_counts(structure, family):
     assert_log_close(fit.log_likelihood, expected[-1])
 
 
-@pytest.mark.parametrize(("structure", "family"), DIAGONAL)
+@pytest.mark.parametrize(("structure", "family"), by_default(DIAGONAL, *DIAGONAL[1::2]))
 def test_hard_em_counts_along_the_best_path_and_never_lowers_it(structure, family):
     model, xs, _ = problem(structure, family)
     best = jhmm.viterbi(model, xs)
@@ -103,7 +103,7 @@ def test_hard_em_counts_along_the_best_path_and_never_lowers_it(structure, famil
     assert_log_close(fit.log_likelihood, sum(each.log_likelihood for each in solved))
 
 
-@pytest.mark.parametrize(("structure", "family"), DIAGONAL[::2])
+@pytest.mark.parametrize(("structure", "family"), by_default(DIAGONAL[::2], DIAGONAL[2]))
 def test_gradients_reach_the_optimum_of_em_under_the_same_constraints(structure, family):
     model, xs, states = problem(structure, family)
     labels = [np.where(np.arange(len(z)) % 5 == 4, z, -1) for z in states]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jhmm
-from tests.models import categorical_pair, random_model, simulate
+from tests.models import by_default, categorical_pair, random_model, simulate
 
 
 def problem(family, count):
@@ -34,7 +34,7 @@ def test_batches_must_come_again_and_errors_name_the_batch():
         jhmm.fit_em_batches(model, [[0, 1], [7]])
 
 
-@pytest.mark.parametrize("family", ["Poisson", "DiagonalGaussian", "Gaussian"])
+@pytest.mark.parametrize("family", by_default(["Poisson", "DiagonalGaussian", "Gaussian"], "Gaussian"))
 def test_one_online_pass_comes_close_to_the_optimum(family):
     start, xs = problem(family, 400)
     batches = xs.reshape(100, 4, *xs.shape[1:])

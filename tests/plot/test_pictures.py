@@ -41,6 +41,7 @@ def test_series():
 def test_choices_are_checked_and_axes_made():
     from matplotlib import pyplot
 
+    pyplot.close("all")  # the manual's code leaves figures open
     many = jhmm.split(BASE, by=np.repeat(["a", "b"], 100))
     above, _ = plot.series(MODEL, many, sequence="b")
     np.testing.assert_allclose(above.lines[0].get_ydata(), BASE[100:], rtol=1e-6)

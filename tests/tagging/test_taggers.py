@@ -98,6 +98,7 @@ def test_a_dictionary_is_obeyed_and_em_settles_the_rest():
     assert found == [["DET", "NOUN", "VERB"], ["NOUN", "VERB"], ["NOUN", "NOUN"], ["DET", "NOUN", "VERB"]]
 
 
+@pytest.mark.optimized
 def test_the_tagging_example(data_dir, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["tagging", str(data_dir / "ud_english_ewt"), "--sentences", "300"])
     example.main()
