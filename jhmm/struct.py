@@ -69,7 +69,7 @@ def describe(title: str, fields: dict[str, Any]) -> str:
     """Lay out `title(name=value, ...)` with one field a line and arrays abridged."""
     lines = []
     for name, value in fields.items():
-        if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, jax.core.Tracer):
+        if type(value) is np.ndarray or (isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)):
             text = np.array2string(np.asarray(value), precision=4, separator=", ", threshold=100)
             text = text.replace("\n", "\n" + " " * (len(name) + 1))
         else:

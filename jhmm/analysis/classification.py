@@ -25,6 +25,8 @@ from jhmm.numerics import finite_max, in_working_precision, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
 from jhmm.struct import Struct, static
 
+MOST_DEFICIT, MOST_DEFICIT_A_STEP = 10, 2  # nats; classes that merely overlap differ by far less
+
 
 class Classifier(Struct):
     """C classes, each with a prior probability and a model."""
@@ -118,7 +120,28 @@ def fit_classifier(
         if total == -np.inf:
             own = batch.lanes.replace(weights=weights * np.isin(np.arange(len(batch)), group))
             require_possible(total, classifier.model_of(name), batch.replace(lanes=own))
+    _refuse_takeover(classifier, batch.lanes, [group[observations[group] > 0] for group in groups], observations)
     return classifier
+
+
+def _refuse_takeover(classifier: Classifier, lanes: Lanes, groups: list[np.ndarray], counts: np.ndarray) -> None:
+    """Refuse a model that far outscores another class's on most of that class's own training sequences.
+
+    One whose variance has shrunk to its floor does so wherever the repeated value occurs.
+    """
+    evenly = classifier.replace_unchecked(class_priors=np.full_like(classifier.class_priors, 1 / len(groups)))
+    log_posterior, winners = map(np.asarray, _classify(evenly, lanes))
+    for own, group in enumerate(groups):
+        deficits = log_posterior[group].max(1) - log_posterior[group, own]
+        lost = group[deficits > MOST_DEFICIT + MOST_DEFICIT_A_STEP * counts[group]]
+        if 2 * len(lost) > len(group):
+            rival = classifier.classes[np.bincount(winners[lost]).argmax()]
+            raise ValueError(
+                f"{len(lost)} of the {len(group)} training sequences of class {classifier.classes[own]!r} are far "
+                f"likelier under another model, such as that of {rival!r}. A variance has collapsed onto a repeated "
+                "value, or outliers have blown one up. For the first, give a prior, such as "
+                "prior={'emission': jhmm.priors.NormalInverseGamma(0, 0, 1, a typical variance)}."
+            )
 
 
 @jax.jit

@@ -40,6 +40,17 @@ def test_a_sequence_that_no_class_can_make_gets_no_class():
         _ = result.classes
 
 
+def test_a_constant_feature_cannot_let_one_class_take_over_another():
+    rng, classes = np.random.default_rng(0), ["low"] * 6 + ["high"] * 6
+    xs = [rng.normal(3 * (name == "high"), size=(8, 2)) * [1, 0] + 7 for name in classes]
+    xs[0][0, 1] = 8  # so only the other class's variance is zero
+    with pytest.raises(ValueError, match=r"5 of the 6 training sequences of class 'low'.*'high'.*prior"):
+        jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, xs, classes, 1)
+    prior = {"emission": jhmm.priors.NormalInverseGamma(0, 0, 1, 1)}
+    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, xs, classes, 1, prior=prior)
+    assert jhmm.classify(classifier, xs).classes.tolist() == classes
+
+
 @pytest.mark.optimized
 def test_left_to_right_speaker_models_survive_stretching_in_time(data_dir):
     (train, speakers), (test, truth) = (
