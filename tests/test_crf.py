@@ -189,7 +189,8 @@ def test_one_step_is_logistic_regression():
     # The initial weights are an intercept, with a penalty like any other. Under `vmap` the labels stay concrete.
     fits = jax.vmap(lambda l2: jhmm.fit_gradient(start, data, l2=l2, freeze="final"))(jnp.array([0.01, 2.0]))
     for i, l2 in enumerate([0.01, 2.0]):
-        peer = LogisticRegression(C=1 / (2 * l2), fit_intercept=False, tol=1e-10).fit(np.c_[x, np.ones(200)], y)
+        weight = 1 / (2 * l2)  # in place of the penalty's option, whose name depends on the version
+        peer = LogisticRegression(fit_intercept=False, tol=1e-10).fit(np.c_[x, np.ones(200)], y, sample_weight=weight)
         np.testing.assert_allclose(fits.model.features.weights[i], peer.coef_.T[:-1], atol=1e-3)
         np.testing.assert_allclose(fits.model.initial[i], peer.coef_.T[-1], atol=1e-3)
 

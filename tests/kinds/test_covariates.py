@@ -61,7 +61,7 @@ def test_labelled_fits_are_plain_regressions_wherever_the_covariates_lie():
         slope = np.polyfit(years[states == k].astype(float), y[states == k], 1)[0]
         assert model.emission.weights[k, 0] == pytest.approx(slope, rel=1e-4)
         before, centred = states[:-1] == k, years[1:, None] - 2000.0
-        peer = LogisticRegression(C=np.inf, tol=1e-8).fit(centred[before], states[1:][before])
+        peer = LogisticRegression(tol=1e-8).fit(centred[before], states[1:][before], sample_weight=1e9)  # no penalty
         assert_probs_close(model.transition.matrix_at(covariates[1:])[:, k], peer.predict_proba(centred), atol=1e-3)
 
 
