@@ -95,9 +95,7 @@ def test_streams_forecasts_and_other_paths(name):
         assert_log_close(jhmm.best_paths(model, data, 3).log_prob, -np.sort(-whole.weights)[:3])
 
 
-@pytest.mark.parametrize(
-    "name", by_default([*DISTINCT, "HSMM by formula"], "order 2", "HSMM by formula", "experts", "clusters", "factorial")
-)
+@pytest.mark.parametrize("name", by_default([*DISTINCT, "HSMM by formula"], "HSMM by formula", "experts", "factorial"))
 def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
     case, rng = CASES[name], np.random.default_rng(1)
     free, rebuild = jhmm.unconstrain(case.model)

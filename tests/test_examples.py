@@ -54,6 +54,7 @@ def test_lambda_phage(run, data_dir):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_e_coli(run, data_dir):
     output = run("genome", data_dir / "genomes" / "ecoli_536.fasta.gz")
     counts = np.array([1_222_723, 1_251_581, 1_243_439, 1_221_177])
@@ -67,6 +68,7 @@ def test_optax_loop(run):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_many_series(run):
     output = run("many_series")
     assert output.startswith("1000 of 1000")
@@ -91,6 +93,7 @@ def test_latent_classes(run, data_dir):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_chorales(run, data_dir):
     factorial, plain = map(
         float, re.findall(r"loss ([\d.]+)", run("chorales", data_dir / "jsb_chorales", "--chains", 2))
@@ -99,6 +102,7 @@ def test_chorales(run, data_dir):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_life_courses(run, data_dir):
     output = run("life_courses", data_dir / "biofam" / "biofam.csv.gz")
     assert (

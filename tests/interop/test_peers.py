@@ -146,6 +146,7 @@ for use in ("plot.series(0, 0)", "interop.HMMEstimator", "interop.to_hmmlearn(0)
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_the_bayesian_example(data_dir, monkeypatch, capsys):
     from examples import bayesian
 

@@ -37,6 +37,7 @@ def test_naive_bayes_with_all_labels_and_with_few():
     assert by_few > by_all - 0.02
 
 
+@pytest.mark.exhaustive
 def test_a_mixture_of_logistic_regressions_learns_a_boundary_that_one_cannot():
     covariates = np.random.default_rng(2).normal(size=(400, 2))
     answers = covariates.prod(1) > 0

@@ -40,6 +40,7 @@ def test_sixteen_chains_need_little_memory_and_forty_are_refused_at_once():
         jhmm.smooth(binary_chains(40), np.zeros((5, 4)))
 
 
+@pytest.mark.exhaustive
 def test_fit_recovers_additive_and_noisy_or_chains():
     causes = emissions.NoisyOr(0.9 * np.array([[1, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 0]]), np.full(6, 0.05))
     for truth in (binary_chains(2), binary_chains(2).replace(emission=causes)):
@@ -76,6 +77,7 @@ def test_mean_field_gives_a_bound_which_is_tight_when_the_posterior_factors():
     chex.assert_trees_all_close(result.marginals, exact.marginals, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_variational_em_learns_more_chains_than_exact_inference_holds():
     truth = binary_chains(25, features=30, spread=1.5)
     drawn, rng = jhmm.sample(KEY, truth, 1000), np.random.default_rng(1)

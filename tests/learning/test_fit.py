@@ -118,6 +118,7 @@ def test_collapse_onto_a_line_is_reported():
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_rounding_does_not_stop_em_on_a_million_observations():
     x = simulate(np.random.default_rng(0), gaussian_pair().replace(emission=unit(0, 1)), 10**6)[0]
     start = jhmm.HMM([0.5, 0.5], [[0.8, 0.2], [0.2, 0.8]], unit(-0.2, 1.2))

@@ -66,6 +66,7 @@ def test_geyser_waiting_times(geyser, size, initial, expected):
 
 
 @pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.exhaustive
 def test_geyser_durations_prefer_a_start_that_did_not_collapse(geyser, size):
     fits = [jhmm.fit(jax.random.key(seed), emissions.Normal, geyser["duration"], size) for seed in range(5)]
     for fit in fits:

@@ -101,6 +101,7 @@ def test_latent_classes(file, size, total, data_dir):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_biofam_s_five_states_from_left_to_right(data_dir):
     table = pd.read_csv(data_dir / "biofam" / "biofam.csv.gz")
     courses = table[["married", "children", "left"]].apply(lambda column: pd.factorize(column)[0]).to_numpy()

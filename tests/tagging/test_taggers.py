@@ -83,6 +83,7 @@ def test_a_crf_with_values_spans_unknown_tags_and_one_long_list(tmp_path):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_unsupervised_states_follow_parts_of_speech(train, held_out):
     found = tagging.tag(tagging.fit_unsupervised(jax.random.key(0), train[0], 50), held_out[0])
     assert tagging.many_to_one_accuracy(held_out[1], found) > 0.65
@@ -99,6 +100,7 @@ def test_a_dictionary_is_obeyed_and_em_settles_the_rest():
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
 def test_the_tagging_example(data_dir, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["tagging", str(data_dir / "ud_english_ewt"), "--sentences", "300"])
     example.main()

@@ -23,7 +23,14 @@ def test_switch_counts_changes_over_transitions():
     assert_probs_close(jhmm.em_step(model, data)[0].transition.rate, 2 / 5)
 
 
-@pytest.mark.parametrize("structure", [pytest.param("Banded", marks=pytest.mark.optimized), "Sparse", "Switch"])
+@pytest.mark.parametrize(
+    "structure",
+    [
+        pytest.param("Banded", marks=pytest.mark.optimized),
+        "Sparse",
+        pytest.param("Switch", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_twenty_thousand_states_never_form_a_matrix(structure):
     rng = np.random.default_rng(0)
     model = random_model(rng, "Normal", structure, size=20_000)
