@@ -12,6 +12,7 @@ KEY = jax.random.key(0)
 STICKY = [[0.9, 0.1], [0.2, 0.8]]
 FAMILIES = ("Categorical", "Poisson", "Normal", "DiagonalGaussian", "Gaussian")
 STRUCTURES = ("Dense", "Banded", "Sparse", "Switch")
+DIAGONAL = list(zip((*STRUCTURES, "Dense"), FAMILIES, strict=True))  # each structure and each family once
 
 BASE_STATES = np.repeat([0, 1, 0, 1], 50)
 BASE_NOISE = np.random.default_rng(0).normal(size=200)

@@ -15,9 +15,8 @@ from jhmm import emissions
 from tests import reference
 from tests.models import (
     BASE,
-    FAMILIES,
+    DIAGONAL,
     KEY,
-    STRUCTURES,
     assert_log_close,
     assert_probs_close,
     by_default,
@@ -106,10 +105,7 @@ def test_derivatives_of_every_order_on_hard_cases(model, x):
         assert_log_close(jacobian[:, means], slopes[2:], rtol=1e-3, atol=1e-3)
 
 
-PAIRS = list(zip(FAMILIES, (*STRUCTURES, "Dense"), strict=True))
-
-
-@pytest.mark.parametrize(("family", "structure"), by_default(PAIRS, *PAIRS[::2]))
+@pytest.mark.parametrize(("structure", "family"), by_default(DIAGONAL, *DIAGONAL[::2]))
 def test_gradients_of_ragged_gappy_data_match_finite_differences(family, structure, float64):
     rng = np.random.default_rng(0)
     model = random_model(rng, family, structure)

@@ -63,7 +63,8 @@ def _filter_block(ring: Ring, chain: Chain, carry: Carry, block: Block, keep: Ke
         return Carry(ring.divide(joint, total), lost), (total[0], kept)
 
     scores = block_scores(chain, block)
-    scores = scores if ring is LOG else materialized(scores)  # which would slow the compiling of derivatives
+    if ring is not LOG:  # log space is differentiated, where a further branch costs compiling
+        scores = materialized(scores)
     shift = materialized(finite_max(MAX.add(*scores)[None] if len(scores) <= 4 else scores, 0))
     inputs = (
         ring.from_log(scores - shift),

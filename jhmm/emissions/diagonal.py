@@ -31,7 +31,7 @@ def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _log_density(x: Array, means: Array, scales: Array) -> Array:
     """Return log densities, [K, n]."""
-    z, seen = _standardized(x, means, math.sqrt(2) * scales)
+    z, seen = _standardized(x, means, math.sqrt(2) * scales)  # which takes in the square's factor of 1/2
     terms = z * z + jnp.where(seen[None], (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None], 0)
     # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
     return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(x) <= 40 else terms.sum(1))

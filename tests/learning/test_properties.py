@@ -8,11 +8,20 @@ import pytest
 
 import jhmm
 from tests import reference
-from tests.models import FAMILIES, KEY, STRUCTURES, assert_log_close, by_default, misfit, random_model, simulate
+from tests.models import (
+    DIAGONAL,
+    FAMILIES,
+    KEY,
+    STRUCTURES,
+    assert_log_close,
+    by_default,
+    misfit,
+    random_model,
+    simulate,
+)
 
 GRID = [(structure, family) for structure in STRUCTURES for family in FAMILIES]
-# A structure and a family meet only in the E-step, so the costlier trainers take each of them once.
-DIAGONAL = list(zip((*STRUCTURES, "Dense"), FAMILIES, strict=True))
+# A structure and a family meet only in the E-step, so the costlier trainers take only the `DIAGONAL`.
 
 
 def problem(structure, family, seed=0):
