@@ -23,7 +23,7 @@ MAX_BYTES = 1 << 31
 
 
 class NoSuchFileError(ValueError, FileNotFoundError):
-    """The file to load is not there."""
+    """The file to load, or the folder to save in, is not there."""
 
 
 @contextlib.contextmanager
@@ -66,11 +66,15 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         header = {"format": "jhmm", "version": FORMAT_VERSION, "content": encode(model, arrays)}
         with _precision_for(arrays):
             validate(model)  # now, while the user still has it, not when it is loaded
+    if not (folder := path.resolve().parent).is_dir():
+        raise NoSuchFileError(f"Cannot save to {path}: there is no folder {folder}; create it first.")
     text = np.frombuffer(json.dumps(header, separators=(",", ":")).encode("ascii"), np.uint8)
     try:
         write_archive(path, {"header": text} | {str(place): values for place, values in enumerate(arrays)})
     except ValueError as error:
         raise ValueError(f"Cannot save to {path}: {error}") from None
+    except OSError as error:  # which names the temporary file
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
 def _read_content(archive: Archive) -> Any:

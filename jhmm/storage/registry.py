@@ -1,20 +1,93 @@
 """The types that a file may hold, and their names in it."""
 
-import importlib
-import inspect
-from collections.abc import Iterator
 from typing import TypeVar
 
+from jhmm import durations, emissions, phylo, priors, tagging, transitions
 from jhmm.analysis.classification import Classifier
+from jhmm.emissions.grams import Grams
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import Selection
-from jhmm.parameters.part import Part
-from jhmm.priors import Conjugate
+from jhmm.models.coupled import CoupledHMM
+from jhmm.models.crf import CRF
+from jhmm.models.dbn import DBN
+from jhmm.models.factorial import FactorialHMM
+from jhmm.models.features import DenseFeatures, GivenScores, SparseFeatures
+from jhmm.models.hmm import HMM
+from jhmm.models.hmm_mixture import HMMMixture
+from jhmm.models.hsmm import HSMM
+from jhmm.models.markov import MarkovChain
+from jhmm.models.mixture import Mixture
 from jhmm.struct import Struct
+from jhmm.transitions.logistic import Softmax
 from jhmm.transitions.stationary import Stationary
 
-_KINDS = (Part, Conjugate, Stationary, Fit, Selection, Classifier)
-_PACKAGES = ("tagging", "phylo")  # all of whose types count, and which may not have been imported yet
+# Users' files hold these names, so they stay as they are when a class is moved or renamed.
+TYPES: dict[str, type[Struct]] = {
+    "analysis.Classifier": Classifier,
+    "durations.NegativeBinomial": durations.NegativeBinomial,
+    "durations.Poisson": durations.Poisson,
+    "emissions.AdditiveGaussian": emissions.AdditiveGaussian,
+    "emissions.Autoregression": emissions.Autoregression,
+    "emissions.Bernoulli": emissions.Bernoulli,
+    "emissions.Binomial": emissions.Binomial,
+    "emissions.Categorical": emissions.Categorical,
+    "emissions.DiagonalGaussian": emissions.DiagonalGaussian,
+    "emissions.Gamma": emissions.Gamma,
+    "emissions.Gaussian": emissions.Gaussian,
+    "emissions.Grams": Grams,
+    "emissions.Independent": emissions.Independent,
+    "emissions.LinearRegression": emissions.LinearRegression,
+    "emissions.LogNormal": emissions.LogNormal,
+    "emissions.LogisticRegression": emissions.LogisticRegression,
+    "emissions.Mixture": emissions.Mixture,
+    "emissions.Multinomial": emissions.Multinomial,
+    "emissions.NegativeBinomial": emissions.NegativeBinomial,
+    "emissions.NoisyOr": emissions.NoisyOr,
+    "emissions.NoisyOrRegression": emissions.NoisyOrRegression,
+    "emissions.Normal": emissions.Normal,
+    "emissions.Poisson": emissions.Poisson,
+    "emissions.PoissonRegression": emissions.PoissonRegression,
+    "emissions.StudentT": emissions.StudentT,
+    "emissions.VonMises": emissions.VonMises,
+    "emissions.ZeroInflated": emissions.ZeroInflated,
+    "learning.Fit": Fit,
+    "learning.Selection": Selection,
+    "models.CRF": CRF,
+    "models.CoupledHMM": CoupledHMM,
+    "models.DBN": DBN,
+    "models.DenseFeatures": DenseFeatures,
+    "models.FactorialHMM": FactorialHMM,
+    "models.GivenScores": GivenScores,
+    "models.HMM": HMM,
+    "models.HMMMixture": HMMMixture,
+    "models.HSMM": HSMM,
+    "models.MarkovChain": MarkovChain,
+    "models.Mixture": Mixture,
+    "models.SparseFeatures": SparseFeatures,
+    "phylo.Alignment": phylo.Alignment,
+    "phylo.Columns": phylo.Columns,
+    "phylo.GTR": phylo.GTR,
+    "phylo.GammaRates": phylo.GammaRates,
+    "phylo.HKY85": phylo.HKY85,
+    "phylo.JC69": phylo.JC69,
+    "phylo.Tree": phylo.Tree,
+    "priors.Gamma": priors.Gamma,
+    "priors.NormalInverseGamma": priors.NormalInverseGamma,
+    "priors.NormalInverseWishart": priors.NormalInverseWishart,
+    "tagging.CRFTagger": tagging.CRFTagger,
+    "tagging.HMMTagger": tagging.HMMTagger,
+    "tagging.UnsupervisedTagger": tagging.UnsupervisedTagger,
+    "tagging.Vocabulary": tagging.Vocabulary,
+    "transitions.Banded": transitions.Banded,
+    "transitions.Dense": transitions.Dense,
+    "transitions.HigherOrder": transitions.HigherOrder,
+    "transitions.Logistic": transitions.Logistic,
+    "transitions.Softmax": Softmax,
+    "transitions.Sparse": transitions.Sparse,
+    "transitions.Stationary": Stationary,
+    "transitions.Switch": transitions.Switch,
+}
+_NAMES: dict[type, str] = {cls: name for name, cls in TYPES.items()}
 _USER = "user."
 
 _user_types: dict[str, type[Struct]] = {}
@@ -43,23 +116,9 @@ def register_type(cls: S, name: str | None = None) -> S:
     return cls
 
 
-def _own_name(cls: type) -> str | None:
-    """Return the name of one of jhmm's types, such as "emissions.Poisson". It does not depend on the class's file."""
-    root, package, *_ = f"{cls.__module__}.".split(".")
-    if root != "jhmm" or inspect.isabstract(cls) or not (issubclass(cls, _KINDS) or package in _PACKAGES):
-        return None
-    return f"{package}.{cls.__name__}"
-
-
-def _descendants(cls: type[Struct]) -> Iterator[type[Struct]]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def name_of(cls: type) -> str:
     """Return a registered type's name."""
-    if (name := _user_names.get(cls) or _own_name(cls)) is not None:
+    if (name := _user_names.get(cls) or _NAMES.get(cls)) is not None:
         return name
     if cls.__module__.startswith("jhmm."):
         raise ValueError(f"a {cls.__name__} is no model, fit, classifier or tagger; keep arrays with np.savez.")
@@ -75,9 +134,6 @@ def type_named(name: str) -> type[Struct]:
                 "call jhmm.register_type on it first."
             )
         return _user_types[name]
-    if (package := name.partition(".")[0]) in _PACKAGES:
-        importlib.import_module(f"jhmm.{package}")
-    for cls in _descendants(Struct):
-        if _own_name(cls) == name:
-            return cls
-    raise ValueError(f"it holds the type {name!r}, which this version of jhmm does not have.")
+    if name not in TYPES:
+        raise ValueError(f"it holds the type {name!r}, which this version of jhmm does not have.")
+    return TYPES[name]

@@ -1,5 +1,6 @@
 import copy
 import datetime
+import errno
 import io
 import json
 import os
@@ -112,7 +113,7 @@ def test_dict_order_and_key_types_survive(path):
 
 
 def test_the_file_of_version_1_still_loads():
-    assert_identical(jhmm.load(Path(__file__).with_name("version_1.npz")), version_1())
+    assert_identical(jhmm.load(Path(__file__).parent / "version_1" / "sparse.npz"), version_1())
 
 
 def test_the_path_is_used_as_given_through_a_link_and_keeps_its_mode(tmp_path):
@@ -132,13 +133,24 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
 
     def fill_the_disk(file, **arrays):
         file.write(b"PK")
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device", file.name)
 
     monkeypatch.setattr(np, "savez", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match="No space") as error:
         jhmm.save(path, version_1())
+    assert (error.value.errno, error.value.filename) == (errno.ENOSPC, str(path))
     assert path.read_bytes() == before
     assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("folder", ["absent", "model.npz"])
+def test_saving_into_what_is_no_folder_names_the_target(path, folder):
+    jhmm.save(path, gaussian_pair())
+    target = path.parent / folder / "best.npz"
+    with pytest.raises(ValueError, match="create it first") as error:
+        jhmm.save(target, gaussian_pair())
+    assert str(error.value).startswith(f"Cannot save to {target}: there is no folder {target.parent}")
+    assert isinstance(error.value, FileNotFoundError)
 
 
 def test_float64_is_never_silently_rounded(path):
