@@ -35,6 +35,14 @@ def _encode(text: str) -> np.ndarray:
     return _CODE_OF[np.frombuffer(text.encode("utf-32-le"), np.uint32).clip(max=255)]
 
 
+def letter_for_any(letters: str) -> str:
+    """Return the letter that means any one of several: R for "AG"."""
+    codes = _encode(letters)
+    if not letters or (codes == _UNKNOWN).any():
+        raise ValueError(f"The set {{{letters}}} must list bases, as {{AG}} does.")
+    return f"{CODES}N"[MASKS.tolist().index(np.bitwise_or.reduce(MASKS[codes]))]
+
+
 def code_violations(codes: Any) -> dict[str, Any]:
     """Return, for each way in which a number can fail to be a code, where it does."""
     return not_whole(codes, "code") | {

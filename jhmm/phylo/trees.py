@@ -11,6 +11,7 @@ from jax import Array
 
 from jhmm.parameters.checks import read_count, read_nonnegative, stored
 from jhmm.parameters.constraints import Constraint
+from jhmm.phylo.syntax import quoted
 from jhmm.struct import Struct, static
 
 DEFAULT_LENGTH = 0.1
@@ -114,4 +115,4 @@ class Tree(Struct):
 
 
 def _label(name: str) -> str:
-    return "'" + name.replace("'", "''") + "'" if re.search(r"[\s()\[\]':;,]", name) else name
+    return quoted(name) if re.search(r"[\s()\[\]'\":;,=]", name) else name

@@ -22,8 +22,24 @@ def _text(name: Any) -> str:
     return name
 
 
+def _is_scalar(value: object) -> bool:
+    return hasattr(value, "__float__") and not isinstance(value, str | bytes) and not getattr(value, "ndim", 0)
+
+
+def _by_entry(item: object) -> object:
+    """Return a vector of numbers as a dict by the place of each entry, and anything else as it is."""
+    if getattr(item, "ndim", 0):
+        item = np.asarray(item).tolist()
+    if isinstance(item, list | tuple) and item and not isinstance(item[0], str | bytes):
+        if any(isinstance(entry, str | bytes) for entry in item):
+            raise ValueError(f"{reprlib.repr(item)} mixes strings and numbers; give each kind a feature of its own")
+        return {str(place): entry for place, entry in enumerate(item)}
+    return item
+
+
 def _append(item: Any, prefix: str, names: list[str], values: list[float]) -> None:
     """Append one word's features. Nested names are joined by colons, and a string value is part of the name."""
+    item = _by_entry(item)
     if not isinstance(item, dict | Mapping):
         if isinstance(item, str | bytes) or not isinstance(item, Iterable):
             raise ValueError(f"the features are {reprlib.repr(item)}, but must be a list of strings or a dict")
@@ -36,17 +52,17 @@ def _append(item: Any, prefix: str, names: list[str], values: list[float]) -> No
         if type(value) is str:
             names.append(f"{name}:{value}")
             values.append(1.0)
-        elif isinstance(value, float | int) or (hasattr(value, "__float__") and not isinstance(value, str | bytes)):
+        elif isinstance(value, float | int) or _is_scalar(value):
             if not abs(number := float(value)) < 1e19:  # its square must fit in float32
                 raise ValueError(f"the feature {name!r} is {value!r}, but must be finite and under 1e19 in size")
             names.append(name)
             values.append(number)
-        elif isinstance(value, str | bytes | Mapping | _MANY):
+        elif isinstance(value, str | bytes | Mapping | _MANY) or getattr(value, "ndim", 0):
             _append([value] if isinstance(value, str | bytes) else value, f"{name}:", names, values)
         else:
             raise ValueError(
                 f"the feature {name!r} is {reprlib.repr(value)}, but must be a string, a number, a bool, a list of "
-                "strings or a dict; leave it out where it has no value"
+                "strings, a vector of numbers or a dict; leave it out where it has no value"
             )
 
 

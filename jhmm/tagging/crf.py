@@ -22,7 +22,7 @@ from jhmm.struct import static
 from jhmm.tagging.attributes import collect_features, look_up_features
 from jhmm.tagging.base import Tagger
 from jhmm.tagging.defaults import default_features
-from jhmm.tagging.spans import forbidden_moves
+from jhmm.tagging.spans import forbidden_moves, is_iob1
 from jhmm.tagging.text import flat, lengths_of, read_lists, read_strings, require_aligned, require_words
 from jhmm.tagging.vocabulary import Vocabulary
 
@@ -116,10 +116,12 @@ def fit_crf(
 
     Args:
         features: For each sentence, a list or dict of features for each word, as python-crfsuite takes them.
-            Plain words get `default_features`, and the tagger then takes plain words too.
+            A vector gives a feature for each entry. Plain words get `default_features`, and the tagger then takes
+            plain words too.
         tags: For each sentence, a string for each word, or None where the tag is unknown.
         l2: The penalty is this times the sum of the squared weights, as with CRFsuite's `c2`.
-        spans: Forbid the moves that would break a span, for tags such as B-PER, I-PER and O.
+        spans: Forbid the moves that would break a span, for tags such as B-PER, I-PER and O. The tags show
+            whether they are BIO, IOB1, BIOES or BILOU.
         forbidden: Further moves `(tag, next tag)` to forbid, with None for the start or the end of a sentence.
         max_steps: The most evaluations of the objective.
         tol: Stop when a step gains less than this per word.
@@ -137,7 +139,7 @@ def fit_crf(
     if not names:
         raise ValueError("There is no data to train on: every tag is None.")
     penalty = stored(read_nonnegative(l2, "l2", ""))
-    moves = _read_forbidden(forbidden, names) + (forbidden_moves(names) if spans else [])
+    moves = _read_forbidden(forbidden, names) + (forbidden_moves(names, iob1=is_iob1(tags)) if spans else [])
     _require_allowed(tags, names, moves)
 
     reads_words = isinstance(next(filter(None, sentences))[0], str)

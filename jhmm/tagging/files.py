@@ -1,48 +1,36 @@
 """Read tagged text."""
 
-import gzip
+import itertools
 import os
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jhmm.data.text_files import text_of
 from jhmm.extras import import_extra
 
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 Tagged = tuple[list[list[str]], list[list[Any]]]
 
 
-def _blocks(path: str | os.PathLike[str]) -> Iterator[list[tuple[int, str]]]:
+def _blocks(text: str) -> Iterator[list[tuple[int, str]]]:
     """Yield the numbered lines between blank ones."""
-    opener: Any = gzip.open if os.fspath(path).endswith(".gz") else open
-    block: list[tuple[int, str]] = []
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    block.append((number, line.rstrip("\n")))
-                elif block:
-                    yield block
-                    block = []
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        raise ValueError(f"Cannot read {path} as UTF-8 text: {error}") from None
-    if block:
-        yield block
+    lines = enumerate(text.split("\n"), 1)
+    return (list(block) for filled, block in itertools.groupby(lines, lambda line: bool(line[1].strip())) if filled)
 
 
-def _collect(path: Any, sentences: Iterable[list[tuple[str, Any]]]) -> Tagged:
+def _collect(sentences: Iterable[list[tuple[str, Any]]]) -> Tagged:
     kept = [sentence for sentence in sentences if sentence]
     if not kept:
-        raise ValueError(f"{path} holds no words.")
+        raise ValueError("it holds no words.")
     return [[word for word, _ in each] for each in kept], [[tag for _, tag in each] for each in kept]
 
 
-def _fields(path: Any, number: int, line: str, names: tuple[str, ...]) -> list[str]:
+def _fields(number: int, line: str, names: tuple[str, ...]) -> list[str]:
     fields = [field.strip(" ") for field in line.rstrip().split("\t")]
     if len(fields) != len(names) or not all(fields):
         raise ValueError(
-            f"{path}, line {number}, is {line[:80]!r}, but must have {len(names)} fields that are not empty, with "
-            f"tabs between them: {', '.join(names)}."
+            f"line {number} is {line[:80]!r}, but must have {len(names)} fields that are not empty, with tabs between "
+            f"them: {', '.join(names)}."
         )
     return fields
 
@@ -54,10 +42,11 @@ def read_tagged(path: str | os.PathLike[str]) -> Tagged:
     """
 
     def read(number: int, line: str) -> tuple[str, str]:
-        word, tag = _fields(path, number, line, ("word", "tag"))
+        word, tag = _fields(number, line, ("word", "tag"))
         return word, tag
 
-    return _collect(path, ([read(*line) for line in block] for block in _blocks(path)))
+    with text_of(path) as text:
+        return _collect([read(*line) for line in block] for block in _blocks(text))
 
 
 def read_conllu(path: str | os.PathLike[str], column: str = "upos") -> Tagged:
@@ -77,19 +66,20 @@ def read_conllu(path: str | os.PathLike[str], column: str = "upos") -> Tagged:
         for number, line in block:
             if line.lstrip().startswith("#"):
                 continue
-            fields = dict(zip(_COLUMNS, _fields(path, number, line, _COLUMNS), strict=True))
+            fields = dict(zip(_COLUMNS, _fields(number, line, _COLUMNS), strict=True))
             try:
                 index = parser.parse_id_value(fields["id"])
             except errors.ParseException as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
+                raise ValueError(f"line {number}: {error}") from None
             if isinstance(index, tuple):
                 continue
             if index != len(words) + 1:
                 raise ValueError(
-                    f"{path}, line {number}, has the id {fields['id']}, but {len(words) + 1} is due. Words count from "
-                    "1, and one blank line ends a sentence."
+                    f"a word, on line {number}, has the id {fields['id']}, but {len(words) + 1} is due. Words count "
+                    "from 1, and one blank line ends a sentence."
                 )
             words.append((fields["form"], parser.parse_nullable_value(fields[column])))
         return words
 
-    return _collect(path, map(read, _blocks(path)))
+    with text_of(path) as text:
+        return _collect(map(read, _blocks(text)))

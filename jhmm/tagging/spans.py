@@ -1,10 +1,11 @@
 """Tags that mark spans, such as B-PER, I-PER and O."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jhmm.models.crf import Move
-from jhmm.tagging.text import read_strings
+from jhmm.tagging.text import flat, read_strings
 
 _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}  # begin, inside, end, single
 
@@ -51,10 +52,26 @@ def to_spans(tags: Iterable[str]) -> list[Span]:
     return spans
 
 
-def forbidden_moves(tags: Iterable[str]) -> list[Move]:
+def _opening_roles(sentence: list[str | None]) -> Iterator[str]:
+    """Yield the role of each tag whose predecessor is known, and is no part of a span of the same kind."""
+    for before, after in itertools.pairwise(["O", *sentence]):
+        if before is not None and after is not None:
+            role, kind = _parse(after)
+            if role != "O" and not _continues(_parse(before), ("I", kind)):
+                yield role
+
+
+def is_iob1(sentences: list[list[str | None]]) -> bool:
+    """Return whether spans open with an inside tag, and a begin tag only ever parts two spans of one kind."""
+    roles = {_parse(tag)[0] for tag in set(flat(sentences)) if tag is not None}
+    return roles <= set("OBI") and set(flat(map(_opening_roles, sentences))) == {"I"}
+
+
+def forbidden_moves(tags: Iterable[str], *, iob1: bool = False) -> list[Move]:
     """Return the moves that would break a span, for `jhmm.CRF(forbidden=)`, given the name of each state.
 
     An inside or end tag must continue a span of its kind. If any tag is an end or a single, every span must end on one.
+    With `iob1`, an inside tag may come anywhere, and a begin tag only directly after a span of its kind.
 
     >>> from jhmm import tagging
     >>> tagging.forbidden_moves(["O", "B-PER", "I-PER"])
@@ -63,9 +80,10 @@ def forbidden_moves(tags: Iterable[str]) -> list[Move]:
     states: dict[int | None, tuple[str, str]] = dict(enumerate(map(_parse, read_strings([tags], "tags")[0])))
     closes = any(role in "ES" for role, _ in states.values())
     states[None] = _parse("O")
-    return [
-        (left, entered)
-        for left, before in states.items()
-        for entered, after in states.items()
-        if not _continues(before, after) and (after[0] in "IE" or (closes and before[0] in "BI"))
-    ]
+
+    def breaks(before: tuple[str, str], after: tuple[str, str]) -> bool:
+        if iob1:
+            return after[0] == "B" and not _continues(before, ("I", after[1]))
+        return not _continues(before, after) and (after[0] in "IE" or (closes and before[0] in "BI"))
+
+    return [(left, entered) for left in states for entered in states if breaks(states[left], states[entered])]

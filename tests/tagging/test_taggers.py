@@ -82,6 +82,16 @@ def test_a_crf_with_values_spans_unknown_tags_and_one_long_list(tmp_path):
         tagging.tag(tagger, [["plain", "words"]])
 
 
+def test_a_crf_learns_iob1_from_vectors():
+    vectors = dict(zip(["I-A", "B-A", "O"], np.eye(3), strict=True))
+    tags = [["I-A", "B-A", "O"], ["O", "I-A", "I-A"], ["I-A", "O", "I-A", "B-A", "B-A"]] * 2
+    features = [[{"vector": vectors[name]} for name in sentence] for sentence in tags]
+    tagger = tagging.fit_crf(features, tags, spans=True)
+    assert tagging.tag(tagger, features) == tags
+    begin, outside = tagger.tags.encode(["B-A", "O"]).tolist()
+    assert set(tagger.model.forbidden) == {(None, begin), (outside, begin)}
+
+
 @pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_unsupervised_states_follow_parts_of_speech(train, held_out):

@@ -3,11 +3,13 @@
 import gzip
 import itertools
 
+import jax
 import numpy as np
 import pytest
 
 from jhmm import tagging
 from jhmm.tagging.attributes import collect_features, look_up_features
+from jhmm.tagging.spans import is_iob1
 
 
 def by_name(names, matrix):
@@ -32,6 +34,21 @@ def test_features_by_name():
     names, matrix = collect_features([ITEMS[:1], [], ITEMS[1:]])
     assert by_name(names, matrix) == EXPECTED
     assert by_name(names, look_up_features([[["title", "unseen", "title"]]], names)) == [{"title": 2}]
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, np.float32, jax.device_put])
+def test_a_vector_gives_a_feature_for_each_entry(form):
+    vector, single = (form(np.array(values)) for values in ([0.5, 0, -2], [3.0]))
+    names, matrix = collect_features([[{"v": vector, "left": {"v": single}}, vector, {"m": [vector, single]}]])
+    assert by_name(names, matrix) == [
+        {"v:0": 0.5, "v:2": -2, "left:v:0": 3},
+        {"0": 0.5, "2": -2},
+        {"m:0:0": 0.5, "m:0:2": -2, "m:1:0": 3},
+    ]
+
+
+def test_an_array_of_strings_is_a_list_of_features():
+    assert by_name(*collect_features([[{"ends": np.array(["g", "og"])}]])) == [{"ends:g": 1, "ends:og": 1}]
 
 
 def test_crfsuite_reads_the_same_features():
@@ -72,10 +89,26 @@ def test_span_scores():
         tagging.span_f1([["O"]], [["INTJ"]])
 
 
-@pytest.mark.parametrize("roles", ["BI", "BIES"])
-def test_allowed_paths_are_the_sets_of_spans(roles):
+@pytest.mark.parametrize(
+    ("tags", "expected"),
+    [
+        ("I-A I-A B-A O I-B", True),
+        ("O I-A I-B", True),
+        ("I-A ? B-A", True),
+        ("B-A I-A B-A", False),
+        ("O ? I-A", False),
+        ("I-A B-B", False),
+        ("I-A E-A", False),
+    ],
+)
+def test_the_tags_show_whether_they_are_iob1(tags, expected):
+    assert is_iob1([[], [None if tag == "?" else tag for tag in tags.split()]]) == expected
+
+
+@pytest.mark.parametrize(("roles", "iob1"), [("BI", False), ("BI", True), ("BIES", False)])
+def test_allowed_paths_are_the_sets_of_spans(roles, iob1):
     names = ["O", *(f"{role}-{kind}" for role in roles for kind in "AB")]
-    forbidden = set(tagging.forbidden_moves(names))
+    forbidden = set(tagging.forbidden_moves(names, iob1=iob1))
     paths = itertools.product(range(len(names)), repeat=3)
     allowed = [path for path in paths if not forbidden & set(itertools.pairwise((None, *path, None)))]
     spans = {tuple(tagging.to_spans([names[state] for state in path])) for path in allowed}
@@ -96,7 +129,7 @@ CONLLU = """# text = #1 can't
 
 def test_reading_conllu(tmp_path):
     pytest.importorskip("conllu")
-    file = tmp_path / "text.conllu.gz"
+    file = tmp_path / "TEXT.CONLLU.GZ"
     file.write_bytes(gzip.compress(CONLLU.replace("\n", "\r\n").encode("utf-8-sig")))
     words = [["#1", "ca", "n't"], ["_", "10  000 €"]]
     assert tagging.read_conllu(file) == (words, [["NUM", "AUX", "PART"], ["SYM", "NUM"]])
@@ -134,7 +167,9 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         (lambda: tagging.fit_crf([[{"f": None}]], [["X"]]), "sentence 0, word 0: the feature 'f' is None"),
         (lambda: tagging.fit_crf([[{"f": np.nan}]], [["X"]]), "must be finite"),
         (lambda: tagging.fit_crf([[["a"], "b"]], [["X", "Y"]]), "word 1: the features are 'b'"),
-        (lambda: tagging.fit_crf([["a", "b"]], [["O", "I-A"]], spans=True), "at word 1, 'I-A' follows 'O'"),
+        (lambda: tagging.fit_crf([list("abc")], [["B-A", "O", "I-A"]], spans=True), "word 2, 'I-A' follows 'O'"),
+        (lambda: tagging.fit_crf([[{"v": np.array([1, np.nan])}]], [["X"]]), "word 0: the feature 'v:1' is nan"),
+        (lambda: tagging.fit_crf([[{"v": [1.0, "a"]}]], [["X"]]), "mixes strings and numbers"),
         (lambda: tagging.fit_crf([["a"]], [["X"]], forbidden=[("X", "Y")]), "forbidden holds"),
         (lambda: tagging.fit_unsupervised(None, [["a"]]), "exactly one"),
         (lambda: tagging.fit_unsupervised(None, [["a"]], dictionary={"a": []}), "maps 'a'"),
