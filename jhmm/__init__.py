@@ -15,6 +15,7 @@ from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.ragged import Ragged
 from jhmm.data.sharding import Shards, shard
+from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.inference.components import cluster_marginals, component_marginals
 from jhmm.inference.decoding import best_paths, path_log_prob
 from jhmm.inference.posterior import backward, forward, log_likelihood, pair_marginals, smooth, viterbi
@@ -97,6 +98,7 @@ __all__ = [
     "classify",
     "cluster_marginals",
     "component_marginals",
+    "condition_after_gaps",
     "confidence_intervals",
     "durations",
     "dwell_times",

@@ -17,7 +17,7 @@ from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.density import Density
 from jhmm.learning.gradients import unconstrain
 from jhmm.models.mixture import Mixture
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.parameters.part import Rules
 from jhmm.summaries import add
 
@@ -36,7 +36,7 @@ def _alone(emission: Emission) -> Mixture:
 
 
 def _read(emission: Emission, x: Any, covariates: Any) -> Steps:
-    batch = prepare(_alone(emission), sequence(x, covariates=covariates))
+    batch = prepare_as_trained(_alone(emission), sequence(x, covariates=covariates))
     return jax.tree.map(lambda values: to_slots(values)[: batch.longest], batch.lanes.inputs)
 
 

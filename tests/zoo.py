@@ -110,7 +110,8 @@ def build():
         1 - np.eye(3),
         emissions.AdditiveGaussian([[[0, 0], [3, 1]], [[0, 1], [1, 5], [-2, 2]]], [[1, 0.5], [0.5, 2]]),
     )
-    channels = {"x": emissions.Autoregression([[0.5], [-0.3]], [0, 4], [1, 2]), "n": emissions.Poisson([1, 6])}
+    lagged = emissions.Autoregression([[0.5], [-0.3]], [0, 4], [1, 2], condition_after_gaps=True)
+    channels = {"x": lagged, "n": emissions.Poisson([1, 6])}
     network = jhmm.DBN(
         {"a": table(2, 2, 2), "b": table(2), "c": table(2, 2), "d": table(2, 2, 2)},
         {"x": unit(0, 4), "y": emissions.Poisson([1, 5, 12, 25])},

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,9 +17,13 @@ from jhmm.numerics import safe_divide
 
 
 def anomaly_score(model: Model, data: Any) -> Array:
-    """Return -log p(x) per observed step, so that sequences of any length compare: a scalar, or [N] for many."""
+    """Return -log p(x) per observed step, so that sequences of any length compare: a scalar, or [N] for many.
+
+    A sequence in which no step is scored has no score, and gives NaN.
+    """
     batch = prepare(model, data)
-    return safe_divide(0 - log_likelihood(model, batch), batch.per_sequence(observations_per_sequence(batch.lanes)))
+    counts = batch.per_sequence(observations_per_sequence(batch.lanes))
+    return jnp.where(counts > 0, safe_divide(0 - log_likelihood(model, batch), counts), jnp.nan)
 
 
 def anomaly_threshold(model: Model, data: Any, false_alarm_rate: float, per: str = "step") -> float:

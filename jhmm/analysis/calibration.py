@@ -10,7 +10,7 @@ from jhmm.chain.queries import filter_slots
 from jhmm.chain.rings import LOG
 from jhmm.data.lanes import Lanes, slots_of, to_slots
 from jhmm.models.base import Model
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import float_dtype, in_working_precision, is_traced
 
 NUMBERS_AT_ONCE = 1 << 21
@@ -55,7 +55,7 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
     """
     from jhmm.analysis.tails import map_tails, tails_of  # scipy.stats is slow to import
 
-    batch = prepare(model, data)
+    batch = prepare_as_trained(model, data)
     lanes = batch.lanes
     log_predicted = _log_predicted(model, lanes)
     if is_traced(log_predicted, key):

@@ -12,7 +12,7 @@ from jhmm.learning.selection import num_parameters
 from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.models.base import Model, require_model
 from jhmm.models.markov import MarkovChain
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
 
@@ -64,7 +64,7 @@ def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any) -> list[list[
     count, size = num_parameters(model, freeze), None
     rows = [["Parameters", str(count)]]
     if data is not None:
-        lanes = prepare(model, data).lanes
+        lanes = prepare_as_trained(model, data).lanes
         total, size = float(total_log_likelihood(model, lanes)), float(count_observations(lanes))
     elif isinstance(fit, Fit):
         total, size = float(fit.log_likelihood), fit.num_observations and float(fit.num_observations)

@@ -16,7 +16,7 @@ from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import require_observations
 from jhmm.memory import require_room
 from jhmm.models.base import Model
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import in_working_precision, is_traced, to_device
 from jhmm.parameters.checks import read_count
 
@@ -75,7 +75,7 @@ def bootstrap(key: Array, model: Model, data: Any, num_samples: int = 200, **opt
     Returns:
         A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.
     """
-    batch, num_samples = prepare(model, data), read_count(num_samples, "num_samples")
+    batch, num_samples = prepare_as_trained(model, data), read_count(num_samples, "num_samples")
     lanes = batch.lanes
     if is_traced(lanes.lengths, lanes.offsets, lanes.weights):
         raise ValueError("bootstrap lays its data sets out by the lengths and weights, so those cannot be traced.")

@@ -28,7 +28,7 @@ from jhmm.learning.setup import (
 )
 from jhmm.memory import TooLargeError
 from jhmm.models.base import Model
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import einsum, float_dtype, in_working_precision, is_traced
 from jhmm.parameters.constraints import Constraint, Covariance, Real, Simplex
 from jhmm.parameters.part import Rules
@@ -148,7 +148,7 @@ def count_coordinates(model: Model, freeze: Any) -> int:
 
 def measure(model: Model, data: Any, level: float, freeze: Any, prior: Any) -> tuple[dict[str, Spread], Any]:
     """Return the uncertainty of each field that is not frozen, and whether the model is at a maximum."""
-    batch, rules = prepare(model, data), read_plan(model, freeze, prior).rules
+    batch, rules = prepare_as_trained(model, data), read_plan(model, freeze, prior).rules
     if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):
         raise ValueError(f"level is {level!r}, but must be one number between 0 and 1, such as 0.95.")
     if (size := count_coordinates(model, freeze)) > MAX_COORDINATES:

@@ -22,7 +22,7 @@ class Steps(Struct):
     labels: Any = None  # known states, -1 where unknown
     covariates: Any = None
     lags: Any = None  # for a model that asks for them, the observations before, [n, p, D]
-    scored: Any = None  # beside those, whether anything at a step is scored, and not only conditioned on
+    scored: Any = None  # beside those, 1 where anything is scored, not only conditioned on; NaN where a lag is a gap
     path: Any = None  # in hard EM, the inner state that each step is held to
 
     def blanks(self) -> "Steps":

@@ -8,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm.data.containers import Steps
+from jhmm.data.lags import GAP
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, split_missing
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
 from jhmm.emissions.regression import Given, regression_coordinates
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import einsum, safe_divide
+from jhmm.numerics import Tree, einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -27,8 +28,9 @@ class Autoregression(Emission):
     `weights` is [K, p, D, D], `intercepts` [K, D] and `covariances` [K, D, D]. For one feature they may be given as
     [K, p], [K] and variances [K]. `fit` takes `order=` and `tied=`.
 
-    The likelihood is conditional on the first p steps of each sequence, which score 0, as do the p steps after a
-    missing value. A sample begins from the first state's own long-run mean.
+    The likelihood is conditional on the first p observed steps of each sequence, which score 0. Training conditions
+    on the p steps after a missing value too, but queries refuse them unless `condition_after_gaps` is set, which
+    `fit` also takes. A sample begins from the first state's own long-run mean.
     """
 
     weights: Array
@@ -36,9 +38,16 @@ class Autoregression(Emission):
     covariances: Array
     tied: bool = static(default=False)
     features: tuple[str, ...] | None = static(default=None)
+    condition_after_gaps: bool = static(default=False)
 
     def __init__(
-        self, weights: Any, intercepts: Any, covariances: Any, tied: bool = False, features: Any = None
+        self,
+        weights: Any,
+        intercepts: Any,
+        covariances: Any,
+        tied: bool = False,
+        features: Any = None,
+        condition_after_gaps: bool = False,
     ) -> None:
         weights = read_real(weights, "weights", None)
         if weights.ndim == 2:
@@ -63,12 +72,16 @@ class Autoregression(Emission):
             covariances=stored(spread.check_tied(covariances, "covariances", tied)),
             tied=bool(tied),
             features=spread.read_features(features, intercepts.shape[1]),
+            condition_after_gaps=bool(condition_after_gaps),
         )
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int, order: int = 1, tied: bool = False) -> Self:
+    def template(
+        cls, steps: Steps, num_states: int, order: int = 1, tied: bool = False, condition_after_gaps: bool = False
+    ) -> Self:
         size, noise = count_features(steps, cls), Gaussian.template(steps, num_states)
-        return cls(np.zeros((num_states, read_count(order, "order"), size, size)), noise.means, noise.covariances, tied)
+        weights = np.zeros((num_states, read_count(order, "order"), size, size))
+        return cls(weights, noise.means, noise.covariances, tied, condition_after_gaps=condition_after_gaps)
 
     @property
     def num_states(self) -> int:
@@ -81,12 +94,16 @@ class Autoregression(Emission):
     def recalled(self, steps: Steps | None) -> Any:
         if steps is None:
             return np.full((1, *self.weights.shape[-3:-1]), np.nan, self.weights.dtype)
-        return jnp.repeat(super().read(steps)[:, None], self.weights.shape[1], 1)
+        y = super().read(steps)
+        y = y if self.condition_after_gaps else jnp.where(jnp.isnan(y), GAP, y)
+        return jnp.repeat(y[:, None], self.weights.shape[1], 1)
 
     def read(self, steps: Steps) -> Given:
-        """Return each step with its lags, [n, p D]. One whose lags have a gap is missing itself."""
-        y, (lags, seen) = super().read(steps), split_missing(lax.collapse(steps.lags, 1, 3))
-        return Given(jnp.where(seen.all(1, keepdims=True) | jnp.isinf(y), y, jnp.nan), lags)
+        """Return each step with its lags, [n, p D]. One that is only conditioned on reads as missing."""
+        y, lags = super().read(steps), lax.collapse(steps.lags, 1, 3)
+        y = jnp.where((lags == GAP).any(1, keepdims=True) & ~jnp.isnan(y), jnp.inf, y)  # which is invalid
+        seen = jnp.isfinite(lags)
+        return Given(jnp.where(seen.all(1, keepdims=True) | jnp.isinf(y), y, jnp.nan), jnp.where(seen, lags, 0))
 
     def invalid(self, x: Given) -> Array:
         return super().invalid(x.y)
@@ -195,8 +212,31 @@ class Autoregression(Emission):
     def expected(self, weights: Array, steps: Steps) -> Array:
         if steps.lags is None:
             raise ValueError("The mean of an Autoregression depends on the steps before; use jhmm.forecast.")
-        return einsum("nk,knd->nd", weights, self._means(lax.collapse(steps.lags, 1, 3)))
+        lags = lax.collapse(steps.lags, 1, 3)
+        return einsum("nk,knd->nd", weights, self._means(jnp.where(lags == GAP, jnp.nan, lags)))
 
     def levels(self, x: Given) -> Array:
         seen = self.observed(x)[:, None]
         return self._means(safe_divide((seen * x.inputs).sum(0, keepdims=True), seen.sum()))[:, 0]
+
+
+def condition_after_gaps(model: Tree) -> Tree:
+    """Return a model, fit, classifier or family whose autoregressions condition on the p steps after each gap.
+
+    Those steps then score 0, as the first p of a sequence do, and say nothing about their states. It is the
+    likelihood that training maximises. It compares only between models of one order, on data with the same gaps.
+
+    >>> import jhmm
+    >>> model = jhmm.HMM([1], [[1]], jhmm.emissions.Autoregression([[1]], [0], [1]))
+    >>> print(jhmm.surprise(jhmm.condition_after_gaps(model), [0, 0, float("nan"), 50, 50]) > 0)
+    [False  True False False  True]
+    """
+
+    def is_autoregression(node: object) -> bool:
+        return isinstance(node, Autoregression)
+
+    return jax.tree.map(
+        lambda node: node.replace_unchecked(condition_after_gaps=True) if is_autoregression(node) else node,
+        model,
+        is_leaf=is_autoregression,
+    )

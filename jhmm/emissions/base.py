@@ -11,7 +11,7 @@ from jax import Array
 from jhmm.data.arrays import Channel, Columns, Place, keep_columns, refuse
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
-from jhmm.data.lags import with_lags
+from jhmm.data.lags import require_lags, with_lags
 from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.data.reading import read
 from jhmm.numerics import einsum, in_working_precision, is_traced, namespace
@@ -109,7 +109,7 @@ class Emission(Part):
         return statistics
 
     def recalled(self, steps: Steps | None) -> Any:
-        """For a family that looks p steps back, return each observation p times, [n, p, D], or one row of NaN."""
+        """For a family that looks p steps back, return each observation p times, [n, p, D], or a first step's lags."""
         return None
 
     def for_data(self, steps: Steps) -> Self:
@@ -159,7 +159,8 @@ class Emission(Part):
             raise ValueError("log_prob takes one sequence, but x holds many.")
         table.check_with(self.check)
         batch = table.pack()
-        return batch.per_step(_scores(self, remember(self, batch.lanes)))
+        batch = require_lags(batch.replace(lanes=remember(self, batch.lanes)), self.is_discrete)
+        return batch.per_step(_scores(self, batch.lanes))
 
 
 @jax.jit
@@ -170,9 +171,12 @@ def _scores(emission: Emission, lanes: Lanes) -> Array:
 
 @jax.jit
 def _remember(emission: Emission, lanes: Lanes, earlier: Any) -> Lanes:
+    if earlier is None:
+        earlier = jax.tree.map(lambda lags: jnp.asarray(lags[0], float), emission.recalled(None))
     lanes = with_lags(lanes, emission.recalled(jax.tree.map(to_slots, lanes.inputs)), earlier)
-    scored = emission.observed(emission.read(jax.tree.map(to_slots, lanes.inputs)))
-    return lanes.replace(inputs=lanes.inputs.replace(scored=from_slots(1.0 * scored, lanes.shape)))
+    x = emission.read(jax.tree.map(to_slots, lanes.inputs))
+    scored = jnp.where(emission.invalid(x), jnp.nan, emission.observed(x).astype(float))
+    return lanes.replace(inputs=lanes.inputs.replace(scored=from_slots(scored, lanes.shape)))
 
 
 def looks_back(emission: Emission) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm.data.containers import Steps
+from jhmm.data.lags import GAP
 from jhmm.emissions.base import Emission, not_whole
 from jhmm.numerics import safe_divide, safe_log
 from jhmm.parameters.constraints import Constraint
@@ -15,7 +16,7 @@ from jhmm.parameters.part import Rules
 from jhmm.parameters.tables import read_pseudo_counts, visited, weighted_log, with_pseudo_counts
 from jhmm.struct import static
 
-BEFORE_START, GAP = -1, -2  # in a context
+BEFORE_START = -1  # in a context
 
 
 def _totals(values: Array, contexts: Array) -> Array:
@@ -101,24 +102,22 @@ class Grams(Emission):
     def recalled(self, steps: Steps | None) -> Any:
         shape = (max(self.order, 1), 1)
         if steps is None:
-            return np.full((1, *shape), np.nan, np.float32)
-        return jnp.tile(jnp.nan_to_num(super().read(steps), nan=GAP)[:, None, None], (1, *shape))
+            return np.full((1, *shape), BEFORE_START, np.float32)
+        symbols = super().read(steps)
+        symbols = jnp.where(jnp.isnan(symbols), GAP if self.order else BEFORE_START, symbols)  # order 0 reads no lag
+        return jnp.tile(symbols[:, None, None], (1, *shape))
 
     def read(self, steps: Steps) -> Array:
         """Return each step's context and symbol, [n, k + 1]."""
-        contexts = jnp.nan_to_num(steps.lags[:, : self.order, 0][:, ::-1], nan=BEFORE_START)
+        contexts = jnp.nan_to_num(steps.lags[:, : self.order, 0][:, ::-1], nan=BEFORE_START, neginf=GAP)
         return jnp.concatenate([contexts, super().read(steps)[:, None]], 1)
 
     def violations(self, x: Any) -> dict[str, Any]:
         beyond = f"beyond the alphabet of symbols 0 to {self.num_symbols - 1}; declare more with num_symbols="
         return not_whole(x, "symbol") | {beyond: x >= np.int32(self.num_symbols)}
 
-    def follows_gap(self, x: Array) -> Array:
-        """Return the steps, [n], with a symbol whose context is not known."""
-        return self.observed(x) & (x[:, :-1] == GAP).any(1)
-
     def invalid(self, x: Array) -> Array:
-        return super().invalid(x[:, -1]) | self.follows_gap(x)
+        return super().invalid(x[:, -1]) | (self.observed(x) & (x[:, :-1] == GAP).any(1))
 
     def observed(self, x: Array) -> Array:
         return ~jnp.isnan(x[:, -1])

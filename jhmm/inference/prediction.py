@@ -15,14 +15,14 @@ from jhmm.chain.results import Deferred
 from jhmm.chain.rings import LINEAR, LOG
 from jhmm.data.arrays import is_number, keep_columns, to_float
 from jhmm.data.containers import Steps
-from jhmm.data.lags import following_lags
+from jhmm.data.lags import GAP, following_lags
 from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import cast
 from jhmm.emissions.base import as_observations, looks_back
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare, read_covariates
-from jhmm.numerics import einsum, in_working_precision, logsumexp, namespace, safe_divide
+from jhmm.numerics import einsum, in_working_precision, is_traced, logsumexp, namespace, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, describe
 
@@ -40,12 +40,13 @@ def _surprise(chain: Chain, lanes: Lanes) -> Array:
 
 
 def lags_after(model: Model, lanes: Lanes) -> Any:
-    """Return the lags of the step after each sequence, [N, p, D], which are missing after an empty one."""
+    """Return the lags of the step after each sequence, [N, p, D]."""
     if not looks_back(model.observer):
         return None
     last = jax.tree.map(lambda values: to_slots(values)[lanes.offsets + lanes.lengths - 1], lanes.inputs)
     lags = following_lags(last.lags, model.observer.recalled(last))
-    return jax.tree.map(lambda values: jnp.where(lanes.lengths[:, None, None] > 0, values, jnp.nan), lags)
+    begun = lanes.lengths[:, None, None] > 0
+    return jax.tree.map(lambda own, first: jnp.where(begun, own, first), lags, model.observer.recalled(None))
 
 
 class _Outlook(Struct):
@@ -54,6 +55,21 @@ class _Outlook(Struct):
     log_probs: Array  # [H, S], of the inner states
     covariates: Any  # [H, ...]
     lags: Any  # [p, D], of the first of them
+
+    def require_lags(self, result: Any) -> Any:
+        """Return a result, unless it is concrete and NaN for want of the last observations."""
+        if is_traced(self.lags, result):
+            return result
+        gaps = [np.any(np.asarray(lags) == GAP, (-2, -1)) for lags in jax.tree.leaves(self.lags)]
+        if np.any(gaps) and any(np.isnan(values).any() for values in jax.tree.leaves(result)):
+            which = f"sequence {np.any(gaps, 0).argmax()}" if self.log_probs.ndim > 2 else "the data"
+            order = max(lags.shape[-2] for lags in jax.tree.leaves(self.lags))
+            raise ValueError(
+                f"The forecast depends on the last {order} steps of {which}, which have a gap or are too few. Only "
+                "its .marginals are known. For the mean, end the data before the gap and lengthen the horizon; for "
+                "a MarkovChain, use its .to_hmm()."
+            )
+        return result
 
 
 def _one_lane(covariates: Any) -> Steps:
@@ -129,7 +145,7 @@ class Forecast(Struct):
     @property
     def mean(self) -> Any:
         """The expected observation at each step ahead, [H, ...]. For an angle, it is the mean direction."""
-        return self.details.value()
+        return self.details.compute.args[1].require_lags(self.details.value())
 
     def log_prob(self, values: Any) -> Array:
         """Return the log density of each of n values, at each step ahead, [H, n]."""
@@ -143,7 +159,7 @@ class Forecast(Struct):
             lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
         )
         model.check(table.steps.replace(covariates=stand_ins), table.place)
-        return _for_each(_log_probs, model, outlook, cast(table.steps))
+        return outlook.require_lags(_for_each(_log_probs, model, outlook, cast(table.steps)))
 
     def __repr__(self) -> str:
         return describe("Forecast", {"marginals": self.marginals})
@@ -164,7 +180,9 @@ def _look_ahead(model: Model, lanes: Lanes, covariates: Any, horizon: int) -> tu
     by_step = jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates)
     log_probs = jnp.moveaxis(lax.scan(step, (last, lanes.lengths == 0), by_step, length=horizon)[1], -1, 0)
     shown = jax.vmap(lambda values: chain.view.marginals(values, Steps(None), LOG))(log_probs)
-    return shown, _Outlook(log_probs, covariates, lags_after(model, lanes))
+    # A step ahead is asked about, so it is never one to condition on.
+    lags = jax.tree.map(lambda values: jnp.where(jnp.isnan(values), GAP, values), lags_after(model, lanes))
+    return shown, _Outlook(log_probs, covariates, lags)
 
 
 def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates: Any = None) -> Forecast:

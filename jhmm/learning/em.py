@@ -27,6 +27,7 @@ from jhmm.learning.setup import (
     read_plan,
     require_observations,
     require_possible,
+    require_unbroken_runs,
     some_steps,
     total_log_likelihood,
     weighted_total,
@@ -168,6 +169,7 @@ def em_step(model: M, data: Any, *, hard: bool = False, freeze: Any = (), prior:
     3.000
     """
     batch = prepare_training(model, data)
+    require_unbroken_runs(batch)
     run, plan = Partial(_em_step, model, batch.lanes), read_plan(model, freeze, prior, hard)
     new_model, total = hopefully(run, plan, lambda result: np.isnan(result[1]))
     require_possible(total, model, batch)

@@ -30,7 +30,7 @@ from jhmm.learning.setup import (
 from jhmm.learning.starts import draw_start, read_blueprint
 from jhmm.models.base import Model
 from jhmm.models.mixture import Mixture
-from jhmm.models.preparation import prepare
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint
 from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count
@@ -182,7 +182,7 @@ def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
 
     Zeros in tables and frozen fields stay as they are. States keep no particular order.
     """
-    batch = prepare(model, data)
+    batch = prepare_as_trained(model, data)
     plan = _read_race(model, **options)
     require_observations(batch)
     return fit_checked(

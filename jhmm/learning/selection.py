@@ -16,7 +16,7 @@ from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.learning.starts import read_sizes
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
-from jhmm.parameters.checks import read_count
+from jhmm.parameters.checks import read_count, require
 from jhmm.struct import Struct, static
 
 FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
@@ -44,15 +44,23 @@ def num_parameters(model: Model, freeze: Any = ()) -> int:
     return total if isinstance(total, jax.core.Tracer) else int(total)
 
 
+def _criterion(name: str, model: Model, freeze: Any, log_likelihood: Array, size: Array) -> Array:
+    """Return the AIC or the BIC of `size` scored steps."""
+    size = require(size, size > 0, "The number of scored steps in data", f"so there is no {name.upper()}")
+    penalty = jnp.log(size) if name == "bic" else jnp.where(size > 0, 2.0, jnp.nan)
+    return num_parameters(model, freeze) * penalty - 2 * log_likelihood
+
+
 def aic(model: Model, data: Any, freeze: Any = ()) -> Array:
     """Return 2 k - 2 log L, over all sequences, for k = `num_parameters(model, freeze)`. Lower is better."""
-    return 2 * num_parameters(model, freeze) - 2 * total_log_likelihood(model, prepare(model, data).lanes)
+    lanes = prepare(model, data).lanes
+    return _criterion("aic", model, freeze, total_log_likelihood(model, lanes), count_observations(lanes))
 
 
 def bic(model: Model, data: Any, freeze: Any = ()) -> Array:
     """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed."""
     lanes = prepare(model, data).lanes
-    return num_parameters(model, freeze) * jnp.log(count_observations(lanes)) - 2 * total_log_likelihood(model, lanes)
+    return _criterion("bic", model, freeze, total_log_likelihood(model, lanes), count_observations(lanes))
 
 
 def _training_sets(key: Array, lanes: Lanes, num_folds: int) -> Iterator[Lanes]:
@@ -114,8 +122,11 @@ def select(
     def score(k: int) -> float:
         if criterion == "cv":
             return cross_validate(k)
-        value = (aic if criterion == "aic" else bic)(fits[k].model, jobs[k][1], jobs[k][2].rules.frozen)
-        return np.inf if fits[k].status > Status.OUT_OF_STEPS else float(value)
+        fit, frozen = fits[k], jobs[k][2].rules.frozen
+        value = _criterion(
+            criterion, fit.model, frozen, total_log_likelihood(fit.model, jobs[k][1].lanes), fit.num_observations
+        )
+        return np.inf if fit.status > Status.OUT_OF_STEPS else float(value)
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]

@@ -87,8 +87,15 @@ def some_steps(lanes: Lanes) -> Steps:
     return jax.tree.map(lambda values: to_slots(values[:: 1 + lanes.num_slots // 4096]), lanes.inputs)
 
 
-def _require_unbroken_runs(lanes: Lanes, scored: float) -> None:
-    """Refuse data in which gaps would keep an autoregression from most of what was observed."""
+def require_unbroken_runs(data: Batch | Shards) -> None:
+    """Refuse concrete data in which gaps would keep an autoregression from most of what was observed."""
+    if (
+        not isinstance(data, Batch)
+        or data.lanes.inputs.scored is None
+        or is_traced(count := count_observations(data.lanes))
+    ):
+        return
+    lanes, scored = data.lanes, count.item()
     order = max(lags.shape[1] for lags in jax.tree.leaves(lanes.inputs.lags))
     observed = observations_per_sequence(lanes.replace(inputs=lanes.inputs.replace(scored=None)))
     if scored < 0.5 * (usable := weighted_total(jnp.maximum(observed - order, 0), lanes).item()):
@@ -100,9 +107,8 @@ def _require_unbroken_runs(lanes: Lanes, scored: float) -> None:
 
 def require_observations(data: Batch | Shards) -> None:
     """Refuse concrete data with nothing to learn from."""
+    require_unbroken_runs(data)
     count = count_observations(data.lanes)
-    if isinstance(data, Batch) and not is_traced(count) and data.lanes.inputs.scored is not None:
-        _require_unbroken_runs(data.lanes, count.item())
     if not is_traced(count) and count.item() == 0:
         raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
 

@@ -14,6 +14,7 @@ from jhmm.data.containers import Batch
 from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
+from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.binomial import Bernoulli
 from jhmm.emissions.by_chain import ByChain
@@ -111,7 +112,9 @@ def read_blueprint(
     )
     if table is not None:
         table.check_with(blueprint.model.check)
-    batch = fitted_to(blueprint.model, data if table is None or isinstance(data, Batch) else table.pack())
+    batch = fitted_to(
+        condition_after_gaps(blueprint.model), data if table is None or isinstance(data, Batch) else table.pack()
+    )
     require_observations(batch)
     return blueprint, batch
 

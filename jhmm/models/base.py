@@ -15,7 +15,7 @@ from jhmm.chain.paths import draw_paths, walk_forward
 from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.arrays import Place
-from jhmm.data.containers import Batch, Steps
+from jhmm.data.containers import Steps
 from jhmm.data.lanes import pack
 from jhmm.emissions.base import Emission
 from jhmm.models.starts import Blueprint, Draw, MakeEmission
@@ -101,10 +101,6 @@ class Model(Composite):
     def check(self, steps: Steps, place: Place) -> None:
         super().check(steps, place)
         self.view.check_labels(steps.labels, place)
-
-    def admit(self, batch: Batch) -> Batch:
-        """Return packed data as the chain takes them, refusing what only whole sequences show to be wrong."""
-        return batch
 
     def summarize(self, expected: Expected) -> Statistics:
         """Return the statistics of some steps."""

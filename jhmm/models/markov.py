@@ -3,7 +3,6 @@
 import collections
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,15 +10,11 @@ from jax import Array
 from jhmm.chain.definition import Chain
 from jhmm.chain.memoryless import Redraw
 from jhmm.chain.smoothing import Expected
-from jhmm.data.containers import Batch
-from jhmm.data.lanes import slots_of, to_slots
-from jhmm.data.table import unpack
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.grams import BEFORE_START, Grams
 from jhmm.memory import TooLargeError, require_room
 from jhmm.models.base import Model, Statistics
 from jhmm.models.hmm import HMM
-from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_probabilities, same_states, stored
 from jhmm.parameters.part import Rules
 from jhmm.transitions.dense import read_matrix
@@ -94,18 +89,6 @@ class MarkovChain(Model):
         """Return the distribution of the next symbol, [V], after a sequence so far, of which the last k count."""
         symbols = jnp.concatenate([jnp.full(self.order, BEFORE_START), jnp.asarray(symbols, int)]).astype(jnp.int32)
         return self.emission.after(symbols[len(symbols) - self.order :])
-
-    def admit(self, batch: Batch) -> Batch:
-        if not is_traced(batch):
-            unknown = self.emission.follows_gap(self.emission.read(jax.tree.map(to_slots, batch.lanes.inputs)))
-            if not is_traced(unknown) and unknown.any():
-                table = unpack(batch)
-                row = np.asarray(unknown)[slots_of(np.asarray(batch.lanes.offsets), table.sizes)].argmax()
-                raise ValueError(
-                    f"The symbol at {table.place((row,))} follows a gap, so its context is not known. "
-                    "To sum over what is missing, use the model's .to_hmm()."
-                )
-        return batch
 
     def dynamics(self) -> Chain:
         return Chain(jnp.zeros(1), Redraw(jnp.zeros(1)), None, self.view)

@@ -9,9 +9,11 @@ import numpy as np
 
 from jhmm.data.arrays import Columns, keep_columns, to_channels
 from jhmm.data.containers import Batch, Steps
+from jhmm.data.lags import require_lags
 from jhmm.data.lanes import to_slots
 from jhmm.data.reading import read
 from jhmm.data.sharding import Shards, local_parts
+from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.emissions.base import looks_back, remember
 from jhmm.models.base import Model, require_model
 from jhmm.numerics import is_traced
@@ -54,21 +56,27 @@ def prepare(model: Model, data: Any, earlier: Any = None) -> Batch:
     require_model(model)
     if isinstance(data, Batch):
         _check_packed(model, data)
-        return model.admit(fitted_to(model, data, earlier))
+        return require_lags(fitted_to(model, data, earlier), model.observer.is_discrete)
     table = read(keep_columns(data, model.observer.feature_names))
     table.check_with(model.check)
-    return model.admit(fitted_to(model, table.pack(), earlier))
+    return require_lags(fitted_to(model, table.pack(), earlier), model.observer.is_discrete)
+
+
+def prepare_as_trained(model: Model, data: Any) -> Batch:
+    """As `prepare`, for the objective of training, in which an autoregression conditions on the steps after a gap."""
+    require_model(model)
+    return prepare(condition_after_gaps(model) if looks_back(model.observer) else model, data)
 
 
 def prepare_training(model: Model, data: Any) -> Batch | Shards:
-    """As `prepare`, but sharded data are welcome."""
+    """As `prepare_as_trained`, but sharded data are welcome."""
     if not isinstance(data, Shards):
-        return prepare(model, data)
+        return prepare_as_trained(model, data)
     require_model(model)
     _check_packed(model, data)
     if not looks_back(model.observer):
         return data
-    return data.replace(stacked=jax.vmap(remember, (None, 0))(model.observer, data.stacked))
+    return data.replace(stacked=jax.vmap(remember, (None, 0))(condition_after_gaps(model.observer), data.stacked))
 
 
 def covariate_readers(model: Model) -> list[OnCovariates]:

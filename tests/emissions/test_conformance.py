@@ -70,9 +70,8 @@ def test_families_conform_and_agree_with_scipy(name):
     emission, covariates = EXAMPLES[name], covariates_of(name)
     check_family(emission, covariates=covariates)
     x, covariates = jax.tree.map(lambda values: values[:60], (draws(name), covariates))
-    assert_log_close(
-        emission.log_prob(jhmm.sequence(x, covariates=covariates)), reference.scores(emission, x, covariates)
-    )
+    scores = jhmm.condition_after_gaps(emission).log_prob(jhmm.sequence(x, covariates=covariates))
+    assert_log_close(scores, reference.scores(emission, x, covariates))
 
 
 @pytest.mark.parametrize(
