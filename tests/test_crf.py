@@ -171,12 +171,15 @@ def test_separable_labels_without_a_penalty_end_in_time():
 
 def test_minibatches_come_near_the_optimum_and_keep_frozen_fields():
     data, start = training_set()[-1], make(scale=0)
-    best = jhmm.fit_gradient(start, data, l2=0.5)
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 600))
-    fit = jhmm.fit_gradient(start, data, optimizer, l2=0.5, batch_size=6, key=KEY, max_steps=600, freeze="final")
+    best = jhmm.fit_gradient(start, data, l2=0.5, freeze="final")
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 3000))
+    fit = jhmm.fit_gradient(start, data, optimizer, l2=0.5, batch_size=6, key=KEY, max_steps=3000, freeze="final")
     np.testing.assert_array_equal(fit.model.final, 0)
     assert fit.model.transition[0, 2] == 0
-    assert fit.log_likelihood == pytest.approx(float(best.log_likelihood), rel=0.1)
+    penalty = 0.5 * sum(np.sum(np.square(leaf)) for leaf in jax.tree.leaves(fit.model))
+    assert fit.log_likelihood - penalty == pytest.approx(float(best.history[best.num_steps]), rel=1e-3)
+    for found, expected in zip(jax.tree.leaves(fit.model), jax.tree.leaves(best.model), strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.02)
 
 
 def test_one_step_is_logistic_regression():

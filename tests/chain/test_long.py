@@ -10,7 +10,7 @@ from jhmm.chain.rings import LINEAR, MAX
 from tests import reference
 from tests.models import KEY, assert_log_close, assert_probs_close, simulate, unit
 
-LENGTH = 20_000
+LENGTH, NUM_DRAWS = 20_000, 200
 THIRD = np.full(3, 1 / 3)
 MIXING = [[0.9, 0.1, 0], [0, 0.9, 0.1], [0.1, 0, 0.9]]
 MODELS = {
@@ -89,9 +89,14 @@ def test_filter_gradient_and_draws(name):
     assert_probs_close(jhmm.forward(model, x).filtered, np.exp(expected.log_filtered))
     pull = np.nansum(expected.marginals * (x[:, None] - reference.f64(model.emission.means)), 0)
     assert_log_close(jax.grad(jhmm.log_likelihood)(model, x).emission.means, pull, atol=0.02)
-    path = jhmm.sample_posterior(KEY, model, x)
-    assert np.isfinite(reference.path_weight(*reference.chain_of(model, x), path))
-    assert np.mean(np.eye(3)[path] * expected.marginals) == pytest.approx(np.mean(expected.marginals**2), abs=0.2)
+    paths = np.asarray(jhmm.sample_posterior(KEY, model, x, NUM_DRAWS))
+    assert np.isfinite(reference.path_weight(*reference.chain_of(model, x), paths[:, 0]))
+    # At every step, each state is drawn as often as its marginal says: a right sampler fails once in 1,000 keys.
+    visits = np.stack([(paths == state).sum(1) for state in range(3)], 1)
+    low, high = reference.stats.binom.interval(1 - 1e-3 / visits.size, NUM_DRAWS, expected.marginals.clip(0, 1))
+    assert ((low <= visits) & (visits <= high)).all()
+    moves = np.array([np.bincount(3 * path[:-1] + path[1:], minlength=9) for path in paths.T])
+    assert (abs(moves.mean(0) - expected.counts.ravel()) <= 4 * moves.std(0) / NUM_DRAWS**0.5 + 1e-3).all()
 
 
 @pytest.mark.parametrize("name", ["mixing", "identity"])

@@ -20,11 +20,24 @@ def test_a_last_stay_counts_as_far_as_it_went():
 
 @pytest.mark.parametrize("options", [{}, {"durations": durations.Poisson}], ids=["table", "Poisson"])
 def test_durations_are_recovered(options):
+    """Some 300 stays a state miss their true distribution by 0.03 to 0.1, so the fit is held to the stays drawn."""
     truth = jhmm.HSMM([1, 0], FLIP, durations.Poisson([3, 8], 20), unit(0, 2))
-    x = jhmm.sample(KEY, truth, 4000).observations
-    model = jhmm.fit(KEY, emissions.Normal, x, 2, longest=20, num_restarts=2, tol=1e-5, **options).model
-    assert_probs_close(model.duration_probs.cumsum(1), truth.duration_probs.cumsum(1), atol=0.04 if options else 0.1)
-    assert jhmm.num_parameters(model) == 1 + 4 + (2 if options else 38)
+    drawn = jhmm.sample(KEY, truth, 4000)
+    states, x = np.asarray(drawn.states), np.asarray(drawn.observations)
+    changes = np.flatnonzero(np.diff(states))
+    stays = [np.diff(changes, prepend=-1)[states[changes] == state] - 1 for state in (0, 1)]
+    expected = [
+        reference.stats.poisson.pmf(np.arange(20), own.mean()) if options else np.bincount(own, minlength=20) / len(own)
+        for own in stays
+    ]
+    blurred, plain = (
+        jhmm.fit(KEY, emissions.Normal, data, 2, longest=20, num_restarts=2, tol=1e-6, **options)
+        for data in (x, x + 10 * states)
+    )
+    assert_probs_close(plain.model.duration_probs, expected, atol=0.001 if options else 0.004)  # one unfinished stay
+    # Where the states overlap, the stays are hidden, but the fit must be at least as likely as their shares are.
+    assert blurred.log_likelihood > jhmm.log_likelihood(truth.replace(durations=jhmm.normalize(expected)), x)
+    assert jhmm.num_parameters(blurred.model) == 1 + 4 + (2 if options else 38)
 
 
 def test_a_stay_far_in_the_tail_does_not_underflow():
