@@ -1,5 +1,6 @@
 """Array arithmetic that stays right, derivatives included, at zero and at minus infinity."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -67,9 +68,21 @@ _log.defjvps(lambda tangent, _, x: tangent * _reciprocal(x))
 
 
 def safe_log(x: Array) -> Array:
-    """Return log(x), with a derivative of zero where x is zero."""
-    zero = x == 0
-    return jnp.where(zero, -jnp.inf, _log(jnp.where(zero, 1, x)))
+    """Return log(x), with a derivative of zero where x is zero or subnormal, as 1 / x would overflow there.
+
+    A CPU's arithmetic takes a subnormal number for zero, so its logarithm is read from its bits.
+    """
+    x = jnp.asarray(x, jnp.result_type(x, float))
+    info = np.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{info.bits}"))
+    small, units = abs(x) < info.tiny, bits & ((1 << info.nmant) - 1)  # of the smallest subnormal number
+    log_unit = jnp.where(units == 0, -jnp.inf, math.log(info.smallest_subnormal))
+    return _log(jnp.where(small, jnp.maximum(units, 1).astype(x.dtype), x)) + jnp.where(small, log_unit, 0.0)
+
+
+def nan_unless(ok: Array, values: Array) -> Array:
+    """Return NaN, with derivatives that show it, where `ok` is false. Elsewhere even a subnormal value is kept."""
+    return jnp.where(ok, values, values + jnp.nan)
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -92,7 +105,8 @@ def finite_max(values: Array, axis: int | tuple[int, ...] | None = None) -> Arra
 def logsumexp(values: Array, axis: int = 0) -> Array:
     """Return log(sum(exp(values))), with finite derivatives even where every value is -inf."""
     shift = finite_max(values, axis)
-    return safe_log(jnp.exp(values - shift).sum(axis)) + shift.squeeze(axis)
+    total = jnp.exp(values - shift).sum(axis)  # 0, or at least 1
+    return jnp.where(total == 0, -jnp.inf, _log(jnp.where(total == 0, 1, total))) + shift.squeeze(axis)
 
 
 def snapped(log_totals: Array) -> Array:

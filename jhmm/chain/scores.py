@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -60,10 +60,25 @@ def _run(query: Callable[..., Any], weights: list[Any], length: Any, labels: Any
     return query(chain, Batch(lanes, None, jnp.array(False), num_steps, single=True))
 
 
+@runtime_checkable
+class _Structure(Protocol):
+    """A transition structure. As an array it would give its probabilities."""
+
+    def log_weights(self) -> Array: ...
+
+
+def as_log_weights(value: Any) -> Any:
+    """Return the logarithm of a transition structure, or of each in a list of them, and anything else as it is."""
+    if isinstance(value, list | tuple):
+        return [each.log_weights() if isinstance(each, _Structure) else each for each in value]
+    return value.log_weights() if isinstance(value, _Structure) else value
+
+
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """Check shapes, and concrete labels and lengths, then run a query."""
 
     def convert(value: Any, name: str) -> Any:
+        value = as_log_weights(value) if name == "log_transition" else value
         return value if value is None or isinstance(value, jax.Array) else to_array(value, name)
 
     names = ("log_initial", "log_transition", "scores", "log_final", "length", "labels")
@@ -101,7 +116,8 @@ def log_partition(
 
     Args:
         log_initial: [K].
-        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left.
+        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left. A structure from
+            `jhmm.transitions` stands for the logarithm of its matrix.
         scores: [T, K].
         length: The number of real steps, where the rest is padding. It may be traced.
         labels: Known states, [T], with -1 where unknown. Only paths through them count.

@@ -91,7 +91,8 @@ class Grams(Emission):
 
     def _shares(self) -> Array:
         """Return the probability of one symbol by its row, [G + 1]."""
-        return jnp.append(safe_divide(self.probs, self._multiplicities()), 1 / self.num_symbols)
+        counts = self._multiplicities()  # dividing by 1 would turn a subnormal number to zero
+        return jnp.append(jnp.where(counts > 1, safe_divide(self.probs, counts), self.probs), 1 / self.num_symbols)
 
     def after(self, context: Array, shares: Array | None = None) -> Array:
         """Return the distribution of the symbol after a context [k], [V]."""

@@ -12,7 +12,7 @@ from jhmm.emissions.base import count_features, not_whole, split_missing
 from jhmm.emissions.categorical import Frequencies
 from jhmm.emissions.special import log_peak_of_count, poisson_log_density
 from jhmm.emissions.spread import read_features
-from jhmm.numerics import einsum, namespace, safe_divide
+from jhmm.numerics import einsum, limits, namespace, safe_divide, safe_log
 from jhmm.parameters.checks import read_count, read_probabilities, stored
 from jhmm.struct import static
 
@@ -61,7 +61,11 @@ class Multinomial(Frequencies):
         else:
             pace = jnp.full_like(totals, self.num_trials)
             totals, rest = pace, poisson_log_density(pace - totals, pace * self._shares(~seen))
-        terms = poisson_log_density(x.T[None], pace[:, None] * self.probs[..., None])
+        # A product would turn a subnormal probability to zero, so it is raised, and the difference made up in logs.
+        logs, tiny = safe_log(self.probs), limits().tiny
+        subnormal = (self.probs < tiny) & (logs > -jnp.inf)
+        rest += einsum("kv,nv->kn", jnp.where(subnormal, logs - np.log(tiny), 0), x)
+        terms = poisson_log_density(x.T[None], pace[:, None] * jnp.where(subnormal, tiny, self.probs)[..., None])
         scores = jnp.where(seen.T[None], terms, 0).sum(1) + rest - log_peak_of_count(totals)
         return jnp.where(seen.any(1)[None], scores, 0).T
 

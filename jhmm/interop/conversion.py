@@ -11,6 +11,7 @@ from jhmm.extras import import_extra
 from jhmm.models.base import Model, require_model
 from jhmm.models.hmm import HMM
 from jhmm.models.mixture import Mixture
+from jhmm.parameters.checks import rounded_inward
 from jhmm.parameters.composite import by_name
 from jhmm.transitions.logistic import Softmax
 
@@ -46,19 +47,27 @@ def _fitted(model: Any, name: str) -> np.ndarray:
     return np.asarray(getattr(model, name), float)
 
 
+def _probabilities(model: Any, name: str) -> np.ndarray:
+    """Return probabilities or rates. EM drives those that the data never use far below what float32 holds."""
+    values = _fitted(model, name)
+    return rounded_inward(values) if model.monitor_.iter else values
+
+
 def _emission_from(model: Any, hmm: Any) -> Emission:
     if isinstance(model, hmm.CategoricalHMM):
-        return emissions.Categorical(_fitted(model, "emissionprob_"))
+        return emissions.Categorical(_probabilities(model, "emissionprob_"))
     if isinstance(model, hmm.MultinomialHMM):  # a total that varies by step is taken as given
         totals = np.unique(model.n_trials).tolist()
-        return emissions.Multinomial(_fitted(model, "emissionprob_"), totals[0] if len(totals) == 1 else None)
+        return emissions.Multinomial(_probabilities(model, "emissionprob_"), totals[0] if len(totals) == 1 else None)
     if isinstance(model, hmm.PoissonHMM):
-        parts = {str(number): emissions.Poisson(rates) for number, rates in enumerate(_fitted(model, "lambdas_").T)}
+        parts = {
+            str(number): emissions.Poisson(rates) for number, rates in enumerate(_probabilities(model, "lambdas_").T)
+        }
         return parts["0"] if len(parts) == 1 else emissions.Independent(parts)
     means, kind = _fitted(model, "means_"), model.covariance_type
     if isinstance(model, hmm.GMMHMM):
         components = _gaussian(means, _full(_fitted(model, "covars_"), kind, means.shape), kind, False)
-        return emissions.Mixture(_fitted(model, "weights_"), components)
+        return emissions.Mixture(_probabilities(model, "weights_"), components)
     model = copy.copy(model)
     model.n_features = size = means.shape[1]  # which `covars_` needs, and a model set by hand lacks
     # After a fit, hmmlearn repeats each spherical matrix D times.
@@ -69,13 +78,14 @@ def _emission_from(model: Any, hmm: Any) -> Emission:
 def from_hmmlearn(model: Any) -> HMM:
     """Return the `HMM` with the likelihood of a Gaussian, GMM, categorical, multinomial or Poisson hmmlearn model.
 
-    A Poisson model of several features gives an `Independent` emission, whose data are `tuple(X.T)`.
+    A Poisson model of several features gives an `Independent` emission, whose data are `tuple(X.T)`. In float32, a
+    probability that training left below 1e-45 is raised to that, and one below 1e-38 that was set by hand is refused.
     """
     hmm = import_extra("hmmlearn.hmm", "hmmlearn")
     kinds = hmm.GaussianHMM, hmm.GMMHMM, hmm.CategoricalHMM, hmm.MultinomialHMM, hmm.PoissonHMM
     if not isinstance(model, kinds):
         raise ValueError(f"model is a {type(model).__name__}, but must be one of {[kind.__name__ for kind in kinds]}.")
-    return HMM(_fitted(model, "startprob_"), _fitted(model, "transmat_"), _emission_from(model, hmm))
+    return HMM(_probabilities(model, "startprob_"), _probabilities(model, "transmat_"), _emission_from(model, hmm))
 
 
 def _distributions(probs: Any) -> np.ndarray:

@@ -99,8 +99,8 @@ class _Descent(Struct):
             model = self.rebuild(free)
             return -(total_log_likelihood(model, part) / share + model.log_prior(self.prior)) / self.size
 
-        if self.minibatch is None and all(optax.tree.get(state, name) is not None for name in ("value", "grad")):
-            value, grad = optax.value_and_grad_from_state(loss)(free, state=state)  # a line search has been here
+        if self.optimizer is None:  # its line search has been here, but a user's optimiser may move elsewhere
+            value, grad = optax.value_and_grad_from_state(loss)(free, state=state)
         else:
             value, grad = jax.value_and_grad(loss)(free)
         updates, state = self.transformation().update(grad, state, free, value=value, grad=grad, value_fn=loss)

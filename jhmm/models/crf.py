@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
+from jhmm.chain.scores import as_log_weights
 from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
@@ -65,7 +66,8 @@ class CRF(Model):
 
     Args:
         initial: The weight of each first state, [K]. Weights are any real numbers.
-        transition: The weight of each move, [K, K], whose rows are the state left.
+        transition: The weight of each move, [K, K], whose rows are the state left. A structure from
+            `jhmm.transitions` stands for the logarithm of its matrix.
         features: `jhmm.SparseFeatures(weights)`, `jhmm.DenseFeatures(weights)` or `jhmm.GivenScores(K)`.
         final: The weight of each last state, [K], if there is to be one.
         forbidden: Moves `(from, to)` that no path makes; `(None, k)` is a start and `(k, None)` an end. A weight
@@ -93,7 +95,7 @@ class CRF(Model):
                 "jhmm.DenseFeatures(weights) or jhmm.GivenScores(num_states)."
             )
         weights = {"initial": read_log_weights(initial, "initial", "K")}
-        weights["transition"] = read_log_weights(transition, "transition", "K, K")
+        weights["transition"] = read_log_weights(as_log_weights(transition), "transition", "K, K")
         if final is not None:
             weights["final"] = read_log_weights(final, "final", "K")
         size = features.num_states
@@ -122,9 +124,8 @@ class CRF(Model):
         if not (isinstance(model, HMM) and isinstance(model.emission, Categorical) and model.transition.is_simple):
             raise ValueError("from_hmm takes an HMM with Categorical emissions and one constant transition matrix.")
         features = SparseFeatures(safe_log(model.emission.probs).T)
-        transition = safe_log(model.transition.matrix)  # type: ignore[attr-defined]
         final = None if model.final is None else safe_log(model.final)
-        return cls(safe_log(model.initial_probs), transition, features, final)
+        return cls(safe_log(model.initial_probs), model.transition, features, final)
 
     @property
     def num_states(self) -> int:

@@ -11,7 +11,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
-from jhmm.numerics import safe_log
+from jhmm.numerics import is_traced, nan_unless, safe_log
 from jhmm.parameters.checks import read_nonnegative, read_probabilities, require, stored
 from jhmm.parameters.composite import Probabilities
 from jhmm.parameters.tables import log_probabilities
@@ -39,7 +39,8 @@ def read_final(final: Any) -> Array | None:
     if final is None:
         return None
     final = read_nonnegative(final, "final", "K")
-    return stored(final + 0 * require(final.max(), final.max() > 0, "The largest of final", "so no path can end"))
+    largest = require(final.max(), final.max() > 0, "The largest of final", "so no path can end")
+    return stored(nan_unless(largest > 0, final) if is_traced(final) else final)
 
 
 def _opening(view: View, initial: Softmax, inputs: Steps) -> Array:

@@ -19,7 +19,7 @@ from jhmm.emissions.independent import require_emission
 from jhmm.models import ends
 from jhmm.models.base import Model, Statistics
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, nan_unless
 from jhmm.parameters.checks import read_probabilities, require, same_states, stored
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.part import Part, Rules
@@ -97,7 +97,11 @@ class HSMM(Model):
         stays = require(
             stays, stays == 0, "The diagonal of transition", "but must be 0, as durations say how long a state stays"
         )
-        transition = transition.with_table(transition.table() + 0 * stays[:, None]) if is_traced(stays) else transition
+        transition = (
+            transition.with_table(nan_unless(stays[:, None] == 0, transition.table()))
+            if is_traced(stays)
+            else transition
+        )
         if not isinstance(durations, Durations):
             durations = Table(stored(read_probabilities(durations, "durations", "K, longest")))
         initial = ends.read_initial(initial)

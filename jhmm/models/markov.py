@@ -15,7 +15,7 @@ from jhmm.emissions.grams import BEFORE_START, Grams
 from jhmm.memory import TooLargeError, require_room
 from jhmm.models.base import Model, Statistics
 from jhmm.models.hmm import HMM
-from jhmm.parameters.checks import read_probabilities, same_states, stored
+from jhmm.parameters.checks import read_nonnegative, read_probabilities, rounded_inward, same_states, stored
 from jhmm.parameters.part import Rules
 from jhmm.transitions.dense import read_matrix
 from jhmm.transitions.sparse import Sparse
@@ -44,6 +44,7 @@ class MarkovChain(Model):
     @classmethod
     def from_counts(cls, grams: np.ndarray, counts: np.ndarray, num_symbols: int, pseudo_count: float = 0) -> Self:
         """Return the chain for contexts followed by symbols, [n, k + 1], in which -1 lies before the start."""
+        pseudo_count = read_nonnegative(pseudo_count, "pseudo_count", "")
         others = np.concatenate([grams[:, :-1], np.full((len(grams), 1), num_symbols)], 1)
         rows, places = np.unique(np.concatenate([grams, others]), axis=0, return_inverse=True)
         is_last = rows[:, -1] == num_symbols
@@ -51,7 +52,7 @@ class MarkovChain(Model):
         unlisted = num_symbols + 1 - np.bincount(contexts)[contexts]
         counts = np.bincount(places[: len(grams)], counts, len(rows)) + pseudo_count * np.where(is_last, unlisted, 1)
         probs = counts / np.bincount(contexts, counts)[contexts]
-        return cls(Grams(stored(rows, np.int32), stored(probs), num_symbols))
+        return cls(Grams(stored(rows, np.int32), stored(rounded_inward(probs)), num_symbols))
 
     @classmethod
     def from_matrix(cls, initial: Any, matrix: Any) -> Self:

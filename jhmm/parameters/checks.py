@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import refuse, to_array, to_float
-from jhmm.numerics import is_traced, limits, namespace, to_device
+from jhmm.numerics import float_dtype, is_traced, limits, namespace, nan_unless, safe_log, to_device
 
 SUM_TOLERANCE = 1e-5
+USE_FLOAT64 = "enable float64 with jax.config.update('jax_enable_x64', True)"
 NOT_DEFINITE = "but a covariance must be symmetric positive definite"
 
 
@@ -23,7 +24,7 @@ def _place(index: tuple[int, ...]) -> str:
 def require(values: Any, ok: Any, name: str, cause: str) -> Any:
     """Return `values`, if `ok` holds for every entry."""
     if is_traced(values, ok):
-        return values + jnp.where(ok, 0, jnp.nan)
+        return nan_unless(ok, values)
     refuse(~np.asarray(ok), values, name, cause, _place)
     return values
 
@@ -43,10 +44,28 @@ def read_positive(value: Any, name: str, axes: str | None) -> Any:
     return require(values, values >= limits().tiny, name, f"but must be positive (in {limits().dtype})")
 
 
+def rounded_inward(values: np.ndarray) -> np.ndarray:
+    """Round to the working precision, but to neither 0 nor 1 from between them, which would rule an event out."""
+    with np.errstate(over="ignore"):  # a constructor refuses what has become infinite
+        rounded = values.astype(float_dtype())
+    inside = rounded.clip(limits().smallest_subnormal, 1 - limits().epsneg)
+    return np.where((values > 0) & (values < 1), inside, rounded)
+
+
+def _require_held(values: Any, name: str) -> Any:
+    """Refuse a positive value that the working precision would turn to zero, or cut to a few digits."""
+    if is_traced(values):  # it has been cast already
+        return values
+    held = (values >= limits().tiny) | (values.astype(float_dtype()) == values)
+    return require(values, held, name, f"too small for float32; write 0 for what cannot happen, or {USE_FLOAT64}")
+
+
 def read_nonnegative(value: Any, name: str, axes: str | None) -> Any:
-    """As `read_real`, for values that may be zero but not less."""
+    """As `read_real`, for values that may be zero but not less, and that stay positive if they are."""
     values = read_real(value, name, axes)
-    return require(values, values >= 0, name, "but must not be negative")
+    if isinstance(value, jax.Array) and not is_traced(value) and value.dtype == np.float64:
+        values = rounded_inward(values).astype(float)  # a model's own field, from training in float64
+    return _require_held(require(values, values >= 0, name, "but must not be negative"), name)
 
 
 def read_probabilities(value: Any, name: str, axes: str | None) -> Any:
@@ -68,7 +87,11 @@ def read_probabilities(value: Any, name: str, axes: str | None) -> Any:
 def read_chances(value: Any, name: str, axes: str | None) -> Any:
     """As `read_real`, for values from 0 to 1."""
     values = read_nonnegative(value, name, axes)
-    return require(values, values <= 1, name, "but a probability is at most 1")
+    values = require(values, values <= 1, name, "but a probability is at most 1")
+    if is_traced(values):
+        return values
+    held = (values == 1) | (values.astype(float_dtype()) < 1)
+    return require(values, held, name, f"which float32 rounds to 1; write 1 for what is certain, or {USE_FLOAT64}")
 
 
 def read_covariances(value: Any, name: str, axes: str | None) -> Any:
@@ -125,6 +148,9 @@ def normalize(values: Any) -> Array:
     >>> jhmm.normalize([[1, 3], [2, 2]]).tolist()
     [[0.25, 0.75], [0.5, 0.5]]
     """
-    values = namespace(values).atleast_1d(read_nonnegative(values, "values", None))
-    totals = values.sum(-1)
-    return stored(values / require(totals, totals > 0, "The sum of values", "so they cannot be scaled")[..., None])
+    values = namespace(values).atleast_1d(read_real(values, "values", None))
+    totals = require(values, values >= 0, "values", "but must not be negative").sum(-1)
+    shares = values / require(totals, totals > 0, "The sum of values", "so they cannot be scaled")[..., None]
+    if is_traced(shares):
+        return nan_unless((shares > 0) | (safe_log(values) == -jnp.inf), shares)
+    return stored(_require_held(shares, "The share of values"))

@@ -25,7 +25,7 @@ def log_probabilities(probs: Array) -> Array:
 
 def with_pseudo_counts(counts: Array, probs: Array, pseudo_counts: Array | None) -> Array:
     """Add a prior to the counts, except where the probability is zero and so must stay."""
-    return counts if pseudo_counts is None else counts + jnp.where(probs > 0, pseudo_counts, 0)
+    return counts if pseudo_counts is None else counts + jnp.where(safe_log(probs) > -jnp.inf, pseudo_counts, 0)
 
 
 def estimate_probabilities(counts: Array, probs: Array, pseudo_counts: Array | None = None) -> Array:
@@ -45,7 +45,10 @@ def estimate_chances(counts: Array, probs: Array, pseudo_counts: Array | None = 
 
 def weighted_log(weights: Array | None, probs: Array) -> Array:
     """Return the sum of weights times log(probs) over entries that are not zero: a Dirichlet's log density."""
-    return jnp.zeros(()) if weights is None else jnp.sum(weights * safe_log(jnp.where(probs > 0, probs, 1)))
+    if weights is None:
+        return jnp.zeros(())
+    logs = safe_log(probs)
+    return jnp.sum(weights * jnp.where(logs > -jnp.inf, logs, 0))
 
 
 def read_pseudo_counts(prior: Any, shape: tuple[int, ...], name: str) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.numerics import to_device
-from jhmm.parameters.checks import read_count
+from jhmm.parameters.checks import read_count, rounded_inward
 from jhmm.storage.archives import Archive, write_archive
 from jhmm.storage.encoding import decode, encode
 from jhmm.storage.validation import validate
@@ -101,8 +101,9 @@ def _on_device(values: np.ndarray, allow_rounding: bool) -> Array:
             "it holds float64 values, which would be rounded to float32. Enable float64 with "
             "jax.config.update('jax_enable_x64', True), or pass allow_rounding=True."
         )
-    with np.errstate(over="ignore"):  # a constructor refuses what has become infinite
-        narrowed = values.astype(dtype, copy=False)
+    narrowed = (
+        rounded_inward(values) if dtype != values.dtype and dtype.kind == "f" else values.astype(dtype, copy=False)
+    )
     if dtype.kind != "f" and not np.array_equal(narrowed, values):
         raise ValueError(f"it holds integers that {dtype} cannot; enable jax_enable_x64.")
     return to_device(narrowed)
@@ -113,6 +114,7 @@ def load(path: str | os.PathLike[str], *, allow_rounding: bool = False, max_byte
 
     Args:
         allow_rounding: Let float64 values become float32 where JAX's float64 is off, which is otherwise an error.
+            A probability is rounded to neither 0 nor 1, so one below 1e-45 is raised to that.
         max_bytes: Refuse a larger file unread. The default is 2 GiB.
     """
     path, max_bytes = _read_path(path), read_count(max_bytes, "max_bytes")

@@ -11,6 +11,7 @@ from jhmm.chain.operators import Operator
 from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
+from jhmm.numerics import safe_log
 from jhmm.parameters.part import Part, Rules
 from jhmm.parameters.tables import estimate_probabilities, read_pseudo_counts, weighted_log
 from jhmm.transitions.stationary import stationary_distribution
@@ -54,6 +55,15 @@ class Transition(Part):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.matrix, dtype)  # type: ignore[attr-defined]
+
+    def log_weights(self) -> Array:
+        """Return the logarithm of the matrix, [K, K], which is what `jhmm.chain` and `CRF` take it for."""
+        if not self.is_simple:
+            raise ValueError(
+                f"This {type(self).__name__} is not one constant matrix over K states, so it cannot stand for log "
+                "weights; pass those as an array."
+            )
+        return safe_log(self.matrix)  # type: ignore[attr-defined]
 
     def statistics(self, expected: Expected) -> Any:
         """Return what `update` needs of some steps."""

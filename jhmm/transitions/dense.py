@@ -15,9 +15,9 @@ from jhmm.transitions.base import Transition
 
 def read_matrix(matrix: Any) -> Any:
     """Check a transition matrix."""
-    matrix = read_real(matrix, "transition matrix", "K, K")
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(f"transition matrix has shape {matrix.shape}, but must be square, [K, K].")
+    shape = read_real(matrix, "transition matrix", "K, K").shape
+    if shape[0] != shape[1]:
+        raise ValueError(f"transition matrix has shape {shape}, but must be square, [K, K].")
     return read_probabilities(matrix, "transition matrix", "K, K")
 
 

@@ -64,7 +64,10 @@ class Sparse(Transition):
         repeats = require(
             repeats, repeats == 0, "The number of repeated successors", "but a repeat must have probability 0"
         )
-        self._assign(successors=stored(successors, np.int32), probs=stored(probs + 0 * (successors + repeats[:, None])))
+        self._assign(
+            successors=stored(successors, np.int32),
+            probs=stored(require(probs, xp.isfinite(successors + repeats[:, None]), "probs", "")),
+        )
 
     @classmethod
     def from_matrix(cls, matrix: Any) -> Self:

@@ -11,7 +11,7 @@ from jhmm.chain.rings import Ring
 from jhmm.data.containers import Steps
 from jhmm.memory import require_room
 from jhmm.numerics import safe_log
-from jhmm.parameters.checks import read_count, read_nonnegative, require, stored
+from jhmm.parameters.checks import read_chances, read_count, require, stored
 from jhmm.parameters.constraints import Constraint, Probability
 from jhmm.struct import static
 from jhmm.transitions.base import Transition
@@ -50,7 +50,7 @@ class Switch(Transition):
     exchangeable = True
 
     def __init__(self, num_states: int, rate: Any) -> None:
-        num_states, rate = read_count(num_states, "num_states"), read_nonnegative(rate, "rate", "")
+        num_states, rate = read_count(num_states, "num_states"), read_chances(rate, "rate", "")
         most = min(num_states - 1, 1)
         rate = require(rate, rate <= most, "rate", f"but with {num_states} states it is at most {most}")
         self._assign(rate=stored(rate), num_states=num_states)

@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from hmmlearn import hmm
+from sklearn import config_context
 from sklearn.base import clone
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -72,6 +75,19 @@ def test_models_set_by_hand():
         assert_log_close(jhmm.log_likelihood(model, x), to_hmmlearn(model).score(x))
 
 
+def test_a_tiny_probability_is_refused_if_set_by_hand_and_stays_positive_if_trained():
+    peer = hmm.GaussianHMM(2, "diag", random_state=0).fit(REALS)
+    assert 0 < peer.startprob_.min() < 1e-50
+    assert np.asarray(from_hmmlearn(peer).initial).min() > 0
+    same_both_ways(peer, REALS)
+    by_hand = hmm.PoissonHMM(2)
+    by_hand.startprob_, by_hand.transmat_, by_hand.lambdas_ = [1, 0], [[1, 1e-120], [0, 1]], [[1], [900]]
+    with pytest.raises(ValueError, match=r"row 0, column 1 is 1e-120.*jax_enable_x64"):
+        from_hmmlearn(by_hand)
+    with jax.enable_x64():
+        assert_log_close(jhmm.log_likelihood(from_hmmlearn(by_hand), [1, 900]), by_hand.score([[1], [900]]))
+
+
 def test_what_hmmlearn_lacks_is_refused():
     for model, cause in [
         (zoo.CASES["HSMM"].model, "durations"),
@@ -110,6 +126,43 @@ def test_the_estimator_in_a_pipeline():
     assert not np.array_equal(fitted.sample(2000, random_state=1)[0], rows)
     with pytest.raises(ValueError, match="features"):
         fitted.predict(x[:, :1])
+
+
+def test_routing_carries_lengths_and_ids_to_the_score():
+    groups, estimator = np.arange(200) // 10 % 4, jhmm.interop.HMMEstimator(num_restarts=2, options={"tied": True})
+
+    def total(fitted, rows, chosen):
+        return sum(to_hmmlearn(fitted.model_).score(rows[groups == group]) for group in chosen)
+
+    with config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(StandardScaler(), clone(estimator)).fit(REALS, lengths=[100, 100])
+        x, peer = pipeline[0].transform(REALS), to_hmmlearn(pipeline[-1].model_)
+        assert_log_close(pipeline.score(REALS, lengths=[100, 100]), peer.score(x, [100, 100]))
+        assert_log_close(pipeline.score(REALS, groups=groups), total(pipeline[-1], x, range(4)))
+        np.testing.assert_array_equal(pipeline.fit_predict(REALS, groups=groups % 2), BASE_STATES)
+
+        folds = cross_validate(
+            estimator, REALS, cv=GroupKFold(2), params={"groups": groups}, return_estimator=True, return_indices=True
+        )
+        for fitted, rows, score in zip(folds["estimator"], folds["indices"]["test"], folds["test_score"], strict=True):
+            assert_log_close(score, total(fitted, REALS, set(groups[rows])))
+            assert_log_close(fitted.fit_.log_likelihood, total(fitted, REALS, set(groups) - set(groups[rows])))
+        search = GridSearchCV(estimator, {"num_states": [2]}, cv=GroupKFold(2), refit=False).fit(REALS, groups=groups)
+        assert_log_close(search.best_score_, folds["test_score"].mean())
+        with pytest.raises(ValueError, match="groups="):
+            cross_validate(estimator, REALS, cv=2, params={"lengths": [100, 100]}, error_score="raise")
+
+    weighted = pipeline[-1].score(x, groups=groups, sample_weight=np.array([2, 0, 1, 1])[groups])
+    assert_log_close(weighted, total(pipeline[-1], x, [0, 0, 2, 3]))
+    with pytest.raises(ValueError, match=r"sample_weight at row 0 is 0.*whole sequences"):
+        estimator.fit(x, lengths=[100, 100], sample_weight=np.arange(200))
+    with pytest.raises(ValueError, match="only one of them"):
+        estimator.fit(x, lengths=[100, 100], groups=groups)
+
+
+def test_a_fit_that_does_not_converge_warns():
+    with pytest.warns(ConvergenceWarning, match="OUT_OF_STEPS after 1 steps"):
+        jhmm.interop.HMMEstimator(num_restarts=1, max_steps=1).fit(REALS)
 
 
 def test_the_estimator_takes_channels_and_gaps():
