@@ -95,7 +95,9 @@ def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -
     count = next((len(values) for values in jax.tree.leaves((x, covariates))), NUM_DRAWS)
     states, drawn = jnp.arange(count) % size, None
     with contextlib.suppress(ValueError) if x is not None else contextlib.nullcontext():  # sampling is optional
-        drawn = jax.jit(type(emission).sample)(emission, jax.random.key(0), states, covariates)
+        drawn = jax.jit(lambda own, *given: own.decode(own.sample(*given)))(
+            emission, jax.random.key(0), states, covariates
+        )
     if drawn is not None:
         slopes = _measure(emission, _read(emission, drawn, covariates), jax.nn.one_hot(states, size))[2]
         unlikely = abs(slopes.sum(0)) > 5 * np.linalg.norm(slopes, axis=0) + 1e-2

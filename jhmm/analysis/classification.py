@@ -15,6 +15,7 @@ from jhmm.chain.partition import log_partitions
 from jhmm.chain.rings import LOG
 from jhmm.data.builders import number_in_order
 from jhmm.data.containers import observations_per_sequence
+from jhmm.data.indexes import by_id
 from jhmm.data.lanes import Lanes
 from jhmm.data.layout import deal
 from jhmm.learning.outcome import Fit, has_failed
@@ -81,13 +82,13 @@ def fit_classifier(
 
     Args:
         data: N sequences.
-        classes: The class of each, [N]: numbers, strings or anything hashable. For data split by ids, a dict by id.
-        class_priors: Probabilities by class in a dict, or in sorted order; by default the shares in the data.
+        classes: The class of each, [N]: numbers, strings or anything hashable. For data split by ids, a dict or
+            a pandas Series is matched by id.
+        class_priors: Probabilities by class, in a dict or a pandas Series, or in sorted order. By default they
+            are the shares in the data.
     """
     blueprint, batch, plan = read_fit(family, data, num_states, **options)
-    if isinstance(classes, Mapping) and batch.ids is not None:
-        classes = [classes.get(name) for name in batch.ids]
-    seen, numbers = number_in_order(classes, "classes", "sequence")
+    seen, numbers = number_in_order(by_id(classes, batch.ids, "classes"), "classes", "sequence")
     if len(numbers) != len(batch):
         raise ValueError(f"classes has {len(numbers)} entries, but data has {len(batch)} sequences.")
     names: list[Any] = list(seen)
@@ -103,11 +104,9 @@ def fit_classifier(
             raise ValueError(f"Class {name!r} has more states ({size}) than observations ({count}).")
     if class_priors is None:
         class_priors = [weights[group].sum() / weights.sum() for group in groups]
-    elif isinstance(class_priors, Mapping):
-        if set(class_priors) != set(names):
-            raise ValueError(f"class_priors names {list(class_priors)}, but the classes are {names}.")
-        class_priors = [class_priors[name] for name in names]
-    class_priors = read_probabilities(class_priors, "class_priors", "C")
+    elif isinstance(class_priors, Mapping) and set(class_priors) != set(names):
+        raise ValueError(f"class_priors names {list(class_priors)}, but the classes are {names}.")
+    class_priors = read_probabilities(by_id(class_priors, tuple(names), "class_priors", "class"), "class_priors", "C")
     if len(class_priors) != len(names):
         raise ValueError(f"class_priors has {len(class_priors)} entries, but there are {len(names)} classes.")
 

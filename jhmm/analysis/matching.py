@@ -8,6 +8,7 @@ import numpy as np
 
 from jhmm.analysis.segments import holds_many, read_path
 from jhmm.data.arrays import Columns, to_array
+from jhmm.data.indexes import align, index_of_rows
 from jhmm.models.base import Model, require_model
 from jhmm.numerics import is_traced
 
@@ -24,7 +25,7 @@ def _model_costs(reference: Model, other: Model) -> np.ndarray:
     costs = np.empty((size, size))
     features = reference.observer.feature_names
     for state in range(size):
-        x: Any = reference.observer.sample(jax.random.key(state), jnp.full(256, state))
+        x: Any = reference.observer.decode(reference.observer.sample(jax.random.key(state), jnp.full(256, state)))
         x = x if features is None or isinstance(x, dict) else Columns(x, features)
         gaps = np.abs(np.asarray(other.observer.log_prob(x)) - np.asarray(reference.observer.log_prob(x))[:, [state]])
         costs[state] = np.where(np.isfinite(gaps), gaps, 30).mean(0)  # a zero counts as a very small probability
@@ -37,6 +38,7 @@ def _labelling_costs(reference: Any, other: Any) -> np.ndarray:
     def rows(states: Any, name: str) -> np.ndarray:
         return np.concatenate([read_path(path, name) for path in (states if holds_many(states) else [states])])
 
+    other = align(other, index_of_rows(reference), "other")
     first, second = rows(reference, "reference"), rows(other, "other")
     if len(first) != len(second):
         raise ValueError(f"reference has {len(first)} steps and other has {len(second)}; they must agree.")

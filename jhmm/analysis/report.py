@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, count_coordinates, measure
+from jhmm.data.levels import Levels
+from jhmm.emissions.categorical import Symbolic
 from jhmm.emissions.grams import BEFORE_START
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import num_parameters
@@ -15,6 +17,9 @@ from jhmm.models.markov import MarkovChain
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
+from jhmm.parameters.composite import Composite
+from jhmm.parameters.linear import OnCovariates
+from jhmm.parameters.part import Part
 
 
 class _Text(str):
@@ -38,12 +43,25 @@ def _uncertainty_cells(spread: Spread | None, index: tuple[int, ...]) -> list[st
     return [f"{spread.error[index]:.3g}", f"{spread.lower[index]:.5g}", f"{spread.upper[index]:.5g}"]
 
 
+def _last_axis_names(part: Part, path: str) -> Levels | None:
+    """Return the covariates or the symbols that the last axis of a field runs over, if they have names."""
+    if path == "weights" and isinstance(part, OnCovariates):
+        return part.columns
+    if path == "probs" and isinstance(part, Symbolic):
+        return part.symbols
+    members = part.members() if isinstance(part, Composite) else {}
+    name = next((name for name in members if path.startswith(f"{name}.")), None)
+    return None if name is None else _last_axis_names(members[name], path.removeprefix(f"{name}."))
+
+
 def _entry_name(model: Model, path: str, index: tuple[int, ...]) -> str:
     if not isinstance(model, MarkovChain):
-        return f"{path}{list(index) or ''}"
+        names = _last_axis_names(model, path)
+        return f"{path}{list(index) or ''}" + (f" {names[index[-1]]}" if names else "")
+    symbols = model.symbols or range(model.num_symbols)
     *context, symbol = np.asarray(model.emission.grams)[index].tolist()
-    given = ", ".join("start" if each == BEFORE_START else str(each) for each in context)
-    return f"P({'other' if symbol == model.num_symbols else symbol}{given and ' | '}{given})"
+    given = ", ".join("start" if each == BEFORE_START else str(symbols[each]) for each in context)
+    return f"P({'other' if symbol == model.num_symbols else symbols[symbol]}{given and ' | '}{given})"
 
 
 def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: int) -> list[list[str]]:

@@ -48,7 +48,7 @@ def _long_run(operator: Operator, shown: Any) -> Any:
 
 def _of_symbols(model: MarkovChain) -> Array:
     if model.order <= 1:
-        return _of_matrices(jax.vmap(model.probs_after)(jnp.arange(model.num_symbols)[:, None]))
+        return _of_matrices(jax.vmap(model.emission.following)(jnp.arange(model.num_symbols)[:, None]))
     contexts = model.to_hmm()
     return _long_run(contexts.transition.operator(), contexts.emission.probs)  # type: ignore[attr-defined]
 

@@ -1,17 +1,22 @@
-"""Turn lists, NumPy, JAX and pandas values into plain arrays with NaN for gaps, and check them."""
+"""Turn lists, arrays and columns into plain arrays with NaN for gaps, and check them."""
 
-from collections.abc import Callable, Mapping
+import datetime
+import decimal
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jhmm.data.frames import columns_of, entries_of, index_of, is_frame, is_row
 from jhmm.numerics import float_dtype, is_traced, limits, namespace
 from jhmm.struct import Struct, static
 
 Place = Callable[[tuple[int, ...]], str]
 """Says in words where an index into an array lies, such as "sequence 2, step 5"."""
+
+_REAL = (int, float, np.bool_, np.integer, np.floating, decimal.Decimal)
 
 
 class Channel(Struct):
@@ -19,7 +24,7 @@ class Channel(Struct):
 
 
 class Columns(Channel):
-    """The numbers of a DataFrame, [T, D], with the names of its columns."""
+    """The numbers of a table, [T, D], with the names of its columns."""
 
     values: Any
     names: tuple[str, ...] = static()
@@ -32,44 +37,81 @@ class Columns(Channel):
             raise ValueError(f"{what} lacks the columns {absent}; it has {list(self.names)}.")
         return self.values[:, np.array([self.names.index(name) for name in names])]
 
+    def column(self, name: str, what: str) -> Any:
+        """Return one column, [T]."""
+        return self.select((name,), what)[:, 0]
+
 
 def is_number(value: Any) -> bool:
-    """Return whether a value is a single entry (perhaps a gap), as opposed to a container of them."""
-    return not isinstance(value, list | tuple | range | Mapping | Struct) and getattr(value, "ndim", 0) == 0
+    """Return whether a value is a single entry (perhaps text or a gap), as opposed to a container of them."""
+    if isinstance(value, int | float | str | bytes):
+        return True
+    return not isinstance(value, Struct) and getattr(value, "ndim", hasattr(value, "__len__")) == 0
 
 
-def is_frame(value: Any) -> bool:
-    """Return whether a value is a pandas DataFrame, without importing pandas."""
-    return hasattr(value, "iloc") and hasattr(value, "columns")
+def is_gap(entry: object) -> bool:
+    """Return whether a single entry is None, NaN, NaT or pandas' NA."""
+    # NaN and NaT differ from themselves, and NA will not say.
+    return entry is None or not isinstance(same := entry == entry, bool | np.bool_) or not same
 
 
-def keep_columns(data: Any, names: tuple[str, ...] | None) -> Any:
-    """Drop from a DataFrame, or a list of them, the columns that a model does not read, whatever they hold."""
-    if names is None:
-        return data
-    if isinstance(data, list) and any(map(is_frame, data)):
-        return [keep_columns(item, names) for item in data]
-    return data[list(names)] if is_frame(data) and set(names) <= set(data.columns) else data
+def _holds_masks(rows: list | tuple) -> bool:
+    kinds = set(map(type, rows))
+    nested = list in kinds and any(_holds_masks(row) for row in rows if isinstance(row, list))
+    return nested or any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
 
 
-def to_array(value: Any, name: str) -> Any:
-    """Return a numeric NumPy array in its own precision, or a JAX array if the value is traced."""
+def to_entries(value: Any, name: str) -> Any:
+    """Return a NumPy array of whatever a column or a nest of lists holds, with gaps kept, or a traced JAX array."""
     if isinstance(value, jax.core.Tracer):
         return value
-    if is_frame(value):
-        columns = [to_array(column, f"{name}, column {label!r},") for label, column in value.items()]
-        return np.stack(columns, axis=1) if columns else np.empty(value.shape)
-    if hasattr(value, "iloc"):
-        value = value.to_numpy(object, na_value=np.nan) if value.hasnans else value.to_numpy()
+    if (entries := entries_of(value)) is not None:
+        return entries
     if np.ma.isMaskedArray(value):
-        return np.where(np.ma.getmaskarray(value), np.nan, to_array(value.data, name))
+        entries = value.data.astype(object) if value.dtype.kind in "SU" else value.data
+        return entries if value.dtype.kind in "mM" else np.where(np.ma.getmaskarray(value), np.nan, entries)
+    if isinstance(value, list | tuple) and value:
+        if is_frame(value[0]) or (is_row(value[0]) and not all(value[0].index.equals(index_of(row)) for row in value)):
+            raise ValueError(
+                f"{name} is a list of tables or of their rows, where one table or array belongs. Join them into one "
+                "table, or for many sequences pass the list to jhmm.batch, without lengths."
+            )
+        if _holds_masks(value):
+            value = [to_entries(row, name) for row in value]
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:
         return jnp.asarray(value)
     except ValueError:
         raise ValueError(f"{name} has rows of different lengths; give every row the same number.") from None
-    if array.dtype.kind in "biuf":
+    # Beside text, NumPy would make text of numbers and gaps too.
+    return np.array(value, object) if array.dtype.kind in "SU" and array is not value else array
+
+
+def not_numbers(name: str, entry: object, where: str = "") -> ValueError:
+    """Return the error for an entry that is no number, with the fix that suits its type."""
+    fix = "Use NaN for a gap, and pass many sequences as a list of arrays."
+    if isinstance(entry, np.timedelta64 | datetime.timedelta):
+        fix = "Divide durations by a unit, as x / np.timedelta64(1, 's') does; in Polars, x.dt.total_seconds()."
+    elif isinstance(entry, np.datetime64 | datetime.date):
+        fix = "Leave dates out, or count from a start in some unit, as (x - x.min()) / np.timedelta64(1, 'D') does."
+    elif isinstance(entry, str | bytes):
+        fix = (
+            "Text is read as the symbols of a Categorical that was fitted to it or given symbols=, and as a covariate, "
+            "from a column that holds nothing else. Otherwise convert it to numbers, or leave it out."
+        )
+    return ValueError(f"{name} must hold real numbers, but has {entry!r}{where}. {fix}")
+
+
+def to_array(value: Any, name: str) -> Any:
+    """Return a numeric NumPy array in its own precision, or a JAX array if the value is traced."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
+    if is_frame(value):
+        columns = [to_array(column, f"{name}, column {label!r},") for label, column in columns_of(value, name).items()]
+        return np.stack(columns, axis=1) if columns else np.empty(value.shape)
+    array = to_entries(value, name)
+    if isinstance(array, jax.Array) or array.dtype.kind in "biuf":
         return array
     if jnp.issubdtype(array.dtype, jnp.floating):  # bfloat16
         return array.astype(float)
@@ -77,29 +119,9 @@ def to_array(value: Any, name: str) -> Any:
     for index, entry in np.ndenumerate(array):
         if entry is None or type(entry).__name__ == "NAType":
             array[index] = np.nan
-        elif not isinstance(entry, int | float | np.bool_ | np.integer | np.floating):
-            where = f" at index {', '.join(map(str, index))}" if index else ""
-            raise ValueError(
-                f"{name} must hold real numbers, but has {entry!r}{where}. Number any symbols from 0, "
-                "use NaN for a gap, and pass many sequences as a list of arrays."
-            )
+        elif isinstance(entry, np.timedelta64) or not isinstance(entry, _REAL):  # NumPy calls a duration an integer
+            raise not_numbers(name, entry, f" at index {', '.join(map(str, index))}" if index else "")
     return array.astype(float)
-
-
-def to_channels(value: Any, name: str) -> Any:
-    """Convert one sequence: to an array, to `Columns`, or to a dict or tuple of those."""
-    if isinstance(value, Channel):
-        return value
-    if isinstance(value, Mapping):
-        return {key: to_channels(part, f"{name}[{key!r}]") for key, part in value.items()}
-    if isinstance(value, tuple) and not all(map(is_number, value)):
-        return tuple(to_channels(part, f"{name}[{i}]") for i, part in enumerate(value))
-    array = to_array(value, name)
-    if array.ndim == 0:
-        raise ValueError(f"{name} is the single value {value!r}; a sequence of one step is written [value].")
-    if is_frame(value) and all(isinstance(label, str) for label in value.columns) and value.columns.is_unique:
-        return Columns(array, tuple(value.columns))
-    return array
 
 
 def to_float(array: Any) -> Any:

@@ -7,10 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.data.arrays import check_representable, is_frame, refuse, to_array
+from jhmm.data.arrays import Columns, check_representable, is_gap, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
+from jhmm.data.frames import has_names, is_frame, name_of, select_columns
+from jhmm.data.indexes import align_parts, index_of_rows, indexes_of, remember_indexes, to_list
 from jhmm.data.lanes import slots_of
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
+from jhmm.data.roles import label_names, take_named, without_ids, without_labels
 from jhmm.data.table import Table, cast
 from jhmm.numerics import is_traced, namespace
 
@@ -18,13 +21,13 @@ from jhmm.numerics import is_traced, namespace
 def sequence(
     x: Any, *, length: Any = None, labels: Any = None, covariates: Any = None, observed: Any = None
 ) -> Sequence:
-    """Describe one sequence.
+    """Describe one sequence. Parts with a pandas index are aligned on that of `x`.
 
     Args:
-        x: The observations, [T] or [T, D], or a dict or tuple of channels. NaN marks a missing value.
+        x: The observations, [T] or [T, D], a table, or a dict or tuple of channels. NaN marks a missing value.
         length: The number of real steps, where the rest is padding. It may be traced.
         labels: Known states, [T], with -1 where unknown. With several chains, a tuple or dict of such.
-        covariates: Inputs that the model conditions on, [T, P], a dict or a DataFrame.
+        covariates: Inputs that the model conditions on, [T, P], a dict or a table.
         observed: A mask, [T] or the shape of `x`, that is false where a value is missing.
 
     >>> import jhmm
@@ -33,8 +36,11 @@ def sequence(
     >>> print(f"{jhmm.log_likelihood(model, gappy):.4f}")
     -1.3863
     """
-    steps = read_steps(x, labels, covariates, "x")
+    x, labels, covariates, observed = align_parts(x, "x", labels=labels, covariates=covariates, observed=observed)
+    steps = without_labels(read_steps(x, labels, covariates, "x"), label_names(labels))
     if observed is not None:
+        if isinstance(steps.observations, Columns) and is_frame(observed) and has_names(observed):
+            observed = select_columns(observed, steps.observations.names, "observed")
         mask = to_array(observed, "observed")
         if not is_traced(mask):
             refuse((mask != 0) & (mask != 1), mask, "observed", "but must be true or false", lambda i: f"step {i[0]}")
@@ -52,6 +58,7 @@ def sequence(
             raise ValueError(f"length has shape {length.shape}, but is one number; for many, use jhmm.batch.")
     result = jax.tree.map(lambda array: array if is_traced(array) else array.copy(), Sequence(steps, length))
     from_sequence(result).checked()
+    remember_indexes(result, indexes_of(x))
     return result
 
 
@@ -73,10 +80,13 @@ def batch(data: Any, lengths: Any = None, *, labels: Any = None, covariates: Any
         table = from_list(data, labels, covariates)
     else:
         steps = read_steps(data, labels, covariates, axes=2)
-        if any(array.ndim < 2 for array in jax.tree.leaves(steps)) or hasattr(data, "iloc"):
+        if any(array.ndim < 2 for array in jax.tree.leaves(steps)) or is_frame(data):
             raise ValueError("data must be a list of sequences or an array [N, T, ...]; for one table, use jhmm.split.")
         table = from_padded(steps, lengths)
-    return dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack()
+    result = dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack()
+    if isinstance(data, list):
+        remember_indexes(result, indexes_of(data))
+    return result
 
 
 def stack(sequences: list[Any]) -> Sequence:
@@ -110,15 +120,17 @@ def split(
 ) -> Batch:
     """Make a batch from one long table. `.to_rows()` on a per-step result then follows the table's rows.
 
+    `by` and `labels` may name a column of `rows`, and `covariates` several. A column that serves as ids or labels,
+    or is named as a covariate, is no observation. Parts with a pandas index are aligned on that of `rows`.
+
     Args:
-        rows: The observations of all sequences, [R, ...].
+        rows: The observations of all sequences, [R, ...], or a table.
         lengths: The length of each sequence, [N], where they lie one after another.
         by: In place of `lengths`, an id for each row, [R]. Rows of one id need not be adjacent, and
-            keep their order. The batch's `.ids` lists the ids in order of first appearance. If it is a column of a
-            DataFrame `rows`, or names one, that column is left out of the observations.
+            keep their order. The batch's `.ids` lists the ids in order of first appearance.
         labels: Known states, [R], with -1 where unknown.
         covariates: Inputs that the model conditions on, [R, ...].
-        weights: How many times each sequence counts in training, [N].
+        weights: How many times each sequence counts in training: [N], or by id in a dict or a pandas Series.
 
     >>> import jhmm
     >>> data = jhmm.split([1.0, 2.0, 3.0], by=["b", "a", "b"])
@@ -129,11 +141,10 @@ def split(
         raise ValueError("split needs exactly one of lengths= and by=.")
     if is_traced(lengths, by):
         raise ValueError("split needs concrete lengths or ids; call it outside jit, or use jhmm.batch(lengths=).")
-    if is_frame(rows) and by is not None:  # the ids are no feature
-        by = rows[by] if isinstance(by, str) and by in rows.columns else by
-        name = getattr(by, "name", None)
-        rows = rows.drop(columns=name) if name in rows.columns and rows[name].equals(by) and rows.shape[1] > 1 else rows
-    steps = read_steps(rows, labels, covariates, "rows")
+    by_name = isinstance(by, str)
+    rows, by, labels, covariates = take_named(rows, by, labels, covariates)
+    rows, by, labels, covariates = align_parts(rows, "rows", by=by, labels=labels, covariates=covariates)
+    steps = without_labels(read_steps(rows, labels, covariates, "rows"), label_names(labels))
     ids, order = None, None
     if by is None:
         sizes = read_lengths(lengths, None, steps.num_rows)
@@ -143,23 +154,26 @@ def split(
         ids, numbers = number_in_order(by, "by", "row")
         if len(numbers) != steps.num_rows:
             raise ValueError(f"by has {len(numbers)} ids, but there are {steps.num_rows} rows.")
+        steps = steps if by_name else without_ids(steps, name_of(by), ids, numbers)
         sizes, order = np.bincount(numbers), np.argsort(numbers, kind="stable")
         steps = jax.tree.map(lambda array: array[order], steps)
     if len(sizes) == 0:
         raise ValueError("There is no data: the table has no rows.")
-    weights = read_weights(weights, len(sizes))
-    return Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack()
+    weights = read_weights(weights, len(sizes), ids)
+    result = Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack()
+    if (index := index_of_rows(rows)) is not None:
+        index, ends = index if order is None else index[order], np.cumsum(sizes)
+        remember_indexes(result, lambda number: index[ends[number] - sizes[number] : ends[number]])
+    return result
 
 
 def number_in_order(values: Any, name: str, unit: str) -> tuple[tuple[Hashable, ...], np.ndarray]:
     """Return the distinct values in order of first appearance, and the number of each entry among them."""
-    if isinstance(values, str | Mapping | set) or getattr(values, "ndim", 1) != 1:
+    if isinstance(values, str | Mapping | set) or is_frame(values) or getattr(values, "ndim", 1) != 1:
         raise ValueError(f"{name} must be a flat list or column with one entry for each {unit}.")
-    entries = values.tolist() if hasattr(values, "tolist") else list(values)
     seen: dict[Hashable, int] = {}
-    numbers = np.array([seen.setdefault(entry, len(seen)) for entry in entries], int)
+    numbers = np.array([seen.setdefault(entry, len(seen)) for entry in to_list(values)], int)
     for entry, number in seen.items():
-        # NaN and NaT differ from themselves, and pandas' NA will not say.
-        if entry is None or not isinstance(same := entry == entry, bool | np.bool_) or not same:
+        if is_gap(entry):
             raise ValueError(f"{name} is missing ({entry!r}) at {unit} {np.argmax(numbers == number)}.")
     return tuple(seen), numbers

@@ -78,6 +78,12 @@ class Batch(Struct):
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, chosen: Any) -> "Sequence | Batch":
+        """Return one sequence by its number, or for a slice, a mask or a list of numbers a batch of those."""
+        from jhmm.data.subsets import subset  # which builds on this file
+
+        return subset(self, chosen)
+
     def per_sequence(self, values: Array) -> Array:
         """Shape a result [N, ...] as the caller gave the data."""
         return values[0] if self.single else values

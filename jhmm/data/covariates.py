@@ -1,11 +1,14 @@
 """Pick, from the covariates that came with the data, those that one part of a model reads."""
 
+import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from jhmm.data.arrays import Columns, Place, refuse
-from jhmm.numerics import is_traced, namespace
+from jhmm.data.levels import Numbers
+from jhmm.numerics import is_traced, limits, namespace
 
 
 def read_names(names: Any, size: int | None, argument: str) -> tuple[str, ...] | None:
@@ -39,7 +42,7 @@ def select_covariates(covariates: Any, columns: tuple[str, ...] | None, size: in
     elif isinstance(covariates, Columns):
         values = covariates.select(columns or covariates.names, "covariates")
     elif isinstance(covariates, tuple) or covariates.ndim > 2:
-        raise ValueError("covariates must be an array [T] or [T, P], a DataFrame, or a dict of columns.")
+        raise ValueError("covariates must be an array [T] or [T, P], a table, or a dict of columns.")
     else:
         values = covariates[:, None] if covariates.ndim == 1 else covariates
     if size not in (None, values.shape[1]):
@@ -56,3 +59,44 @@ def refuse_missing(values: Any, names: tuple[str, ...] | None, place: Place) -> 
 
         cause = "but a covariate cannot be missing, as the model has no distribution for it; fill it in"
         refuse(np.isnan(values), values, "covariates", cause, column)
+
+
+def may_have_gaps(covariates: object) -> bool:
+    """Return whether covariates hold a gap, or are traced and could."""
+    floats = [values for values in jax.tree.leaves(covariates) if values.dtype.kind == "f"]
+    return is_traced(floats) or any(np.isnan(values).any() for values in floats)
+
+
+def fill_unread(covariates: Any, reads: list[tuple[tuple[str, ...] | None, Numbers]]) -> Any:
+    """Put 0 in the gaps that nothing reads, given each part's columns (None for all) and the rows it reads, [n]."""
+
+    def fill(values: Numbers, names: tuple[str | None, ...]) -> Numbers:
+        xp = namespace(values, [rows for _, rows in reads])
+        masks = [
+            [rows for columns, rows in reads if None in (name, columns) or name in (columns or ())] for name in names
+        ]
+        read = xp.stack([functools.reduce(xp.logical_or, own, np.zeros(len(values), bool)) for own in masks], 1)
+        read = read.reshape(len(values), len(names), *[1] * (values.ndim - 2)) if values.ndim > 1 else read[:, 0]
+        return xp.where(read | ~xp.isnan(values), values, 0)
+
+    if isinstance(covariates, dict):
+        return {name: jax.tree.map(functools.partial(fill, names=(name,)), part) for name, part in covariates.items()}
+    return jax.tree.map(functools.partial(fill, names=names_of(covariates) or (None,)), covariates)
+
+
+def refuse_redundant(values: np.ndarray, names: tuple[str, ...] | None, intercept: bool, reader: str) -> None:
+    """Refuse covariates [n, P] of which one is constant or a combination of others, to within its rounding."""
+    labels = [repr(name) for name in names or range(values.shape[1])]
+    design = np.column_stack([np.ones((len(values), int(intercept))), values])
+    triangle, sizes = np.asarray(np.linalg.qr(design, mode="r")), np.linalg.norm(design, axis=0)
+    for column in range(int(intercept), design.shape[1]):
+        shares = abs(np.linalg.solve(triangle[:column, :column], triangle[:column, column])) * sizes[:column]
+        rounding = max(limits().eps, 64 * np.finfo(float).eps) * (sizes[column] + shares.sum())
+        if abs(triangle[column, column]) <= rounding:
+            others = [labels[i] for i in np.flatnonzero(shares[int(intercept) :] > 100 * rounding)]
+            cause = f"follows from {' and '.join(others)}" if others else "is constant"
+            raise ValueError(
+                f"covariates, column {labels[column - intercept]}, {cause} in the rows that {reader} reads, so its "
+                f"weights cannot be told from {'theirs' if others else 'the intercepts'}. Leave it out, or name the "
+                "columns to read in columns=."
+            )

@@ -1,35 +1,44 @@
 """Read one sequence or many, in any accepted form, into a `Table`."""
 
-import operator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jhmm.data.arrays import Channel, Columns, is_frame, is_number, refuse, to_array, to_channels
+from jhmm.data.arrays import Channel, is_number, refuse, to_array
+from jhmm.data.channels import to_channels, to_covariates, to_labels
 from jhmm.data.containers import Sequence, Steps
+from jhmm.data.frames import is_frame
+from jhmm.data.indexes import align_parts, by_id
+from jhmm.data.joining import join
+from jhmm.data.roles import label_names, without_labels
 from jhmm.data.table import Table
 from jhmm.numerics import is_traced, namespace
 from jhmm.struct import Struct
 
+DICT_OF_SEQUENCES = "A dict holds the channels of one sequence; if it holds sequences by id, pass list(data.values())."
+
 
 def read_steps(x: Any, labels: Any = None, covariates: Any = None, name: str = "data", axes: int = 1) -> Steps:
     """Convert the parts of a sequence, and check that they agree on their first `axes` axes."""
+    if type(x) is np.ndarray and labels is None and covariates is None:
+        return Steps(to_channels(x, name))
+    x, labels, covariates = align_parts(x, name, labels=labels, covariates=covariates)
     steps = Steps(
         to_channels(x, name),
-        None
-        if labels is None
-        else to_channels(dict(labels.items()) if is_frame(labels) else labels, f"labels of {name}"),
-        None if covariates is None else to_channels(covariates, f"covariates of {name}"),
+        None if labels is None else to_labels(labels, f"labels of {name}"),
+        None if covariates is None else to_covariates(covariates, f"covariates of {name}"),
     )
     if not jax.tree.leaves(steps.observations):
         raise ValueError(f"{name} holds no data: it has no channels.")
     shape = jax.tree.leaves(steps.observations)[0].shape[:axes]
     for path, array in jax.tree.leaves_with_path(steps):
         if (array.shape if path[0].name == "labels" else array.shape[:axes]) != shape:
+            hint = f" {DICT_OF_SEQUENCES}" if isinstance(x, dict) and path[0].name == "observations" else ""
             raise ValueError(
-                f"In {name}, {jax.tree_util.keystr(path)[1:]} has shape {array.shape}, but the observations "
-                f"have {' x '.join(map(str, shape))} steps; give every part one entry a step."
+                f"In {name}, {jax.tree_util.keystr(path)[1:].removesuffix('.values')} has shape {array.shape}, but the "
+                f"observations have {' x '.join(map(str, shape))} steps; give every part one entry a step.{hint}"
             )
     return steps
 
@@ -47,11 +56,11 @@ def read_lengths(lengths: Any, count: int | None, most: int) -> Any:
     return lengths.astype(int)
 
 
-def read_weights(weights: Any, count: int) -> Any:
+def read_weights(weights: Any, count: int, ids: tuple[Hashable, ...] | None = None) -> Any:
     """Convert one weight a sequence. A traced weight that is negative becomes NaN."""
     if weights is None:
         return None
-    weights = to_array(weights, "weights")
+    weights = to_array(by_id(weights, ids, "weights"), "weights")
     if weights.shape != (count,):
         raise ValueError(f"weights has shape {weights.shape}; give one weight for each of the {count} sequences.")
     valid = (weights >= 0) & (weights < np.inf)
@@ -82,48 +91,12 @@ def from_sequence(sequence: Sequence) -> Table:
     return from_padded(jax.tree.map(lambda array: array[None], steps), lengths, single=True)
 
 
-def _aligned(items: list[Steps]) -> list[Steps]:
-    """Make sequences agree: in having labels, in the order of named columns, and in shape where empty."""
-    known = next((item.labels for item in items if item.labels is not None), None)
-
-    def labelled(item: Steps) -> Steps:
-        unknown = jax.tree.map(lambda _: np.full(item.num_rows, -1), known)
-        return item.replace(labels=unknown) if item.labels is None else item
-
-    items = items if known is None else list(map(labelled, items))
-    first = min(
-        range(len(items)), key=lambda i: (not items[i].num_rows, not isinstance(items[i].observations, Columns))
-    )
-
-    def align(like: Any, part: Any, name: str) -> Any:
-        if isinstance(like, Columns) and isinstance(part, Columns) and set(like.names) == set(part.names):
-            return Columns(part.select(like.names, name), like.names)
-        if not isinstance(part, Columns):
-            shape = jax.tree.leaves(like)[0].shape[1:]
-            if part.shape[1:] == shape or {shape, part.shape[1:]} == {(), (1,)}:
-                return jax.tree.map(lambda _: part.reshape(len(part), *shape), like)
-        expected, found = (getattr(p, "names", None) or f"shape {p.shape}" for p in (like, part))
-        raise ValueError(f"{name} has {found}, but sequence {first} has {expected}; their features must agree.")
-
-    likes, structure = jax.tree.flatten(items[first], is_leaf=lambda node: isinstance(node, Columns))
-    aligned = []
-    for i, item in enumerate(items):
-        if item.num_rows == 0:
-            item = jax.tree.map(lambda array: array[:0], items[first])
-        parts, found = jax.tree.flatten(item, is_leaf=lambda node: isinstance(node, Columns))
-        if not operator.eq(found, structure):
-            raise ValueError(f"sequence {i} does not have the same channels and covariates as sequence {first}.")
-        pairs = zip(likes, parts, strict=True)
-        aligned.append(jax.tree.unflatten(structure, [align(like, part, f"sequence {i}") for like, part in pairs]))
-    return aligned
-
-
 def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
     """Read a list of sequences, with lists of their labels and covariates."""
     if len(items) == 0:
         raise ValueError("There is no data: the list holds no sequences.")
     for name, extra in (("labels", labels), ("covariates", covariates)):
-        if extra is not None and (is_frame(extra) or len(extra) != len(items)):
+        if extra is not None and (is_frame(extra) or isinstance(extra, dict) or len(extra) != len(items)):
             raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} sequences.")
     labels, covariates = ([None] * len(items) if extra is None else extra for extra in (labels, covariates))
     sequences, lengths = [], []
@@ -138,7 +111,7 @@ def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
         sequences.append(table.steps)
         lengths.append(table.sizes[0] if table.lengths is None else table.lengths[0])
     sizes = np.array([steps.num_rows for steps in sequences])
-    rows = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *_aligned(sequences))
+    rows = without_labels(join(sequences), label_names(next((own for own in labels if own is not None), None)))
     return Table(rows, sizes, int(sizes.max()), to_array(lengths, "lengths") if is_traced(lengths) else None)
 
 

@@ -40,6 +40,15 @@ class Table:
             words.insert(0, f"row {self.table_rows[index[0]]}")
         return ", ".join(words + [f"feature {feature}" for feature in index[1:]])
 
+    def starts(self) -> np.ndarray:
+        """Return which rows begin a sequence, [R]."""
+        return slots_of(0 * self.sizes, self.sizes) == 0
+
+    def encoded(self, encode: Callable[[Steps, Place | None], Steps]) -> "Table":
+        """Return the table with other rows. `encode` gets no place to name while traced lengths hide the padding."""
+        steps = encode(self.steps, self.place if self.lengths is None else None)
+        return self if steps is self.steps else dataclasses.replace(self, steps=steps)
+
     def check_with(self, check: Callable[[Steps, Place], None]) -> None:
         """Apply a model's check, unless traced lengths hide which rows are padding."""
         if self.lengths is None:

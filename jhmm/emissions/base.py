@@ -2,19 +2,24 @@
 
 import abc
 import functools
+import math
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jhmm.data.arrays import Channel, Columns, Place, keep_columns, refuse
+from jhmm.data.arrays import Channel, Columns, Place, refuse
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
+from jhmm.data.factors import encode_covariates
+from jhmm.data.frames import keep_columns
 from jhmm.data.lags import require_lags, with_lags
 from jhmm.data.lanes import Lanes, from_slots, to_slots
+from jhmm.data.levels import Coded, MixedColumns
 from jhmm.data.reading import read
 from jhmm.numerics import einsum, in_working_precision, is_traced, namespace
+from jhmm.parameters.linear import OnCovariates, covariate_readers
 from jhmm.parameters.part import Part, Rules
 
 
@@ -23,10 +28,12 @@ def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) 
     x = steps.observations
     if isinstance(x, Columns):
         return x.select(names or x.names, "data")
+    if isinstance(x, Coded):
+        return x.numbers("data")
     if isinstance(x, dict | tuple | Channel):
         raise ValueError(
-            f"data is a {type(x).__name__}, but {family.__name__} takes one array. For many sequences, pass a list; "
-            "for several channels, use a dict of families."
+            f"data is a {type(x).__name__}, but {family.__name__} takes one array. For many sequences, pass a list, "
+            "such as list(data.values()) for a dict by id; for several channels, use a dict of families."
         )
     return x
 
@@ -124,6 +131,28 @@ class Emission(Part):
             return self.replace_unchecked(features=steps.observations.names)
         return self
 
+    def encode(self, x: Any, place: Place | None) -> Any:
+        """Return observations as plain numbers in just the columns that it reads, or `x` itself if they are so.
+
+        Without a `place` to name in an error, a symbol that it does not know becomes inf.
+        """
+        if isinstance(x, Coded):
+            return x.numbers("data")
+        names = self.feature_names
+        if isinstance(x, dict) and names and set(names) == x.keys():
+            columns = [one_array(Steps(x[name]), type(self)) for name in names]
+            return Columns(namespace(columns).column_stack(columns), names)
+        if type(x) not in (Columns, MixedColumns):
+            return x
+        if names is None and isinstance(x, MixedColumns) and len(x.numeric_names) == math.prod(self.event_shape):
+            names = x.numeric_names  # so it has no use for the text
+        names = names or x.names
+        return x if type(x) is Columns and names == x.names else Columns(x.select(names, "data"), names)
+
+    def decode(self, draws: Any) -> Any:
+        """Return the result of `sample` as a user would give it: with symbols for their numbers."""
+        return draws
+
     def read(self, steps: Steps) -> Any:
         """Return the `x` that the other methods take."""
         x, event = one_array(steps, type(self), self.feature_names), self.event_shape
@@ -157,10 +186,19 @@ class Emission(Part):
         table = read(x if covariates is None else sequence(x, covariates=covariates))
         if not table.single:
             raise ValueError("log_prob takes one sequence, but x holds many.")
+        table = table.encoded(functools.partial(encode_steps, self, covariate_readers(self)))
         table.check_with(self.check)
         batch = table.pack()
         batch = require_lags(batch.replace(lanes=remember(self, batch.lanes)), self.is_discrete)
         return batch.per_step(_scores(self, batch.lanes))
+
+
+def encode_steps(emission: Emission, readers: list[OnCovariates], steps: Steps, place: Place | None) -> Steps:
+    """Return rows with the observations as an emission reads them, and the covariates as some parts do."""
+    x = None if steps.observations is None else emission.encode(steps.observations, place)
+    covariates = encode_covariates(steps.covariates, [part.design for part in readers], place)
+    same = x is steps.observations and covariates is steps.covariates
+    return steps if same else steps.replace(observations=x, covariates=covariates)
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Symbols from a finite alphabet."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -7,13 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
+from jhmm.data.levels import Coded, Level, Levels, are_numbers
+from jhmm.data.symbols import decode_symbols, encode_symbols, only_column, read_symbols, symbols_in
 from jhmm.emissions.base import Emission, not_whole, one_array
 from jhmm.numerics import einsum, is_traced, safe_divide
 from jhmm.parameters.checks import read_count, read_probabilities, stored
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.part import Rules
 from jhmm.parameters.tables import estimate_probabilities, log_probabilities, read_pseudo_counts, weighted_log
+from jhmm.struct import static
 
 MAX_SYMBOLS = 1 << 24  # float32 holds every whole number up to here
 
@@ -48,18 +53,50 @@ class Frequencies(Emission):
         return self.replace_unchecked(probs=estimate_probabilities(mixed * (self.probs > 0), self.probs))
 
 
-class Categorical(Frequencies):
+class Symbolic(Emission):
+    """A family over the symbols 0 to V - 1, which `symbols` may give other names."""
+
+    symbols: Levels | None = static(default=None, kw_only=True)
+
+    def encode(self, x: Any, place: Place | None) -> Any:
+        return super().encode(x, place) if self.symbols is None else encode_symbols(x, self.symbols, place)
+
+    def decode(self, draws: Any) -> Any:
+        return decode_symbols(draws, self.symbols)
+
+
+def outside_alphabet(x: Any, num_symbols: int) -> dict[str, Any]:
+    """Return the violations of a support of the symbols 0 to `num_symbols` - 1."""
+    gap = (
+        "but a symbol cannot be negative. If it is the gap of pd.factorize or .cat.codes, pass the text or the "
+        "categories themselves, or np.where(codes < 0, np.nan, codes)"
+    )
+    beyond = f"beyond the alphabet of symbols 0 to {num_symbols - 1}; declare more with num_symbols= in fit"
+    return {gap: x == -1} | not_whole(x, "symbol") | {beyond: x >= np.int32(num_symbols)}
+
+
+class Categorical(Symbolic, Frequencies):
     """Symbols 0 to V - 1: `probs[k, v]`, [K, V], is the probability of symbol v in state k.
 
-    In `fit`, V is the largest symbol plus one unless `num_symbols=` declares it.
+    `symbols` names them, for data that are text or categorical, and samples then hold those names. In `fit` they come
+    from such data, unless `symbols=` lists them. For plain numbers, V is the largest plus one unless `num_symbols=`
+    declares it.
     """
 
-    def __init__(self, probs: Any) -> None:
-        self._assign(probs=stored(read_probabilities(probs, "probs", "K, V")))
+    def __init__(self, probs: Any, symbols: Iterable[Level] | None = None) -> None:
+        probs = read_probabilities(probs, "probs", "K, V")
+        self._assign(probs=stored(probs), symbols=read_symbols(symbols, probs.shape[1]))
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int, num_symbols: int | None = None) -> Self:
-        if num_symbols is None:
+    def template(
+        cls, steps: Steps, num_states: int, num_symbols: int | None = None, symbols: Iterable[Level] | None = None
+    ) -> Self:
+        symbols = read_symbols(symbols_in(steps.observations, num_symbols) if symbols is None else symbols, num_symbols)
+        if symbols is not None:
+            num_symbols = len(symbols)
+        elif num_symbols is None and isinstance(x := only_column(steps.observations), Coded):
+            num_symbols = len(x.levels)
+        elif num_symbols is None:
             x = one_array(steps, cls)
             if is_traced(x):
                 raise ValueError("Traced symbols do not show the size of the alphabet; pass num_symbols=.")
@@ -70,7 +107,7 @@ class Categorical(Frequencies):
                 f"The symbol {num_symbols - 1} needs a table beyond the limit of {MAX_SYMBOLS} symbols. "
                 "Number them from 0, as np.unique(x, return_inverse=True) does."
             )
-        return cls(np.full((num_states, num_symbols), 1 / num_symbols))
+        return cls(np.full((num_states, num_symbols), 1 / num_symbols), symbols)
 
     @property
     def num_symbols(self) -> int:
@@ -78,8 +115,7 @@ class Categorical(Frequencies):
         return self.probs.shape[-1]
 
     def violations(self, x: Any) -> dict[str, Any]:
-        beyond = f"beyond the alphabet of symbols 0 to {self.num_symbols - 1}; declare more with num_symbols= in fit"
-        return not_whole(x, "symbol") | {beyond: x >= np.int32(self.num_symbols)}
+        return outside_alphabet(x, self.num_symbols)
 
     def _codes(self, x: Array) -> Array:
         """Return symbols as integers, with V for a missing one."""
@@ -111,4 +147,5 @@ class Categorical(Frequencies):
         return symbols
 
     def mean(self) -> Array:
-        return einsum("kv,v->k", self.probs, jnp.arange(self.num_symbols, dtype=self.probs.dtype))
+        values = self.symbols if self.symbols and are_numbers(self.symbols) else np.arange(self.num_symbols)
+        return einsum("kv,v->k", self.probs, jnp.asarray(np.array(values, self.probs.dtype)))

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
-from jhmm.emissions.base import Emission, not_whole
+from jhmm.data.levels import Numbers
+from jhmm.emissions.categorical import Symbolic, outside_alphabet
 from jhmm.numerics import safe_divide, safe_log
 from jhmm.parameters.constraints import Constraint
 from jhmm.parameters.part import Rules
@@ -38,7 +39,7 @@ class _Simplexes(Constraint):
         return self.allowed.sum() - self.contexts[-1] - 1
 
 
-class Grams(Emission):
+class Grams(Symbolic):
     """The table of a `MarkovChain` of order k, as an emission with one state.
 
     The rows of `grams`, [G, k + 1], are sorted, and each is a context, oldest first, and a symbol with the
@@ -100,6 +101,11 @@ class Grams(Emission):
         grams = jnp.concatenate([jnp.broadcast_to(context, (len(symbols), self.order)), symbols], 1)
         return (self._shares() if shares is None else shares)[self._rows(grams)]
 
+    def following(self, past: Numbers) -> Array:
+        """Return the distribution of the next symbol, [V], after the numbers of a sequence's symbols so far."""
+        padded = jnp.concatenate([jnp.full(self.order, BEFORE_START, jnp.int32), past.astype(jnp.int32)])
+        return self.after(padded[len(padded) - self.order :])
+
     def recalled(self, steps: Steps | None) -> Any:
         shape = (max(self.order, 1), 1)
         if steps is None:
@@ -114,8 +120,7 @@ class Grams(Emission):
         return jnp.concatenate([contexts, super().read(steps)[:, None]], 1)
 
     def violations(self, x: Any) -> dict[str, Any]:
-        beyond = f"beyond the alphabet of symbols 0 to {self.num_symbols - 1}; declare more with num_symbols="
-        return not_whole(x, "symbol") | {beyond: x >= np.int32(self.num_symbols)}
+        return outside_alphabet(x, self.num_symbols)
 
     def invalid(self, x: Array) -> Array:
         return super().invalid(x[:, -1]) | (self.observed(x) & (x[:, :-1] == GAP).any(1))

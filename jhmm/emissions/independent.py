@@ -52,12 +52,12 @@ def split_channels(steps: Steps, parts: Any) -> dict[str, Steps]:
     """Return the steps as each part sees them."""
     x, names = steps.observations, by_name(parts)
     if isinstance(x, Columns) and isinstance(parts, dict):
-        values = {name: x.select((name,), "data")[:, 0] for name in names}
+        values = {name: x.column(name, "data") for name in names}
     elif isinstance(x, dict | tuple) and by_name(x).keys() == names.keys():
         values = by_name(x)
     else:
         found = f"has the channels {list(by_name(x))}" if isinstance(x, dict | tuple) else "is one array"
-        form = "a dict or a DataFrame" if isinstance(parts, dict) else "a tuple"
+        form = "a dict or a table" if isinstance(parts, dict) else "a tuple"
         raise ValueError(f"data {found}, but must be {form} with the channels {list(names)}.")
     lags = dict.fromkeys(names) if steps.lags is None else by_name(steps.lags)
     return {name: Steps(values[name], None, steps.covariates, lags[name]) for name in names}
@@ -100,7 +100,17 @@ class Channels(Group, Emission):
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
-        return tuple(self.parts) if isinstance(self.parts, dict) else None
+        return tuple(map(str, self.parts)) if isinstance(self.parts, dict) else None
+
+    def encode(self, x: Any, place: Place | None) -> Any:
+        channels = split_channels(Steps(x), self.parts)
+        encoded = self._each(lambda part, own: part.encode(own.observations, place), channels)
+        if any(own is not channels[name].observations for name, own in by_name(encoded).items()):
+            return encoded
+        return super().encode(x, place) if isinstance(x, Columns) else x
+
+    def decode(self, draws: Any) -> Any:
+        return self._each(lambda part, own: part.decode(own), draws)
 
     def read(self, steps: Steps) -> Any:
         return self._each(lambda part, own: part.read(own), split_channels(steps, self.parts))
@@ -163,7 +173,7 @@ class Channels(Group, Emission):
 class Independent(Channels):
     """Channels that are independent given the state: `parts` is a dict of emissions, each with K states.
 
-    An observation is a dict with the same keys, or a DataFrame with those columns. Each channel can be missing by
+    An observation is a dict with the same keys, or a table with those columns. Each channel can be missing by
     itself. In `fit`, pass a dict of families. `leading` names the channel that states are ordered by, by default
     the first.
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
-from jhmm.data.covariates import read_names
+from jhmm.data.factors import GivenFactors
 from jhmm.emissions.base import any_by_row, count_features, split_missing
 from jhmm.emissions.binomial import binary_log_density, not_binary, outcomes
 from jhmm.emissions.by_chain import ByChain
@@ -139,18 +139,17 @@ class NoisyOrRegression(Regression, _Causes):
     is_discrete = True
     violations = _Causes.violations
 
-    def __init__(self, weights: Any, leak: Any, columns: Any = None) -> None:
+    def __init__(self, weights: Any, leak: Any, columns: Any = None, factors: GivenFactors = None) -> None:
         weights, leak = read_chances(weights, "weights", "K, P"), read_chances(leak, "leak", "K")
         if weights.shape[:1] != leak.shape:
             raise ValueError(f"weights has shape {weights.shape} and leak {leak.shape}; K must agree.")
-        self._assign(
-            weights=stored(weights), leak=stored(leak), columns=read_names(columns, weights.shape[1], "columns")
-        )
+        self._assign(weights=stored(weights), leak=stored(leak))
+        self.assign_design(columns, factors)
 
     @classmethod
     def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        columns, size = cls.choose_columns(steps, columns)
-        return cls(np.full((num_states, size), 0.5), np.full(num_states, 0.2), columns)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(np.full((num_states, size), 0.5), np.full(num_states, 0.2), *design)
 
     def check_covariates(self, steps: Steps, place: Place) -> None:
         super().check_covariates(steps, place)

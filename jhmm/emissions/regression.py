@@ -11,6 +11,7 @@ from jax import Array
 from jhmm.clustering import standardize
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
+from jhmm.data.factors import GivenFactors
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, any_by_row, not_whole, split_missing
 from jhmm.emissions.binomial import not_binary
@@ -90,22 +91,30 @@ class LinearRegression(Linear, Regression):
     """A normal response about `intercepts` [K] plus `weights` [K, P] times the covariates, with `scales` [K].
 
     With `tied=True`, here or in `fit`, all states share one scale. `columns` names the covariates to take from a
-    dict or a DataFrame; trainers fill it in.
+    dict or a table, and `factors` gives the levels of text or categorical ones by name; trainers fill both in.
     """
 
     scales: Array
     tied: bool = static(default=False)
 
-    def __init__(self, weights: Any, intercepts: Any, scales: Any, tied: bool = False, columns: Any = None) -> None:
+    def __init__(
+        self,
+        weights: Any,
+        intercepts: Any,
+        scales: Any,
+        tied: bool = False,
+        columns: Any = None,
+        factors: GivenFactors = None,
+    ) -> None:
         intercepts, scales = read_real(intercepts, "intercepts", "K"), read_positive(scales, "scales", "K")
         same_shape(intercepts=intercepts, scales=scales)
-        self.assign_coefficients(read_real(weights, "weights", "K, P"), intercepts, columns)
+        self.assign_coefficients(read_real(weights, "weights", "K, P"), intercepts, columns, factors)
         self._assign(scales=stored(spread.check_tied(scales, "scales", tied)), tied=bool(tied))
 
     @classmethod
     def template(cls, steps: Steps, num_states: int, tied: bool = False, columns: Any = None) -> Self:
-        columns, size = cls.choose_columns(steps, columns)
-        return cls(np.zeros((num_states, size)), np.zeros(num_states), np.ones(num_states), tied, columns)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(np.zeros((num_states, size)), np.zeros(num_states), np.ones(num_states), tied, *design)
 
     def means(self, covariates: Array) -> Array:
         return self.predictors(covariates)
@@ -175,9 +184,9 @@ class _Generalized(Linear, Regression):
 
     is_discrete = True
 
-    def _assign_checked(self, weights: Any, intercepts: Any, columns: Any) -> None:
+    def _assign_checked(self, weights: Any, intercepts: Any, columns: Any, factors: GivenFactors) -> None:
         self.assign_coefficients(
-            read_real(weights, "weights", "K, P"), read_real(intercepts, "intercepts", "K"), columns
+            read_real(weights, "weights", "K, P"), read_real(intercepts, "intercepts", "K"), columns, factors
         )
 
     @staticmethod
@@ -190,8 +199,8 @@ class _Generalized(Linear, Regression):
 
     @classmethod
     def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        columns, size = cls.choose_columns(steps, columns)
-        return cls(jnp.zeros((num_states, size)), jnp.zeros(num_states), columns=columns)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(jnp.zeros((num_states, size)), jnp.zeros(num_states), columns=design.columns, factors=design.factors)
 
     def log_density(self, x: Given) -> Array:
         y, seen = split_missing(x.y[None])
@@ -229,8 +238,8 @@ class _Generalized(Linear, Regression):
 class LogisticRegression(_Generalized):
     """0 or 1, with the log-odds `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None) -> None:
-        self._assign_checked(weights, intercepts, columns)
+    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
+        self._assign_checked(weights, intercepts, columns, factors)
 
     def violations(self, x: Any) -> dict[str, Any]:
         return not_binary(x)
@@ -250,8 +259,8 @@ class LogisticRegression(_Generalized):
 class PoissonRegression(_Generalized):
     """Counts, with the log rate `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None) -> None:
-        self._assign_checked(weights, intercepts, columns)
+    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
+        self._assign_checked(weights, intercepts, columns, factors)
 
     def violations(self, x: Any) -> dict[str, Any]:
         return not_whole(x, "count")

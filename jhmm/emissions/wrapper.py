@@ -34,6 +34,12 @@ class Wrapper(Composite, Emission):
     def is_discrete(self) -> bool:  # type: ignore[override]
         return self.inner.is_discrete
 
+    def encode(self, x: Any, place: Place | None) -> Any:
+        return self.inner.encode(x, place)
+
+    def decode(self, draws: Any) -> Any:
+        return self.inner.decode(draws)
+
     def read(self, steps: Steps) -> Any:
         return self.inner.read(steps)
 

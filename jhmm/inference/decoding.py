@@ -1,6 +1,7 @@
 """Paths other than the best."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,9 @@ from jhmm.chain.queries import compiled
 from jhmm.chain.ranking import ranked_paths
 from jhmm.chain.results import Path
 from jhmm.chain.views import View
+from jhmm.data.channels import to_labels
 from jhmm.data.containers import Batch
+from jhmm.data.indexes import align, by_id, index_of_rows, indexes_of
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.ragged import Ragged
 from jhmm.data.reading import from_list, read
@@ -64,6 +67,21 @@ def _path_log_prob(chain: Chain, lanes: Lanes, states: Any, offsets: Array) -> A
     return jnp.where(sum(jax.tree.leaves(conflicts)) > 0, -jnp.inf, totals)
 
 
+def _aligned(states: Any, data: Any, batch: Batch) -> Any:
+    """Return paths in the order of the data's sequences, with any pandas rows in the order of their steps."""
+    index = indexes_of(data)
+    if batch.single:
+        return align(states, index(0), "states")
+    if isinstance(states, Mapping) and batch.ids and batch.ids[0] in states:
+        states = by_id(states, batch.ids, "states")
+    if not isinstance(states, list) or len(states) != len(batch):
+        return states
+    return [
+        align(path, index(i), f"states[{i}]") if index_of_rows(path) is not None else path
+        for i, path in enumerate(states)
+    ]
+
+
 def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
     """Return paths one after another, where each begins, and which have the wrong length."""
     lengths: Any
@@ -77,7 +95,11 @@ def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
         )
     else:
         table = read(states) if batch.single else from_list(states)
-        rows, offsets, lengths = table.steps.observations, np.cumsum(table.sizes) - table.sizes, table.sizes
+        rows, offsets, lengths = (
+            to_labels(table.steps.observations, "states"),
+            np.cumsum(table.sizes) - table.sizes,
+            table.sizes,
+        )
         view.check_labels(rows, table.place)
     if any(path.ndim != 1 for path in jax.tree.leaves(rows)) or len(lengths) != len(batch):
         raise ValueError(f"states must hold one path, [T], for each of the {len(batch)} sequences.")
@@ -90,10 +112,11 @@ def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
 
 
 def path_log_prob(model: Model, data: Any, states: Any) -> Array:
-    """Return log p(states, x), for a path [T], or for many sequences a list or `Ragged` of paths.
+    """Return log p(states, x), for a path [T], or for many sequences a list, a dict by id or a `Ragged`.
 
-    Subtract `log_likelihood` for log p(states | x). A state of -1 is summed over.
+    A pandas path is aligned on the index of the data. Subtract `log_likelihood` for log p(states | x). A state of
+    -1 is summed over.
     """
     batch = prepare(model, data)
-    rows, offsets, wrong = _read_paths(states, batch, model.view)
+    rows, offsets, wrong = _read_paths(_aligned(states, data, batch), batch, model.view)
     return batch.per_sequence(jnp.where(wrong, jnp.nan, _path_log_prob(model, batch.lanes, rows, offsets)))

@@ -1,6 +1,7 @@
 """What the past says about the next steps."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,13 +14,15 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.queries import compiled, filter_slots, log_normalizers, require_generative
 from jhmm.chain.results import Deferred
 from jhmm.chain.rings import LINEAR, LOG
-from jhmm.data.arrays import is_number, keep_columns, to_float
+from jhmm.data.arrays import is_number, to_float
 from jhmm.data.containers import Steps
+from jhmm.data.frames import keep_columns
+from jhmm.data.indexes import by_id
 from jhmm.data.lags import GAP, following_lags
 from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import cast
-from jhmm.emissions.base import as_observations, looks_back
+from jhmm.emissions.base import as_observations, encode_steps, looks_back
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare, read_covariates
 from jhmm.numerics import einsum, in_working_precision, is_traced, logsumexp, namespace, safe_divide
@@ -155,6 +158,7 @@ class Forecast(Struct):
         table = read(keep_columns(values, model.observer.feature_names))
         if not table.single:
             raise ValueError("log_prob takes values as one sequence, but they are many.")
+        table = table.encoded(functools.partial(encode_steps, model.observer, []))
         stand_ins = jax.tree.map(
             lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
         )
@@ -190,7 +194,8 @@ def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates:
 
     Args:
         horizon: H. By default it is 1, or the number of rows of `covariates`.
-        covariates: Those of the steps ahead, [H, P]. For many sequences, the same for all, or a list with one each.
+        covariates: Those of the steps ahead, [H, P]. For many sequences, the same for all, or one each, in a
+            list or a dict by id.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
@@ -198,8 +203,10 @@ def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates:
     [9.0, 1.0]
     """
     batch = prepare(model, data)
+    if isinstance(covariates, Mapping) and batch.ids and batch.ids[0] in covariates:
+        covariates = by_id(covariates, batch.ids, "covariates")
     one_each = isinstance(covariates, list) and not batch.single and not all(map(is_number, covariates))
-    each = [read_covariates(model, own) for own in (covariates if one_each else [covariates])]
+    each = [read_covariates(model, own, begins=False) for own in (covariates if one_each else [covariates])]
     lengths = {len(values) for values in jax.tree.leaves(each)}
     horizon = read_count(max(lengths, default=1) if horizon is None else horizon, "horizon")
     if lengths - {horizon} or (one_each and len(each) != len(batch)):

@@ -43,7 +43,8 @@ def sample(key: Array, model: Model, num_steps: int | None = None, *, covariates
     """Draw one sequence: `.states`, [T], and `.observations`, [T, ...]. Map over keys for many.
 
     `covariates`, [T, P], make `num_steps` optional. With final weights, paths are drawn in proportion to their
-    weight; if none can end, the states are -1.
+    weight; if none can end, the states are -1. Symbols come back as the model knows them, except that under a
+    transform text stays as numbers into `.symbols`.
 
     >>> import jax, jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
@@ -57,7 +58,8 @@ def sample(key: Array, model: Model, num_steps: int | None = None, *, covariates
     if lengths - {num_steps}:
         raise ValueError(f"covariates has {min(lengths - {num_steps})} rows, but there are {num_steps} steps to draw.")
     require_room((num_steps, 4), "This sample")
-    return _sample(key, model, num_steps, covariates)
+    drawn = _sample(key, model, num_steps, covariates)
+    return drawn.replace(observations=model.observer.decode(drawn.observations))
 
 
 @compiled

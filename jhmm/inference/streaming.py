@@ -1,6 +1,7 @@
 """Filtering and fixed-lag smoothing of a sequence that arrives in parts."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.queries import compiled, filter_slots, filtered_fields
 from jhmm.chain.results import Filtered
 from jhmm.chain.rings import LOG
-from jhmm.data.arrays import to_array
 from jhmm.data.builders import sequence
+from jhmm.data.channels import one_row
+from jhmm.data.frames import keep_columns
 from jhmm.data.lanes import Lanes, to_slots
 from jhmm.inference.prediction import lags_after
 from jhmm.models.base import Model, require_model
@@ -123,7 +125,7 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
     >>> print(f"{update.filtered[-1, 0]:.4f}")
     0.0034
     """
-    batch = prepare(model, data, state.lags)
+    batch = prepare(model, data, state.lags, state.num_steps)
     if not batch.single:
         raise ValueError("A filter's state follows one sequence, but data holds many; use jax.vmap over states.")
     if state.recent.shape[1:] != (model.view.size,):
@@ -133,26 +135,19 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
     return state, Update(filtered, log_filtered, predicted, log_normalizers, total, lagged)
 
 
-def _one_row(value: Any, name: str) -> Any:
-    if hasattr(value, "to_frame"):  # a DataFrame's row, whose labels name the features
-        return value.to_frame().T
-    if isinstance(value, dict):
-        return {key: _one_row(part, name) for key, part in value.items()}
-    return None if value is None else to_array(value, name)[None]
-
-
 def filter_step(
     model: Model, state: FilterState, observation: Any, covariates: Any = None
 ) -> tuple[FilterState, Update]:
-    """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`."""
+    """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`.
+
+    The observation and the covariates may each be a row of a table: a pandas Series, a dict, or a table of one row.
+    """
     require_model(model)
     by_chain = isinstance(getattr(model.observer, "parts", None), tuple)
-    x = (
-        tuple(_one_row(part, "observation") for part in observation)
-        if by_chain
-        else _one_row(observation, "observation")
-    )
-    state, update = filter_update(
-        model, state, x if covariates is None else sequence(x, covariates=_one_row(covariates, "covariates"))
-    )
+    if isinstance(observation, Mapping) and (names := model.observer.feature_names):  # a whole row may be passed
+        observation = {key: value for key, value in observation.items() if str(key) in names}
+    x = tuple(one_row(part, "observation") for part in observation) if by_chain else one_row(observation, "observation")
+    if covariates is not None:
+        x = sequence(keep_columns(x, model.observer.feature_names), covariates=one_row(covariates, "covariates"))
+    state, update = filter_update(model, state, x)
     return state, jax.tree.map(lambda values: values[0] if values.ndim else values, update)

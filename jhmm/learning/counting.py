@@ -1,5 +1,7 @@
 """Models without hidden states, fitted straight from the data."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,10 @@ import numpy as np
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Batch
 from jhmm.data.lanes import slots_of
+from jhmm.data.levels import Level
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
+from jhmm.emissions.base import encode_steps
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.grams import BEFORE_START
 from jhmm.emissions.noisy_or import NoisyOrRegression
@@ -21,12 +25,20 @@ from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count, read_nonnegative
 
 
-def fit_markov_chain(data: Any, order: int = 1, *, num_symbols: int | None = None, prior: float = 0) -> MarkovChain:
+def fit_markov_chain(
+    data: Any,
+    order: int = 1,
+    *,
+    num_symbols: int | None = None,
+    symbols: Iterable[Level] | None = None,
+    prior: float = 0,
+) -> MarkovChain:
     """Count which symbol follows each context of `order` symbols. A symbol with a gap in its context is not counted.
 
     Args:
-        data: Concrete symbols from 0, as one sequence or many.
+        data: Concrete symbols, which are text, categories or numbers from 0, as one sequence or many.
         num_symbols: V. By default it is the largest symbol plus one.
+        symbols: The whole alphabet, where text or categories may lack some of it.
         prior: A pseudo-count for every symbol after every context.
 
     >>> import jhmm
@@ -36,19 +48,22 @@ def fit_markov_chain(data: Any, order: int = 1, *, num_symbols: int | None = Non
     if is_traced(data):
         raise ValueError("fit_markov_chain needs concrete data, as the contexts set its shapes; under jit, use fit_em.")
     order, table = read_count(order, "order", least=0), unpack(data) if isinstance(data, Batch) else read(data)
-    alphabet = Categorical.template(table.steps, 1, num_symbols)
+    alphabet = Categorical.template(table.steps, 1, num_symbols, symbols)
+    table = table.encoded(functools.partial(encode_steps, alphabet, []))
     alphabet.check(table.steps, table.place)
-    symbols, positions = alphabet.read(table.steps).astype(float), slots_of(0 * table.sizes, table.sizes)
-    require_room((4, len(symbols), order + 1), "The contexts")
+    codes, positions = alphabet.read(table.steps).astype(float), slots_of(0 * table.sizes, table.sizes)
+    require_room((4, len(codes), order + 1), "The contexts")
     grams = np.stack(
-        [np.where(positions >= back, np.roll(symbols, back), BEFORE_START) for back in range(order, -1, -1)], 1
+        [np.where(positions >= back, np.roll(codes, back), BEFORE_START) for back in range(order, -1, -1)], 1
     )
     weights = np.repeat(np.ones(len(table.sizes)) if table.weights is None else np.asarray(table.weights), table.sizes)
     known = ~np.isnan(grams).any(1) & (weights > 0)
     if not known.any():
         raise ValueError("There is no data to train on: no symbol has a whole context.")
     prior = float(read_nonnegative(prior, "prior", ""))
-    return MarkovChain.from_counts(grams[known].astype(np.int32), weights[known], alphabet.num_symbols, prior)
+    return MarkovChain.from_counts(
+        grams[known].astype(np.int32), weights[known], alphabet.num_symbols, prior, alphabet.symbols
+    )
 
 
 def fit_noisy_or(causes: Any, outcomes: Any, **options: Any) -> Fit:

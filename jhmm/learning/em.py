@@ -16,6 +16,7 @@ from jhmm.chain.views import label_scores
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.lanes import Lanes, from_slots
 from jhmm.data.sharding import Shards, summed
+from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.loop import RESTARTS, Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, has_failed
 from jhmm.learning.setup import (
@@ -203,4 +204,5 @@ def fit_em(
     batch = prepare_training(model, data)
     plan = read_plan(model, freeze, prior, hard, max_steps, tol, progress)
     require_observations(batch)
+    require_distinct_covariates(model, batch, plan.rules.frozen)
     return fit_prepared(model, batch, plan)

@@ -17,6 +17,7 @@ from jhmm.data.lanes import Lanes
 from jhmm.data.sharding import Shards
 from jhmm.learning.conditional import require_labels, run_lbfgs
 from jhmm.learning.em import assess, fit_prepared
+from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.loop import Evaluation, Run, climb
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import (
@@ -180,6 +181,7 @@ def fit_gradient(
     batch = prepare_training(model, data)
     plan = read_plan(model, freeze, prior, False, max_steps, tol, progress)
     require_observations(batch)
+    require_distinct_covariates(model, batch, plan.rules.frozen)
     minibatch = None
     if batch_size is not None:
         if optimizer is None or key is None or not isinstance(batch, Batch):

@@ -14,6 +14,7 @@ from jhmm.data.containers import Batch, Steps, observations_per_sequence
 from jhmm.data.lanes import Lanes
 from jhmm.emissions.base import Emission
 from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.loop import RESTARTS, Run
 from jhmm.learning.outcome import Fit, Status, has_failed
 from jhmm.learning.setup import (
@@ -58,6 +59,7 @@ def read_fit(family: Any, data: Any, num_states: Any, **options: Any) -> tuple[B
     race = {name: options.pop(name) for name in list(inspect.signature(_read_race).parameters)[1:] if name in options}
     blueprint, batch = read_blueprint(family, data, num_states, **options)
     plan = _read_race(blueprint.model, **race)
+    require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
     # Frozen moves keep their even spread, not a random draw.
     kept = frozenset(path for path in plan.rules.frozen if not path.startswith(blueprint.model.learned[-1]))
     return blueprint.replace(kept=kept), batch, plan
@@ -185,6 +187,7 @@ def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
     batch = prepare_as_trained(model, data)
     plan = _read_race(model, **options)
     require_observations(batch)
+    require_distinct_covariates(model, batch, plan.rules.frozen)
     return fit_checked(
         key, Blueprint(model, frozenset({*model.learned, "emission"}), False, plan.rules.frozen), batch, plan
     )

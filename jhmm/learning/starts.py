@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jhmm.data.arrays import keep_columns
 from jhmm.data.containers import Batch
+from jhmm.data.frames import keep_columns
 from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
-from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.binomial import Bernoulli
 from jhmm.emissions.by_chain import ByChain
@@ -28,7 +27,7 @@ from jhmm.models.hmm import HMM
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
 from jhmm.models.mixture import Mixture
-from jhmm.models.preparation import fitted_to
+from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint, Draw, excerpt, is_template
 from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.checks import read_count
@@ -60,12 +59,12 @@ def _read_num_states(num_states: Any, family: Any, transition: Any) -> Any:
 
 
 def columns_read_by(family: Any) -> tuple[str, ...] | None:
-    """Return the columns of a DataFrame that a family names, if it does."""
+    """Return the columns of a table that a family names, if it does."""
     if isinstance(family, Spec):
         return columns_read_by(family.options.get("families", family.options.get("family")))
-    return (
-        tuple(family) if isinstance(family, Mapping) else family.feature_names if isinstance(family, Emission) else None
-    )
+    if isinstance(family, Mapping):
+        return tuple(map(str, family))
+    return family.feature_names if isinstance(family, Emission) else None
 
 
 def read_blueprint(
@@ -110,11 +109,7 @@ def read_blueprint(
         and steps.labels is None
         and not isinstance(blueprint.model.observer, ByChain),
     )
-    if table is not None:
-        table.check_with(blueprint.model.check)
-    batch = fitted_to(
-        condition_after_gaps(blueprint.model), data if table is None or isinstance(data, Batch) else table.pack()
-    )
+    batch = prepare_as_trained(blueprint.model, data if isinstance(data, Batch) else table)
     require_observations(batch)
     return blueprint, batch
 

@@ -16,9 +16,10 @@ from jhmm.learning.loop import Evaluation, climb
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_possible
 from jhmm.models.base import Model, Statistics, require_model
-from jhmm.models.preparation import covariate_readers, prepare_training
+from jhmm.models.preparation import prepare_training
 from jhmm.numerics import in_working_precision, is_traced
 from jhmm.parameters.checks import read_real, require, stored
+from jhmm.parameters.linear import covariate_readers
 from jhmm.struct import Struct
 from jhmm.summaries import keeps_rows, scale
 

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.arrays import keep_columns, refuse
+from jhmm.data.arrays import refuse
 from jhmm.data.containers import Batch
+from jhmm.data.frames import keep_columns
 from jhmm.data.lanes import Lanes
 from jhmm.data.reading import read
 from jhmm.data.table import cast_labels, unpack
 from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import MAX_STEPS, Plan, read_plan, require_possible
 from jhmm.learning.starts import columns_read_by, draw_start, read_blueprint
@@ -66,8 +68,10 @@ def fit_supervised(
             num_states = jax.tree.map(lambda known: int(np.max(known, initial=0)) + 1, labels)
             num_states = num_states.get("state") if isinstance(num_states, dict) else num_states
     blueprint, batch = read_blueprint(family, data, num_states, **options)
+    plan = read_plan(blueprint.model, freeze, prior, max_steps=MAX_STEPS, tol=1e-10)
+    require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.
-    result = _count(blueprint, batch.lanes, read_plan(blueprint.model, freeze, prior, max_steps=MAX_STEPS, tol=1e-10))
+    result = _count(blueprint, batch.lanes, plan)
     require_possible(result.log_likelihood, result.model, batch)
     return result

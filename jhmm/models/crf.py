@@ -123,6 +123,8 @@ class CRF(Model):
         require_model(model)
         if not (isinstance(model, HMM) and isinstance(model.emission, Categorical) and model.transition.is_simple):
             raise ValueError("from_hmm takes an HMM with Categorical emissions and one constant transition matrix.")
+        if model.emission.symbols is not None:
+            raise ValueError("A CRF takes symbols by their numbers; drop the emission's with .replace(symbols=None).")
         features = SparseFeatures(safe_log(model.emission.probs).T)
         final = None if model.final is None else safe_log(model.final)
         return cls(safe_log(model.initial_probs), model.transition, features, final)

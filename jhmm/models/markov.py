@@ -10,6 +10,7 @@ from jax import Array
 from jhmm.chain.definition import Chain
 from jhmm.chain.memoryless import Redraw
 from jhmm.chain.smoothing import Expected
+from jhmm.data.levels import Levels, numbers_of, to_column
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.grams import BEFORE_START, Grams
 from jhmm.memory import TooLargeError, require_room
@@ -42,7 +43,14 @@ class MarkovChain(Model):
     learned = ("emission",)
 
     @classmethod
-    def from_counts(cls, grams: np.ndarray, counts: np.ndarray, num_symbols: int, pseudo_count: float = 0) -> Self:
+    def from_counts(
+        cls,
+        grams: np.ndarray,
+        counts: np.ndarray,
+        num_symbols: int,
+        pseudo_count: float = 0,
+        symbols: Levels | None = None,
+    ) -> Self:
         """Return the chain for contexts followed by symbols, [n, k + 1], in which -1 lies before the start."""
         pseudo_count = read_nonnegative(pseudo_count, "pseudo_count", "")
         others = np.concatenate([grams[:, :-1], np.full((len(grams), 1), num_symbols)], 1)
@@ -52,7 +60,7 @@ class MarkovChain(Model):
         unlisted = num_symbols + 1 - np.bincount(contexts)[contexts]
         counts = np.bincount(places[: len(grams)], counts, len(rows)) + pseudo_count * np.where(is_last, unlisted, 1)
         probs = counts / np.bincount(contexts, counts)[contexts]
-        return cls(Grams(stored(rows, np.int32), stored(rounded_inward(probs)), num_symbols))
+        return cls(Grams(stored(rows, np.int32), stored(rounded_inward(probs)), num_symbols, symbols=symbols))
 
     @classmethod
     def from_matrix(cls, initial: Any, matrix: Any) -> Self:
@@ -79,6 +87,11 @@ class MarkovChain(Model):
         return self.emission.num_symbols
 
     @property
+    def symbols(self) -> Levels | None:
+        """The names of the V symbols, where it was fitted to text or categories."""
+        return self.emission.symbols
+
+    @property
     def num_states(self) -> int:
         return 1
 
@@ -88,8 +101,8 @@ class MarkovChain(Model):
 
     def probs_after(self, symbols: Any) -> Array:
         """Return the distribution of the next symbol, [V], after a sequence so far, of which the last k count."""
-        symbols = jnp.concatenate([jnp.full(self.order, BEFORE_START), jnp.asarray(symbols, int)]).astype(jnp.int32)
-        return self.emission.after(symbols[len(symbols) - self.order :])
+        past = self.emission.encode(to_column(symbols, "symbols"), lambda index: f"step {index[0]}")
+        return self.emission.following(jnp.asarray(numbers_of(past, "symbols")))
 
     def dynamics(self) -> Chain:
         return Chain(jnp.zeros(1), Redraw(jnp.zeros(1)), None, self.view)
@@ -138,7 +151,7 @@ class MarkovChain(Model):
         used = np.arange(counts.max()) < counts[:, None]
         successors, probs = np.zeros(used.shape, int), np.zeros(used.shape)
         successors[used], probs[used] = inner.indices, inner.data
-        emission = Categorical(symbols[1:, None] == np.arange(self.num_symbols))
+        emission = Categorical(symbols[1:, None] == np.arange(self.num_symbols), self.symbols)
         return HMM(moves[[0], 1:].toarray()[0], Sparse(successors, probs), emission)
 
     def stationary(self) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
@@ -10,6 +11,8 @@ from jax.tree_util import Partial
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.covariates import names_of, read_names, refuse_missing, select_covariates
+from jhmm.data.factors import Design, Factors, GivenFactors, Indicators, choose_design, expand, read_factors
+from jhmm.data.levels import has_levels
 from jhmm.numerics import einsum, limits, safe_divide
 from jhmm.parameters.checks import stored
 from jhmm.parameters.constraints import Constraint, Real, Slopes
@@ -19,19 +22,40 @@ from jhmm.struct import static
 
 
 class OnCovariates(Part):
-    """A part with `weights` [..., P] on the covariates named in `columns`, or else on all, by position."""
+    """A part with `weights` [..., P] on the covariates named in `columns`, or else on all, by position.
+
+    `factors` holds the levels of each text or categorical covariate, whose indicators are columns such as `site[b]`.
+    """
 
     weights: Array
     columns: tuple[str, ...] | None = static(default=None, kw_only=True)
+    factors: Factors | None = static(default=None, kw_only=True)
 
     @classmethod
-    def choose_columns(cls, steps: Steps, columns: Any) -> tuple[tuple[str, ...] | None, int]:
+    def choose_columns(cls, steps: Steps, columns: Any) -> tuple[Design, int]:
         """Return the names, if any, and the number of the covariates to fit on."""
-        columns = read_names(columns, None, "columns")
-        if columns is not None and steps.covariates is not None and names_of(steps.covariates) is None:
-            raise ValueError("columns= picks covariates by name, but they have none; pass a dict or a DataFrame.")
-        columns = columns or names_of(steps.covariates)
-        return columns, select_covariates(steps.covariates, columns, None, cls.__name__).shape[1]
+        design, covariates = Design(read_names(columns, None, "columns"), None), steps.covariates
+        if has_levels(covariates):
+            design = choose_design(covariates, design.columns, fitting=True)
+            return design, len(design.columns or ())
+        if design.columns is not None and covariates is not None and names_of(covariates) is None:
+            raise ValueError("columns= picks covariates by name, but they have none; pass a dict or a table.")
+        design = Design(design.columns or names_of(covariates), None)
+        return design, select_covariates(covariates, design.columns, None, cls.__name__).shape[1]
+
+    def assign_design(self, columns: Any, factors: GivenFactors) -> None:
+        """Store the names of the covariates, after the weights. A factor's name stands for its indicators."""
+        known, names = read_factors(factors), read_names(columns, None, "columns")
+        if known is not None:
+            names = expand(names or dict(known), known)
+            if unused := [name for name, _ in known if not set(expand([name], known)) & set(names)]:
+                raise ValueError(f"factors has {unused[0]!r}, but columns lacks it, or it has only one level.")
+        self._assign(columns=read_names(names, self.weights.shape[-1], "columns"), factors=known)
+
+    @property
+    def design(self) -> Design:
+        """What it reads."""
+        return Design(self.columns, self.factors)
 
     def select(self, covariates: Any) -> Any:
         """Return its own covariates, [n, P]."""
@@ -42,9 +66,20 @@ class OnCovariates(Part):
         refuse_missing(self.select(steps.covariates), self.columns or names_of(steps.covariates), place)
 
     def named_after(self, steps: Steps) -> Self:
-        names = names_of(steps.covariates)
-        known = self.columns is not None or names is None or len(names) != self.weights.shape[-1]
-        return self if known else self.replace_unchecked(columns=names)
+        names, part = names_of(steps.covariates), self
+        if self.columns is None and names is not None and len(names) == self.weights.shape[-1]:
+            part = self.replace_unchecked(columns=names)
+        if part.factors is not None or not isinstance(steps.covariates, Indicators):
+            return part
+        seen = steps.covariates.factors
+        own = tuple(factor for factor in seen if set(expand(factor[:1], seen)) & set(part.columns or ()))
+        return part.replace_unchecked(factors=own or None)
+
+
+def covariate_readers(part: Part) -> list[OnCovariates]:
+    """Return the parts, of a model or of any other part, that read covariates."""
+    nodes = jax.tree.leaves(part, lambda node: isinstance(node, OnCovariates))
+    return [node for node in nodes if isinstance(node, OnCovariates)]
 
 
 class Linear(OnCovariates):
@@ -52,12 +87,12 @@ class Linear(OnCovariates):
 
     intercepts: Array
 
-    def assign_coefficients(self, weights: Any, intercepts: Any, columns: Any) -> None:
+    def assign_coefficients(self, weights: Any, intercepts: Any, columns: Any, factors: GivenFactors) -> None:
         """Store values that have been read, if their shapes agree."""
         if weights.shape[:-1] != intercepts.shape:
             raise ValueError(f"weights has shape {weights.shape} and intercepts {intercepts.shape}; they must agree.")
-        columns = read_names(columns, weights.shape[-1], "columns")
-        self._assign(weights=stored(weights), intercepts=stored(intercepts), columns=columns)
+        self._assign(weights=stored(weights), intercepts=stored(intercepts))
+        self.assign_design(columns, factors)
 
     def predictors(self, covariates: Array) -> Array:
         """Return the linear predictors, [..., n], at its own covariates [n, P]."""

@@ -9,7 +9,11 @@ import numpy as np
 from jhmm.analysis.features import each_family, values_of
 from jhmm.data.arrays import Columns
 from jhmm.data.containers import Steps
+from jhmm.data.frames import name_of
 from jhmm.emissions.base import Emission
+from jhmm.emissions.categorical import Symbolic
+from jhmm.emissions.wrapper import Wrapper
+from jhmm.plot import style
 
 
 class Feature(NamedTuple):
@@ -24,9 +28,19 @@ class Feature(NamedTuple):
     def label(self, data: Any) -> str:
         """Return the text for its axis."""
         if self.key is None:
-            return "Observation" if getattr(data, "name", None) is None else str(data.name)
+            return name_of(data) or "Observation"
         parts = self.key if isinstance(self.key, tuple) else (self.key,)
         return ", ".join(part if isinstance(part, str) else f"Feature {part}" for part in parts)
+
+    def mark_values(self, axis: Any) -> None:
+        """Put the ticks of its axis at whole numbers, and label them with its symbols if it has some."""
+        family = self.family
+        while isinstance(family, Wrapper):
+            family = family.inner
+        style.whole_ticks(axis)
+        if isinstance(family, Symbolic) and family.symbols:
+            names = dict(enumerate(str(symbol).replace("$", r"\$") for symbol in family.symbols))
+            axis.set_major_formatter(lambda value, _: names.get(value, ""))
 
 
 def choose(options: Any, choice: Any, argument: str) -> Any:

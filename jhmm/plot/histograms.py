@@ -139,5 +139,5 @@ def densities(
     )
     ax.set_xlabel(label, **style.LITERAL)
     if family.is_discrete:
-        style.whole_ticks(ax.xaxis)
+        shown.mark_values(ax.xaxis)
     return ax

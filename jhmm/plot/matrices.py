@@ -43,7 +43,7 @@ def _of_structure(transition: Any, covariates: Any) -> Any:
 def _of_symbols(model: MarkovChain) -> Any:
     shape = (model.num_symbols,) * max(model.order, 1)
     _require_rows(model.num_symbols ** len(shape))
-    return jax.vmap(model.probs_after)(np.array(list(np.ndindex(shape)))).reshape(*shape, -1)
+    return jax.vmap(model.emission.following)(np.array(list(np.ndindex(shape)))).reshape(*shape, -1)
 
 
 def _table(model: Model, chain: Any, covariates: Any) -> tuple[Any, str | None]:
@@ -80,6 +80,7 @@ def transition_matrix(
     table, given = _table(model, chain, covariates)
     matrix = np.asarray(table).reshape(-1, table.shape[-1])
     _require_rows(len(matrix))
+    names = model.symbols if names is None and isinstance(model, MarkovChain) else names
     names = style.state_names(names, matrix.shape[1], "{}")
     digits = [names if given is None else list(map(str, range(size))) for size in table.shape[:-1]]
 

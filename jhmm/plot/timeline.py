@@ -5,7 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jhmm.data.arrays import to_entries
 from jhmm.data.containers import Batch
+from jhmm.data.frames import Native, name_of
+from jhmm.data.indexes import align, indexes_of
 from jhmm.data.lanes import to_slots
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.learning.setup import require_possible
@@ -27,16 +30,19 @@ def _choose_sequence(batch: Batch, sequence: Any) -> int:
     return int(sequence or 0)
 
 
-def _read_time(time: Any, data: Any, length: int) -> tuple[np.ndarray, str]:
+def _read_time(time: Any, index: Native, length: int) -> tuple[np.ndarray, str]:
     """Return the position of each step, and the text for that axis. An ordered pandas index serves by default."""
-    if time is None and hasattr(data, "iloc"):
-        index = data.index.to_timestamp() if hasattr(data.index, "to_timestamp") else data.index
+    if time is not None:
+        time = align(time, index, "time")
+    elif index is not None and len(index) == length:
+        index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
         time = index if index.dtype.kind in "iufM" and index.is_monotonic_increasing else None
     if time is None:
         return np.arange(length), "Step"
-    if np.shape(time) != (length,):
-        raise ValueError(f"time has shape {np.shape(time)}, but the sequence has {length} steps; give one value each.")
-    return np.asarray(time), str(getattr(time, "name", None) or "")
+    positions = to_entries(time, "time")
+    if positions.shape != (length,):
+        raise ValueError(f"time has shape {positions.shape}, but the sequence has {length} steps; give one value each.")
+    return positions, name_of(time) or ""
 
 
 def series(
@@ -67,7 +73,10 @@ def series(
     if not length:
         raise ValueError(f"Sequence {number} is empty, so there is nothing to draw.")
     steps = jax.tree.map(lambda values: to_slots(np.asarray(values))[first : first + length], batch.lanes.inputs)
-    shown, (time, time_label) = choose_feature(model.observer, steps, feature), _read_time(time, data, length)
+    shown = choose_feature(model.observer, steps, feature)
+    # The index of a table that was split counts the rows of all sequences, so it is no default.
+    index = indexes_of(data)(number) if time is not None or not isinstance(data, Batch) else None
+    time, time_label = _read_time(time, index, length)
     smoothed = smooth(model, batch)
     require_possible(smoothed.log_likelihood[number], model, batch)
     posteriors = np.asarray(choose(smoothed.marginals, chain, "chain")[number])
@@ -87,7 +96,7 @@ def series(
         handle.set_markersize(6)
     above.set_ylabel(shown.label(data), **style.LITERAL)
     if shown.family.is_discrete:
-        style.whole_ticks(above.yaxis)
+        shown.mark_values(above.yaxis)
 
     starts = np.arange(0, length, -(-length // MOST_BANDS))
     shares = np.add.reduceat(posteriors, starts) / np.diff(starts, append=length)[:, None]

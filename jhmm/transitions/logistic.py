@@ -12,8 +12,10 @@ from jax.tree_util import Partial
 from jhmm.chain.operators import Varying
 from jhmm.chain.rings import LOG
 from jhmm.chain.smoothing import Expected
-from jhmm.data.arrays import Place, to_array, to_channels, to_float
+from jhmm.data.arrays import Place, to_array, to_float
+from jhmm.data.channels import is_one_row, one_row, to_covariates
 from jhmm.data.containers import Steps
+from jhmm.data.factors import GivenFactors, encode_covariates
 from jhmm.numerics import namespace, safe_log
 from jhmm.parameters.checks import read_real, require
 from jhmm.parameters.constraints import Constraint
@@ -32,18 +34,19 @@ class Softmax(Linear):
     """Probabilities of K states, as the softmax of `intercepts` [K] plus `weights` [K, P] times the covariates.
 
     It can be a model's `initial`, which reads the first step's covariates, or the `weights` of a `jhmm.Mixture`.
-    Training holds the logit of state 0 at zero. `columns` names the covariates to take from a dict or a DataFrame.
+    Training holds the logit of state 0 at zero. `columns` names the covariates to take from a dict or a table, and
+    `factors` gives the levels of text or categorical ones by name.
     """
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None) -> None:
+    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
         self.assign_coefficients(
-            read_real(weights, "weights", "K, P"), read_real(intercepts, "intercepts", "K"), columns
+            read_real(weights, "weights", "K, P"), read_real(intercepts, "intercepts", "K"), columns, factors
         )
 
     @classmethod
     def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        columns, size = cls.choose_columns(steps, columns)
-        return cls(np.zeros((num_states, size)), np.zeros(num_states), columns)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(np.zeros((num_states, size)), np.zeros(num_states), *design)
 
     @property
     def num_states(self) -> int:
@@ -54,12 +57,14 @@ class Softmax(Linear):
 
     def _at(self, covariates: Any) -> Array:
         """Return the probabilities, [T, ...], at a user's covariates, or without the first axis at one row of them."""
-        is_row = hasattr(covariates, "to_frame") and all(isinstance(label, str) for label in covariates.index)
-        single = is_row or (not hasattr(covariates, "keys") and np.shape(covariates) == self.weights.shape[-1:])
-        if single:
-            covariates = covariates.to_frame().T if is_row else to_array(covariates, "covariates")[None]
-        given = to_channels(covariates, "covariates")
-        self.check_covariates(Steps(None, None, given), lambda index: f"step {index[0]}")
+        single = is_one_row(covariates, self.weights.shape[-1])
+
+        def place(index: tuple[int, ...]) -> str:
+            return f"step {index[0]}"
+
+        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
+        given = encode_covariates(given, [self.design], place)
+        self.check_covariates(Steps(None, None, given), place)
         probs = jax.nn.softmax(jnp.moveaxis(self.predictors(to_float(self.select(given))), -1, 0))
         return probs[0] if single else probs
 
@@ -106,7 +111,7 @@ class Softmax(Linear):
 class Logistic(Softmax, Transition):
     """Row i is the softmax of `intercepts[i]`, [K, K], plus `weights[i]`, [K, K, P], times the covariates.
 
-    The covariates are those of the step entered, and `columns` names the ones to take from a dict or a DataFrame.
+    The covariates are those of the step entered, and `columns` names the ones to take from a dict or a table.
     Training holds the diagonal logits at zero, and keeps the rows. An intercept of -inf forbids its move.
     """
 
@@ -115,7 +120,7 @@ class Logistic(Softmax, Transition):
     read_prior = Part.read_prior
     log_prior = Part.log_prior
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None) -> None:
+    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
         given = to_array(intercepts, "intercepts")
         xp, forbidden = namespace(given), given == -np.inf
         intercepts = read_real(xp.where(forbidden, 0, given), "intercepts", "K, K")
@@ -125,12 +130,12 @@ class Logistic(Softmax, Transition):
         intercepts = require(
             intercepts, ~(forbidden & np.eye(len(given), dtype=bool)), "intercepts", "but staying is the reference"
         )
-        self.assign_coefficients(read_real(weights, "weights", "K, K, P"), intercepts, columns)
+        self.assign_coefficients(read_real(weights, "weights", "K, K, P"), intercepts, columns, factors)
 
     @classmethod
     def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        columns, size = cls.choose_columns(steps, columns)
-        return cls(np.zeros((num_states, num_states, size)), np.zeros((num_states, num_states)), columns)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(np.zeros((num_states, num_states, size)), np.zeros((num_states, num_states)), *design)
 
     def matrix_at(self, covariates: Any) -> Array:
         """Return the matrices at covariates [T, P], as [T, K, K], or at one row [P], as [K, K].

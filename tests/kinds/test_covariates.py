@@ -52,7 +52,7 @@ def test_labelled_fits_are_plain_regressions_wherever_the_covariates_lie():
     years, states = 2000 + 10 * rng.normal(size=400).astype(np.float32), [0]
     for year in years[1:]:
         states.append(states[-1] ^ (rng.random() < 1 / (1 + np.exp(-0.1 * (year - 2005)))))
-    states, covariates = np.array(states), np.stack([years, np.ones(400)], 1)  # a constant column says nothing new
+    states, covariates = np.array(states), years[:, None]
     y = np.where(states, 3 - 0.2 * (years - 2000), 0.1 * (years - 2000)) + rng.normal(size=400)
     data = jhmm.sequence(y, labels=states, covariates=covariates)
     model = jhmm.fit_supervised(emissions.LinearRegression, data, transition=transitions.Logistic).model

@@ -1,0 +1,26 @@
+"""Refuse covariates whose weights the data cannot tell apart."""
+
+import numpy as np
+
+from jhmm.data.containers import Batch
+from jhmm.data.covariates import names_of, refuse_redundant
+from jhmm.data.sharding import Shards
+from jhmm.data.table import unpack
+from jhmm.models.base import Model
+from jhmm.models.encoding import rows_read
+from jhmm.numerics import is_traced
+from jhmm.parameters.linear import Linear
+
+
+def require_distinct_covariates(model: Model, batch: Batch | Shards, frozen: frozenset[str]) -> None:
+    """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to."""
+    if not isinstance(batch, Batch) or batch.lanes.inputs.covariates is None or is_traced(batch):
+        return
+    table = unpack(batch)
+    counted = True if table.weights is None else np.repeat(np.asarray(table.weights) > 0, table.sizes)
+    for path, part, rows in rows_read(model, table.steps, table.starts()):
+        if isinstance(part, Linear) and f"{path}.weights" not in frozen:
+            values = np.asarray(part.select(table.steps.covariates), float)[np.asarray(rows) & counted]
+            if len(values) > values.shape[1]:  # with fewer rows, no one column is to blame
+                names = part.columns or names_of(table.steps.covariates)
+                refuse_redundant(values, names, f"{path}.intercepts" not in frozen, type(part).__name__)

@@ -1,0 +1,73 @@
+"""Put rows of data in a model's own terms: the columns that it reads, as the numbers that it knows them by."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jhmm.data.arrays import Place
+from jhmm.data.containers import Steps
+from jhmm.data.covariates import fill_unread, may_have_gaps
+from jhmm.data.levels import Numbers
+from jhmm.emissions.base import Emission, encode_steps, one_array
+from jhmm.emissions.independent import Channels, split_channels
+from jhmm.emissions.wrapper import Wrapper
+from jhmm.models.base import Model
+from jhmm.numerics import namespace
+from jhmm.parameters.composite import by_name
+from jhmm.parameters.linear import OnCovariates, covariate_readers
+from jhmm.transitions.base import Transition
+
+Reader = tuple[str, OnCovariates, Numbers]
+"""The path of a part that reads covariates, the part, and the rows at which it does, [n]."""
+
+
+def _regressions(path: str, emission: Emission, steps: Steps, everywhere: Numbers) -> Iterator[Reader]:
+    if isinstance(emission, Wrapper):
+        yield from _regressions(f"{path}.{emission.wrapped}", emission.inner, steps, everywhere)
+    elif isinstance(emission, Channels):
+        channels = {} if steps.observations is None else split_channels(steps, emission.parts)
+        for name, part in by_name(emission.parts).items():
+            yield from _regressions(f"{path}.{name}", part, channels.get(name, steps), everywhere)
+    elif isinstance(emission, OnCovariates) and steps.observations is not None:
+        responses = one_array(steps, type(emission))
+        yield path, emission, ~namespace(responses).isnan(responses).all(tuple(range(1, responses.ndim)))
+    else:
+        yield from ((path, part, everywhere) for part in covariate_readers(emission))
+
+
+def rows_read(model: Model, steps: Steps, starts: Numbers) -> Iterator[Reader]:
+    """Yield each part that reads covariates, with the rows at which it does. `starts` [n] marks first steps.
+
+    No move enters a first step, an initial distribution reads no other, and a regression needs a response.
+    """
+    everywhere = np.ones(len(starts), bool)
+    for name, member in model.members().items():
+        if name == model.learned[-1]:
+            yield from _regressions(name, model.observer, steps, everywhere)
+        else:
+            rows = starts if name == "initial" else ~starts if isinstance(member, Transition) else everywhere
+            yield from ((name, part, rows) for part in covariate_readers(member))
+
+
+def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Place | None) -> Steps:
+    """Return the rows as the model reads them, or the very same object if nothing needs to change.
+
+    Args:
+        starts: Gives the rows that begin a sequence, [n]. Only a gap in the covariates calls for them.
+        place: Names a row, to refuse an unseen symbol or level. Without it, such a row gives NaN results.
+    """
+    readers = [] if steps.covariates is None else covariate_readers(model)
+    steps = encode_steps(model.observer, readers, steps, place)
+    if not readers or not may_have_gaps(steps.covariates):
+        return steps
+    reads = [(part.columns, rows) for _, part, rows in rows_read(model, steps, starts())]
+    return steps.replace(covariates=fill_unread(steps.covariates, reads))
+
+
+def is_encoded(model: Model, steps: Steps) -> bool:
+    """Return whether `encode` is sure to leave data like these as they are. Only their shapes are read."""
+    if steps.covariates is not None and covariate_readers(model):
+        return False
+    empty = jax.tree.map(lambda values: np.empty((0, *values.shape[1:]), values.dtype), steps.observations)
+    return model.observer.encode(empty, None) is empty
