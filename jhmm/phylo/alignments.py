@@ -1,14 +1,17 @@
-"""Aligned DNA, with each distinct column held once."""
+"""Aligned DNA, with equal columns marked so that each is scored once."""
 
 import collections
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.data import arrays
 from jhmm.data.reading import read
+from jhmm.data.sizes import shared_size
 from jhmm.emissions.base import not_whole
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import require, stored
@@ -23,6 +26,10 @@ GAP_LETTERS = "-N?*X"
 MEANINGS = (*"ACGT", "AG", "CT", "CG", "AT", "GT", "AC", "CGT", "AGT", "ACT", "ACG", "ACGT")
 MASKS = np.array([sum(1 << "ACGT".index(base) for base in bases) for bases in MEANINGS], np.uint8)
 MAX_PATTERNS = 1 << 24  # float32 can number these
+FEW_PATTERNS = 256  # scoring this many takes far less time than compiling
+CODES_PER_WORD = 6  # of 4 bits each, which float32 holds exactly
+
+Numbers = np.ndarray | Array
 
 _LETTERS = np.frombuffer(f"{CODES}-".encode(), np.uint8)
 _UNKNOWN = 255
@@ -56,6 +63,31 @@ def as_indices(values: Any, size: int) -> Any:
     return xp.where(xp.isnan(values), size, values).clip(0, size).astype(np.int32)
 
 
+def find_patterns(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's number among the distinct ones, [T], with NaN for all gaps, and their codes, [P, N]."""
+    seen, width = (codes != GAP).any(1), codes.shape[1]
+    columns = np.ascontiguousarray(_LETTERS[codes[seen]]).view(f"V{width}")[:, 0]
+    distinct, places = np.unique(columns, return_inverse=True)
+    if len(distinct) > MAX_PATTERNS:
+        raise ValueError(f"There are {len(distinct):,} distinct columns, over {MAX_PATTERNS:,}; cut it in parts.")
+    numbers = np.full(len(codes), np.nan, np.float32)
+    numbers[seen] = places
+    return numbers, _CODE_OF[distinct.view(np.uint8)].reshape(-1, width)
+
+
+def _num_words(num_species: int) -> int:
+    return -(-num_species // CODES_PER_WORD)
+
+
+def _pack(codes: np.ndarray) -> np.ndarray:
+    """Return codes [P, N] as words [P, W], in which a gap is 0."""
+    words = np.zeros((len(codes), _num_words(codes.shape[1])), np.int32)
+    for place in range(CODES_PER_WORD):
+        own = GAP - codes[:, place::CODES_PER_WORD].astype(np.int32)
+        words[:, : own.shape[1]] |= own << 4 * place
+    return words
+
+
 def require_same_species(found: Iterable[str], expected: Iterable[str]) -> None:
     """Refuse an alignment whose names are not those of the tree."""
     found, expected = set(found), set(expected)
@@ -77,8 +109,10 @@ class Alignment(arrays.Columns):
     (Alignment(4 columns, 3 patterns, names=('cat', 'dog')), {'cat': 'CT', 'dog': '-R'})
     """
 
-    # `values`, [T], numbers each column's pattern, and is NaN for one that is all gaps.
-    patterns: str = static()  # the letters of the distinct columns, one column after another
+    # `values`, [T], numbers each column's pattern. Like all data, the fields have a row a step, with NaN for a column
+    # of gaps, so compiled code gathers the table of patterns from the rows that it is given.
+    packed: Numbers = dataclasses.field(kw_only=True)  # [T, W], each column's codes
+    capacity: int = static(kw_only=True)  # at least the number of patterns
 
     @classmethod
     def from_sequences(cls, sequences: Mapping[str, str]) -> Self:
@@ -116,35 +150,58 @@ class Alignment(arrays.Columns):
 
     @classmethod
     def _compressed(cls, codes: np.ndarray, names: tuple[str, ...]) -> Self:
-        seen = (codes != GAP).any(1)
-        columns = np.ascontiguousarray(_LETTERS[codes[seen]]).view(f"V{len(names)}")[:, 0]
-        distinct, numbers = np.unique(columns, return_inverse=True)
-        if len(distinct) > MAX_PATTERNS:
-            raise ValueError(f"There are {len(distinct):,} distinct columns, over {MAX_PATTERNS:,}; cut it in parts.")
-        values = np.full(len(codes), np.nan, np.float32)
-        values[seen] = numbers
-        return cls(values, names, distinct.tobytes().decode())
+        numbers, patterns = find_patterns(codes)
+        words = np.concatenate([_pack(patterns), np.full((1, _num_words(len(names))), np.nan)], dtype=np.float32)
+        packed = words[as_indices(numbers, len(patterns))]
+        return cls.unchecked(
+            values=numbers, names=names, packed=packed, capacity=shared_size(len(patterns), FEW_PATTERNS)
+        )
 
     @property
     def num_patterns(self) -> int:
-        """The number of distinct columns, other than that of gaps. A slice keeps those of the whole."""
-        return len(self.patterns) // len(self.names)
+        """The number of distinct columns, other than that of gaps."""
+        numbers = np.asarray(self.values)
+        return len(np.unique(numbers[~np.isnan(numbers)]))
 
     @property
     def shape(self) -> tuple[int, int]:
         """T and N."""
         return len(self), len(self.names)
 
-    def pattern_codes(self, names: tuple[str, ...]) -> np.ndarray:
-        """Return the patterns of some species, [P + 1, number of names], and last that of gaps."""
-        table = _encode(self.patterns + "-" * len(self.names)).reshape(-1, len(self.names))
-        return arrays.Columns(table, self.names).select(names, "The alignment")
+    def words(self) -> Numbers:
+        """Return `packed` as integers, with 0 for a column of gaps."""
+        xp = namespace(self.packed)
+        return xp.where(xp.isnan(self.packed), 0, self.packed).astype(np.int32)
+
+    def pattern_words(self) -> Array:
+        """Return the words of each pattern, [capacity + 1, W]. Unused places, and the last, hold only gaps."""
+        words = jnp.moveaxis(self.words(), 1, -1)  # a batch has further axes after that of the words
+        table = jnp.zeros((self.capacity + 1, words.shape[-1]), jnp.int32)
+        return table.at[as_indices(self.values, self.capacity)].max(words)
+
+    def unpack(self, words: Numbers, names: tuple[str, ...]) -> Numbers:
+        """Return the codes of some species, [n, number of names], from words [n, W]. A gap has the code `GAP`."""
+        places = arrays.Columns(np.arange(len(self.names), dtype=np.int32)[None], self.names)
+        word, place = np.divmod(places.select(names, "The alignment")[0], CODES_PER_WORD)
+        return GAP - (words[:, word] >> 4 * place[None] & 15)
 
     def select(self, names: tuple[str, ...], what: str) -> Any:
         # This is how a list of alignments, whose patterns differ, is joined into one table of codes.
-        xp, table = namespace(self.values), self.pattern_codes(names)
-        codes = xp.asarray(table)[as_indices(self.values, self.num_patterns)]
-        return xp.where(codes == GAP, np.float32(np.nan), codes.astype(np.float32))
+        codes = self.unpack(self.words(), names)
+        return namespace(codes).where(codes == GAP, np.float32(np.nan), codes.astype(np.float32))
+
+    def to_patterns(self) -> dict[str, object]:
+        """Return the form that files hold: each column's number, the names, and the patterns' letters in a row."""
+        numbers, patterns = find_patterns(as_indices(np.asarray(self), GAP))
+        return {"values": numbers, "names": self.names, "patterns": _LETTERS[patterns].tobytes().decode()}
+
+    @classmethod
+    def from_patterns(cls, values: Numbers, names: tuple[str, ...], patterns: str) -> Self:
+        """Undo `to_patterns`."""
+        table, numbers = _encode(patterns + "-" * len(names)).reshape(-1, len(names)), np.asarray(values)
+        if ((numbers < 0) | (numbers >= len(table) - 1)).any():
+            raise ValueError("a column of the alignment has no pattern.")
+        return cls.from_codes(np.where(table == GAP, np.nan, table)[as_indices(numbers, len(table) - 1)], names)
 
     def to_sequences(self) -> dict[str, str]:
         """Return a string for each species, in capitals, with - for whatever is missing."""
@@ -160,15 +217,17 @@ class Alignment(arrays.Columns):
                 f"An alignment takes a slice, a mask or an array of column numbers, but not {columns!r}. "
                 "For single codes, index np.asarray(alignment)."
             )
-        values = namespace(self.values, columns).asarray(self.values)
-        return self.replace_unchecked(values=values[columns])
+        xp = namespace(self.values, columns)
+        return self.replace_unchecked(values=xp.asarray(self.values)[columns], packed=xp.asarray(self.packed)[columns])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.select(self.names, "The alignment"), dtype)
 
     def __repr__(self) -> str:
         columns = " x ".join(map(str, np.shape(self.values)))
-        return f"Alignment({columns} columns, {self.num_patterns} patterns, names={self.names})"
+        concrete = isinstance(self.values, np.ndarray | Array) and not is_traced(self.values)
+        patterns = f"{self.num_patterns} patterns, " if concrete else ""
+        return f"Alignment({columns} columns, {patterns}names={self.names})"
 
 
 def observed_frequencies(data: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jhmm.data import arrays
 from jhmm.data.containers import Steps
@@ -21,7 +21,7 @@ from jhmm.phylo.pruning import Process, draw_bases, prune
 from jhmm.phylo.rates import GammaRates
 from jhmm.phylo.substitution import Substitution, log_transitions
 from jhmm.phylo.trees import Tree
-from jhmm.struct import static
+from jhmm.struct import Struct, static
 
 LENGTHS = "tree.lengths"
 
@@ -31,6 +31,26 @@ class FreeRates(Positive):
 
     def count(self) -> int:
         return self.current.size - 1
+
+
+class PatternScores(Struct):
+    """The log-likelihood of each distinct column of an alignment."""
+
+    words: Array  # [capacity + 1, W]
+    scores: Array  # [capacity + 1, K]
+    names: tuple[str, ...] = static()
+
+    def serves(self, x: object) -> bool:
+        """Return whether rows are of the kind of alignment that it was made for."""
+        return isinstance(x, Alignment) and (x.names, x.capacity + 1) == (self.names, len(self.words))
+
+    def of(self, x: Alignment) -> Array:
+        """Return each row's scores, [n, K], or NaN for a row from an alignment that numbers its patterns otherwise."""
+        numbers, size = as_indices(x.values, x.capacity), len(self.scores)
+        # The derivative adds rows up one by one, so copies of the table limit its rounding.
+        copies = 1 + len(x) // max(size, 256)
+        scores = jnp.tile(self.scores, (copies, 1))[numbers + size * (jnp.arange(len(x), dtype=jnp.int32) % copies)]
+        return scores + jnp.where((self.words[numbers] == x.words()).all(1, keepdims=True), 0, jnp.nan)
 
 
 class Columns(Emission):
@@ -102,33 +122,35 @@ class Columns(Emission):
         return code_violations(x)
 
     def invalid(self, x: Any) -> Array:
-        return (x.values < 0) | (x.values >= x.num_patterns) if isinstance(x, Alignment) else super().invalid(x)
+        return (x.values < 0) | (x.values >= x.capacity) if isinstance(x, Alignment) else super().invalid(x)
 
     def observed(self, x: Any) -> Array:
         return super().observed(x.values if isinstance(x, Alignment) else x)
 
-    def _pattern_masks(self, x: Alignment) -> Array:
-        # The barrier keeps the compiler from working through a large constant.
-        return lax.optimization_barrier(jnp.asarray(MASKS[x.pattern_codes(self.tree.names)]))
-
     def masks(self, x: Any) -> Array:
         """Return rows as `prune` takes them."""
-        if isinstance(x, Alignment):
-            return self._pattern_masks(x)[as_indices(x.values, x.num_patterns)]
-        return jnp.asarray(MASKS)[as_indices(x, GAP)]
+        codes = x.unpack(x.words(), self.tree.names) if isinstance(x, Alignment) else as_indices(x, GAP)
+        return jnp.asarray(MASKS)[codes]
+
+    def _pattern_words(self, x: Alignment) -> Array:
+        return x.pattern_words()
+
+    def _score_patterns(self, process: Process, x: Alignment) -> PatternScores:
+        words = self._pattern_words(x)
+        return PatternScores(words, prune(process, jnp.asarray(MASKS)[x.unpack(words, self.tree.names)]), x.names)
 
     def _score(self, process: Process, x: Any) -> Array:
-        return _look_up(prune(process, self._pattern_masks(x)), x) if _repeats(x) else prune(process, self.masks(x))
+        return self._score_patterns(process, x).of(x) if _repeats(x) else prune(process, self.masks(x))
 
     def log_density(self, x: Any) -> Array:
         return self._score(self.process(), x)
 
     def for_data(self, steps: Steps) -> Any:
         x, process = steps.observations, self.process()
-        prepared = Prepared.unchecked(tree=self.tree, substitution=self.substitution, rates=self.rates, ready=process)
-        if not _repeats(x):
-            return prepared
-        return prepared.replace_unchecked(table=prune(process, self._pattern_masks(x)), source=(x.names, x.patterns))
+        table = self._score_patterns(process, x) if _repeats(x) else None
+        return Prepared.unchecked(
+            tree=self.tree, substitution=self.substitution, rates=self.rates, ready=process, table=table
+        )
 
     def statistics(self, x: Any, weights: Array) -> tuple[Array, Array]:
         """Return the expected bases at the root, [4], and pairs of bases at the ends of branches, [4, 4, B, K]."""
@@ -208,25 +230,18 @@ class Prepared(Columns):
     """`Columns` with the work done that all rows share: the transition matrices, and an alignment's patterns."""
 
     ready: Process
-    table: Array | None = None  # [P + 1, K]
-    source: tuple[tuple[str, ...], str] | None = static(default=None)  # the names and patterns that it is for
+    table: PatternScores | None = None
 
     def process(self) -> Process:
         return self.ready
 
+    def _pattern_words(self, x: Alignment) -> Array:
+        return self.table.words if self.table is not None and self.table.serves(x) else x.pattern_words()
+
     def log_density(self, x: Any) -> Array:
-        if self.table is not None and isinstance(x, Alignment) and (x.names, x.patterns) == self.source:
-            return _look_up(self.table, x)
-        return super().log_density(x)
+        return self.table.of(x) if self.table is not None and self.table.serves(x) else super().log_density(x)
 
 
 def _repeats(x: Any) -> bool:
     """Return whether scoring the patterns is less work than scoring the rows."""
-    return isinstance(x, Alignment) and x.num_patterns < x.values.size
-
-
-def _look_up(table: Array, x: Alignment) -> Array:
-    """Return each row's entry. The derivative adds rows up one by one, so copies of the table limit its rounding."""
-    copies = 1 + len(x) // max(len(table), 256)
-    places = as_indices(x.values, x.num_patterns) + len(table) * (jnp.arange(len(x)) % copies)
-    return jnp.tile(table, (copies, 1))[places]
+    return isinstance(x, Alignment) and x.capacity < x.values.size

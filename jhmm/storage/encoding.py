@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jhmm.numerics import is_traced
+from jhmm.phylo.alignments import Alignment
 from jhmm.storage.registry import name_of, type_named
 from jhmm.struct import Struct
 
@@ -26,6 +27,12 @@ _SCALAR_KINDS = "biufcSUMm"  # no objects, and no records that could hold some
 ARRAY_KINDS = "biuf"
 
 
+def _fields_of(node: Struct) -> dict[str, object]:
+    if isinstance(node, Alignment):  # how it is packed is a matter for compiled code, and no part of the format
+        return node.to_patterns()
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}  # type: ignore[arg-type]
+
+
 def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     """Return a value as JSON. Its arrays are appended to `arrays`, and stand in it by their places."""
     kind = type(value)
@@ -40,8 +47,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     if kind is dict:
         return {"dict": encode(tuple(value.items()), arrays)}
     if isinstance(value, Struct):
-        name, fields = name_of(kind), dataclasses.fields(kind)
-        return {"struct": [name, {field.name: encode(getattr(value, field.name), arrays) for field in fields}]}
+        return {"struct": [name_of(kind), {name: encode(each, arrays) for name, each in _fields_of(value).items()}]}
     if isinstance(value, np.generic) and value.dtype.kind in _SCALAR_KINDS:
         array = np.array([value])
         return {"numpy": [array.dtype.str, array.tobytes().hex()]}
@@ -55,6 +61,8 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
 
 def _decode_struct(name: str, stored: dict[str, Any], arrays: dict[int, Any]) -> Struct:
     cls = type_named(name)
+    if cls is Alignment:
+        return jax.device_put(Alignment.from_patterns(**{key: decode(each, arrays) for key, each in stored.items()}))
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     needed = {field.name for field in fields if field.default is dataclasses.MISSING}
     if not needed <= stored.keys() <= {field.name for field in fields}:

@@ -2,7 +2,12 @@
 
 from typing import TypeVar
 
-from jhmm import durations, emissions, phylo, priors, tagging, transitions
+import jhmm.durations as durations
+import jhmm.emissions as emissions
+import jhmm.phylo as phylo
+import jhmm.priors as priors
+import jhmm.tagging as tagging
+import jhmm.transitions as transitions
 from jhmm.analysis.classification import Classifier
 from jhmm.emissions.grams import Grams
 from jhmm.learning.outcome import Fit

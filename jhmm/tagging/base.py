@@ -9,6 +9,7 @@ from jhmm.data.containers import Batch
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.models.base import Model
 from jhmm.struct import Struct
+from jhmm.tagging.padding import padded_sentences, padded_symbols
 from jhmm.tagging.text import read_lists, regroup
 from jhmm.tagging.vocabulary import Vocabulary
 
@@ -30,6 +31,11 @@ def _read(tagger: Tagger, sentences: Any) -> list[list[Any]]:
     return read_lists(sentences, "sentences")
 
 
+def _encode(tagger: Tagger, sentences: list[list[Any]]) -> tuple[Model, Batch]:
+    model, data = tagger.encode(padded_sentences(sentences))
+    return padded_symbols(model), data
+
+
 def _require_possible(log_probs: Any) -> None:
     if np.any(bad := ~np.isfinite(np.asarray(log_probs))):
         raise ValueError(f"The tagger allows no tags for sentence {bad.argmax()}: its model rules every path out.")
@@ -46,7 +52,7 @@ def tag(tagger: Tagger, sentences: Any) -> list[list[str]]:
     sentences = _read(tagger, sentences)
     if not any(sentences):
         return [[] for _ in sentences]
-    path = viterbi(*tagger.encode(sentences))
+    path = viterbi(*_encode(tagger, sentences))
     _require_possible(path.log_prob)
     return regroup(tagger.tags.decode(path.states.to_rows()), sentences)
 
@@ -56,7 +62,7 @@ def tag_marginals(tagger: Tagger, sentences: Any) -> list[list[dict[str, float]]
     sentences = _read(tagger, sentences)
     if not any(sentences):
         return [[] for _ in sentences]
-    smoothed = smooth(*tagger.encode(sentences))
+    smoothed = smooth(*_encode(tagger, sentences))
     _require_possible(smoothed.log_likelihood)
     rows = np.asarray(smoothed.marginals.to_rows()).tolist()
     return regroup((dict(zip(tagger.tags, row, strict=True)) for row in rows), sentences)

@@ -1,12 +1,13 @@
 """Classes of words, from the company that they keep."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.clustering import cluster
 from jhmm.data.lanes import slots_of
+from jhmm.numerics import float_dtype
+from jhmm.tagging.padding import padded_rows
 
 NUM_NEIGHBOURS, RANK, ROUNDS = 500, 40, 20
 
@@ -36,4 +37,5 @@ def cluster_words(key: Array, words: np.ndarray, lengths: np.ndarray, num_cluste
     after = np.where(np.roll(positions, -1) == 0, edge, np.roll(ranks, -1))
     points = np.concatenate([_positions(words, side, len(counts)) for side in (before, after)], 1)
     draws = jax.random.uniform(key, (num_clusters, 4))
-    return np.asarray(_cluster(draws, jnp.asarray(points, float), jnp.asarray(counts, float), None, ROUNDS))
+    points, weights = (padded_rows(values).astype(float_dtype()) for values in (points, counts))
+    return np.asarray(_cluster(draws, points, weights, None, ROUNDS))[: len(counts)]

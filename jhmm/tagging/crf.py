@@ -22,6 +22,7 @@ from jhmm.struct import static
 from jhmm.tagging.attributes import collect_features, look_up_features
 from jhmm.tagging.base import Tagger
 from jhmm.tagging.defaults import default_features
+from jhmm.tagging.padding import padded_rows, padded_size
 from jhmm.tagging.spans import forbidden_moves, is_iob1
 from jhmm.tagging.text import flat, lengths_of, read_lists, read_strings, require_aligned, require_words
 from jhmm.tagging.vocabulary import Vocabulary
@@ -73,7 +74,8 @@ def _pack(matrix: Any, lengths: np.ndarray, labels: np.ndarray) -> tuple[Batch, 
         channels["values"] = in_rows(matrix.data, float_dtype().type(0))
     data = split({name: rows[firsts] for name, rows in channels.items()}, lengths, labels=labels)
     slots: Any = np.repeat(slots_of(np.asarray(data.lanes.offsets), lengths), num_rows - 1)
-    overflow = Overflow(Steps({name: rows[further] for name, rows in channels.items()}), slots)
+    further_rows = {name: padded_rows(rows[further], -1 if name == "indices" else 0) for name, rows in channels.items()}
+    overflow = Overflow(Steps(further_rows), padded_rows(slots))  # type: ignore[arg-type]
     return data, overflow if len(further) else None
 
 
@@ -144,14 +146,16 @@ def fit_crf(
 
     reads_words = isinstance(next(filter(None, sentences))[0], str)
     known, matrix = collect_features(_featured(sentences) if reads_words else sentences)
-    size = len(names)
-    require_room((MEMORY + 6, matrix.shape[1], size), "The weights with their L-BFGS memory")
-    start = SparseFeatures(np.zeros((matrix.shape[1], size), np.float32))
+    size, num_features = len(names), matrix.shape[1]
+    shape = padded_size(num_features), size  # the weights of features that no word has stay 0
+    require_room((MEMORY + 6, *shape), "The weights with their L-BFGS memory")
+    start = SparseFeatures(np.zeros(shape, np.float32))
     model = CRF(np.zeros(size), np.zeros((size, size)), start, forbidden=moves)
     plan = read_plan(model, "initial", None, False, max_steps, tol, progress)
 
-    data, overflow = _pack(matrix, lengths_of(sentences), names.encode(flat(tags)))
+    data, overflow = _pack(matrix, padded_rows(lengths_of(sentences)), names.encode(flat(tags)))
     del matrix
     run = run_lbfgs(model, data, plan.replace(rules=plan.rules.replace(prior=penalty)), overflow)
     require_possible(run.evaluation.log_likelihood, model, data)
-    return CRFTagger(run.point, names, known, -run.evaluation.objective, run.num_steps, run.status, reads_words)
+    model = run.point.replace_unchecked(features=SparseFeatures(np.asarray(run.point.features.weights)[:num_features]))
+    return CRFTagger(model, names, known, -run.evaluation.objective, run.num_steps, run.status, reads_words)

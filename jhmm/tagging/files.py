@@ -43,6 +43,11 @@ def read_tagged(path: str | os.PathLike[str]) -> Tagged:
 
     def read(number: int, line: str) -> tuple[str, str]:
         word, tag = _fields(number, line, ("word", "tag"))
+        # Spreadsheets add both, and either would pass for words and tags.
+        if number == 1 and word.lower() in ("word", "token") and tag.lower() in ("tag", "label"):
+            raise ValueError(f"line 1 is the header {line!r}; remove it.")
+        if len(tag) > 2 and tag[0] == tag[-1] == '"':
+            raise ValueError(f"line {number} has the tag {tag} in quotes; export the file without quoting.")
         return word, tag
 
     with text_of(path) as text:

@@ -16,6 +16,7 @@ from jhmm.models.hmm import HMM
 from jhmm.parameters.checks import read_count
 from jhmm.tagging.base import Tagger
 from jhmm.tagging.clusters import cluster_words
+from jhmm.tagging.padding import padded_rows, padded_symbols, trimmed_symbols
 from jhmm.tagging.text import flat, lengths_of, read_strings, require_words, word_shape
 from jhmm.tagging.vocabulary import Vocabulary
 
@@ -155,5 +156,5 @@ def fit_unsupervised(
     sizes = {name: len(alphabet) + 1 for name, alphabet in alphabets.items()} | {"rare": 2}
     start = _start(symbols, sizes, guesses, allowed)
     max_steps = (20 if entries else 3) if max_steps is None else max_steps
-    fit = fit_em(start, split(symbols, lengths), max_steps=max_steps, prior=PSEUDO_COUNT)
-    return UnsupervisedTagger(fit.model, tags, alphabets, common)
+    fit = fit_em(padded_symbols(start), split(symbols, padded_rows(lengths)), max_steps=max_steps, prior=PSEUDO_COUNT)
+    return UnsupervisedTagger(trimmed_symbols(fit.model, start), tags, alphabets, common)

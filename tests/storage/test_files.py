@@ -112,6 +112,13 @@ def test_dict_order_and_key_types_survive(path):
         assert_identical(jhmm.load(path), model)
 
 
+def test_a_slice_of_an_alignment_is_saved_with_its_own_patterns(path):
+    jhmm.save(path, phylo.Alignment.from_sequences({"a": "AC-GC", "b": "TR--R"})[1:])
+    assert jhmm.load(path).to_sequences() == {"a": "C-GC", "b": "R--R"}
+    rewrite(path, **{"0": np.float32([0, 2])})
+    refused(path, "has no pattern")
+
+
 def test_the_file_of_version_1_still_loads():
     assert_identical(jhmm.load(Path(__file__).parent / "version_1" / "sparse.npz"), version_1())
 

@@ -136,6 +136,16 @@ def test_reading_conllu(tmp_path):
     assert tagging.read_conllu(file, "xpos")[1] == [["CD", "MD", None], ["NFP", "CD"]]
 
 
+def test_reading_words_and_tags(tmp_path):
+    file = tmp_path / "text.tsv"
+    file.write_text('Word\tNOUN\n"\t"\n \n\n#\tSYM')
+    assert tagging.read_tagged(file) == ([["Word", '"'], ["#"]], [["NOUN", '"'], ["SYM"]])
+    for text, message in [("Word\tTag\na\tDET", "line 1 is the header"), ('"a"\t"DET"', 'tag "DET" in quotes')]:
+        file.write_text(text)
+        with pytest.raises(ValueError, match=f"text.tsv.*{message}"):
+            tagging.read_tagged(file)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
