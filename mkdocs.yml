@@ -21,6 +21,7 @@ nav:
       - transforms.md
       - switching.md
   - How it works:
+      - equations.md
       - guarantees.md
       - performance.md
       - architecture.md

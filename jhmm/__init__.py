@@ -1,6 +1,9 @@
 """Exact, fast and composable hidden Markov models in JAX."""
 
-from jhmm import chain, durations, emissions, interop, phylo, plot, priors, tagging, testing, transitions
+import importlib
+from typing import TYPE_CHECKING
+
+from jhmm import chain, durations, emissions, priors, transitions
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.calibration import pseudo_residuals
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
@@ -10,23 +13,24 @@ from jhmm.analysis.resampling import bootstrap
 from jhmm.analysis.segments import Segment, from_begin_inside, from_segments, to_begin_inside, to_segments
 from jhmm.analysis.stays import dwell_times
 from jhmm.analysis.uncertainty import Intervals, confidence_intervals, standard_errors
-from jhmm.chain.results import Backward, Filtered, Path, Smoothed
 from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.ragged import Ragged
-from jhmm.data.sharding import Shards, shard
+from jhmm.data.shards import shard
 from jhmm.emissions.autoregression import condition_after_gaps
+from jhmm.engine import Shards
 from jhmm.inference.components import cluster_marginals, component_marginals
 from jhmm.inference.decoding import best_paths, path_log_prob
 from jhmm.inference.posterior import backward, forward, log_likelihood, pair_marginals, smooth, viterbi
 from jhmm.inference.prediction import Forecast, forecast, surprise
+from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.inference.sampling import Sample, sample, sample_posterior
 from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals
 from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
+from jhmm.learning.fitting import fit, fit_mixture, refit
 from jhmm.learning.gradients import fit_gradient, unconstrain
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.restarts import fit, fit_mixture, refit
 from jhmm.learning.selection import Selection, aic, bic, num_parameters, select
 from jhmm.learning.starts import initialize
 from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
@@ -45,10 +49,19 @@ from jhmm.models.markov import MarkovChain
 from jhmm.models.mixture import Mixture
 from jhmm.models.mother import mother_model
 from jhmm.parameters.checks import normalize
-from jhmm.storage.files import load, save
-from jhmm.storage.registry import register_type
 from jhmm.transitions.logistic import Softmax
 from jhmm.transitions.stationary import Stationary
+
+if TYPE_CHECKING:
+    from jhmm import interop, phylo, plot, tagging, testing
+    from jhmm.storage.files import load, save
+    from jhmm.storage.registry import register_type
+
+__version__ = "0.1.0"
+
+# Most programs use none of these, so each is imported on first use.
+_PACKAGES = ("interop", "phylo", "plot", "tagging", "testing")
+_HOMES = {"load": "storage.files", "save": "storage.files", "register_type": "storage.registry"}
 
 __all__ = [
     "CRF",
@@ -164,3 +177,15 @@ __all__ = [
     "unconstrain",
     "viterbi",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in _PACKAGES:
+        return importlib.import_module(f"jhmm.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jhmm.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'jhmm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -2,16 +2,17 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jhmm.numerics import einsum, safe_divide
+from jhmm import control
+from jhmm.numerics import at_largest, einsum, safe_divide
 
 
 def standardize(points: Array, weights: Array) -> Array:
     """Centre and scale points [n, F], with 0 for a missing value and for a feature that never varies."""
     weights = jnp.where(jnp.isnan(points), 0, weights[:, None])
     shares = safe_divide(weights, weights.sum(0, keepdims=True))
-    points = jnp.where(shares > 0, points - jnp.take_along_axis(points, shares.argmax(0)[None], 0), 0)
+    points = jnp.where(shares > 0, points - at_largest(points, shares, 0), 0)
     points = safe_divide(points, abs(points).max(0, keepdims=True))  # keeps the squares in range
     points = jnp.where(shares > 0, points - (shares * points).sum(0, keepdims=True), 0)
     return safe_divide(points, jnp.sqrt((shares * points**2).sum(0, keepdims=True)))
@@ -60,15 +61,16 @@ def cluster(draws: Array, points: Array, weights: Array, known: Array | None, ro
             distance = distances(centres[k])
             return (jnp.minimum(distance, best[0]), jnp.where(distance < best[0], k, best[1])), None
 
-        nearest = lax.scan(closer, (far, jnp.zeros_like(labels)), jnp.arange(num_clusters, dtype=labels.dtype))[0][1]
+        numbers = jnp.arange(num_clusters, dtype=labels.dtype)
+        (_, nearest), _ = control.scan(closer, (far, jnp.zeros_like(labels)), numbers)
         return jnp.where(labels >= 0, labels, nearest)
 
-    def lloyd(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def lloyd(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         assignment = assign(state[0])
         return centres_of(assignment, state[0])[0], assignment
 
     far = jnp.full(len(points), jnp.inf)
     centres, sizes = centres_of(labels, jnp.zeros(()))
     order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
-    seeds = lax.scan(seed, far, (draws, centres[order], sizes[order]))[1]
-    return lax.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]
+    seeds = control.scan(seed, far, (draws, centres[order], sizes[order]))[1]
+    return control.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.chain.rings import LOG
+from jhmm import control
+from jhmm.chain.semirings import LOG
 from jhmm.data.containers import Steps
 from jhmm.emissions.negative_binomial import negative_binomial_log_density
 from jhmm.emissions.special import poisson_log_density
@@ -39,7 +40,7 @@ class Durations(Part):
         """Return the log-probabilities, [2, ..., longest], that a stay which has come so far ends, and goes on."""
         ends = jnp.moveaxis(self.log_weights(), -1, 0)
         never = jnp.full_like(ends[0], -jnp.inf)
-        later = lax.scan(lambda total, weight: (LOG.add(total, weight), total), never, ends, reverse=True)[1]
+        later = control.scan(lambda total, weight: (LOG.add(total, weight), total), never, ends, reverse=True)[1]
         choices = jnp.moveaxis(jnp.stack([ends, later]), 1, -1)
         return LOG.divide(choices, LOG.sum(choices)[None])
 

@@ -1,5 +1,6 @@
 """Array arithmetic that stays right, derivatives included, at zero and at minus infinity."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,13 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import default_registry
+
+from jhmm import control
 
 Tree = TypeVar("Tree")
+Values = TypeVar("Values", Array, np.ndarray)
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def float_dtype() -> np.dtype:
     """Return float32, or float64 where JAX's settings enable it."""
-    return jax.dtypes.canonicalize_dtype(float)
+    return _FLOAT64 if jax.config.jax_enable_x64 else _FLOAT32  # type: ignore[attr-defined]
 
 
 def limits() -> Any:
@@ -22,18 +29,14 @@ def limits() -> Any:
     return np.finfo(float_dtype())
 
 
-def in_working_precision(tree: Tree) -> Tree:
-    """Cast the floating leaves of something that was built under another precision setting."""
-
-    def cast(leaf: Any) -> Any:
-        return jnp.asarray(leaf, float_dtype()) if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else leaf
-
-    return jax.tree.map(cast, tree)
+@functools.cache
+def _is_tracer(kind: type) -> bool:
+    return issubclass(kind, jax.core.Tracer)
 
 
 def is_traced(*trees: Any) -> bool:
     """Return whether any leaf is hidden by a JAX transform."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(map(_is_tracer, map(type, default_registry.flatten(trees)[0])))
 
 
 def namespace(*trees: Any) -> Any:
@@ -41,10 +44,26 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def replicated(values: Array) -> Array:
+    """Return an array whole on each device, if its type says that it is spread over some, as a gather would refuse."""
+    sharding = jax.typeof(values).sharding
+    return jax.reshard(values, sharding.update(spec=jax.P())) if any(sharding.spec) else values
+
+
 def to_device(values: Any) -> Array:
     """Return a JAX array. Concrete values stay concrete inside `jit`, and so can still be checked."""
     with jax.ensure_compile_time_eval():
         return values if is_traced(values) else jax.device_put(values)
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Return the numbers of each range from a start on, one range after another."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Return 0 to length - 1 for each length, one range after another."""
+    return ranges(np.zeros_like(lengths), lengths)
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -67,22 +86,61 @@ _reciprocal.defjvps(lambda tangent, reciprocal, x: -(tangent * reciprocal) * rec
 _log.defjvps(lambda tangent, _, x: tangent * _reciprocal(x))
 
 
-def safe_log(x: Array) -> Array:
-    """Return log(x), with a derivative of zero where x is zero or subnormal, as 1 / x would overflow there.
-
-    A CPU's arithmetic takes a subnormal number for zero, so its logarithm is read from its bits.
-    """
-    x = jnp.asarray(x, jnp.result_type(x, float))
+@jax.custom_jvp
+def _safe_log(x: Array) -> Array:
+    """A CPU's arithmetic takes a subnormal number for zero, so its logarithm is read from its bits."""
     info = np.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{info.bits}"))
-    small, units = abs(x) < info.tiny, bits & ((1 << info.nmant) - 1)  # of the smallest subnormal number
-    log_unit = jnp.where(units == 0, -jnp.inf, math.log(info.smallest_subnormal))
-    return _log(jnp.where(small, jnp.maximum(units, 1).astype(x.dtype), x)) + jnp.where(small, log_unit, 0.0)
+    units = lax.bitcast_convert_type(x, np.dtype(f"int{info.bits}")) & ((1 << info.nmant) - 1)  # of the smallest one
+    small = abs(x) < info.tiny
+    logs = lax.log(lax.select(small, units.astype(x.dtype), x))
+    return lax.select(small, logs + math.log(info.smallest_subnormal), logs)
+
+
+@_safe_log.defjvp
+def _safe_log_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    small = abs(x) < np.finfo(x.dtype).tiny
+    return _safe_log(x), jnp.where(small, 0, tangent) * _reciprocal(jnp.where(small, 1, x))
+
+
+def safe_log(x: Array) -> Array:
+    """Return log(x), with a derivative of zero where x is zero or subnormal, as 1 / x would overflow there."""
+    return _safe_log(jnp.asarray(x, jnp.result_type(x, float)))
 
 
 def nan_unless(ok: Array, values: Array) -> Array:
     """Return NaN, with derivatives that show it, where `ok` is false. Elsewhere even a subnormal value is kept."""
     return jnp.where(ok, values, values + jnp.nan)
+
+
+def carrying_nan(values: Values, source: Values) -> Values:
+    """Return `values`, or NaN where `source` is not finite, so that a flaw in that still shows."""
+    return values + 0 * source
+
+
+def diagonal(matrices: Array) -> Array:
+    """Return the diagonals of [..., D, D], as a slice, which is far less to compile than `jnp.diagonal`."""
+    size = matrices.shape[-1]
+    return lax.slice_in_dim(matrices.reshape(*matrices.shape[:-2], size * size), 0, None, size + 1, -1)
+
+
+def eigh(matrices: Array) -> tuple[Array, Array]:
+    """As `jnp.linalg.eigh`, but a matrix of one number, which is common, calls no library."""
+    return (matrices[..., 0], jnp.ones_like(matrices)) if matrices.shape[-1] == 1 else jnp.linalg.eigh(matrices)
+
+
+def cholesky(matrices: Array) -> Array:
+    """As `jnp.linalg.cholesky`, and likewise."""
+    if matrices.shape[-1] == 1:
+        return jnp.sqrt(jnp.where(matrices == 0, jnp.nan, matrices))
+    return jnp.linalg.cholesky(matrices)
+
+
+def at_largest(values: Array, weights: Array, axis: int) -> Array:
+    """Return the value at the first largest weight along an axis, which is kept. The two broadcast together."""
+    places = lax.broadcasted_iota(np.int32, weights.shape, axis)
+    chosen = places == lax.expand_dims(lax.argmax(weights, axis, np.int32), [axis])
+    return jnp.where(chosen, values, 0).sum(axis, keepdims=True)
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -136,7 +194,7 @@ def materialized(tree: Tree) -> Tree:
     """
 
     def branch(tree: Tree) -> Tree:
-        return lax.cond(lax.optimization_barrier(True), lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+        return control.cond(lax.optimization_barrier(True), lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
 
     return lax.platform_dependent(tree, cpu=branch, default=lambda tree: tree)
 
@@ -157,6 +215,6 @@ any_mapped.def_vmap(lambda axis_size, batched, flags: (any_mapped(flags.any()), 
 def sum_where(marked: Array, rows: Array) -> Array:
     """Return the sum of the marked rows, [n, K] -> [K]. It costs nothing where there are none."""
     columns = rows.T  # as they lie in memory; a branch would be handed a transposed copy
-    return lax.cond(
+    return control.cond(
         any_mapped(marked.any()), lambda: einsum("kn,n->k", columns, 1.0 * marked), lambda: jnp.zeros(len(columns))
     )

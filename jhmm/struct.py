@@ -1,11 +1,15 @@
 """The immutable pytree that models, data and results are made of."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
 import numpy as np
+
+Tree: TypeAlias = Any
+"""A pytree of arrays whose structure is the caller's own."""
 
 
 def static(**options: Any) -> Any:
@@ -13,18 +17,30 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
+    """Return a quick way to read some fields of a node, as every call flattens several."""
+    if len(names) > 1:
+        return operator.attrgetter(*names)
+    return (lambda node: (getattr(node, names[0]),)) if names else lambda node: ()
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 class Struct:
     """A frozen dataclass that is a pytree. Subclassing is all it takes."""
 
+    _defaults: ClassVar[dict[str, object]]  # of every field
+
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        cls._defaults = {field.name: field.default for field in fields}
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]
+        children_of, structure_of = _getter(traced), _getter(fixed)
+        names = fixed + traced
 
-        def flatten(node: Struct) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(node, name) for name in traced], tuple(getattr(node, name) for name in fixed)
+        def flatten(node: Struct) -> tuple[Iterable[Any], tuple[Any, ...]]:
+            return children_of(node), structure_of(node)
 
         def flatten_with_keys(node: Struct) -> tuple[Iterable[Any], tuple[Any, ...]]:
             children, structure = flatten(node)
@@ -33,7 +49,7 @@ class Struct:
         def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Struct:
             # JAX passes placeholders and batched leaves, which a constructor would refuse.
             node = object.__new__(cls)
-            node._assign(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
+            node.__dict__.update(zip(names, (*structure, *children), strict=True))
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
@@ -44,9 +60,8 @@ class Struct:
     @classmethod
     def unchecked(cls, **fields: Any) -> Self:
         """Return an instance of values that are valid by construction."""
-        declared = dataclasses.fields(cls)  # type: ignore[arg-type]
         node = object.__new__(cls)
-        node._assign(**{field.name: fields.get(field.name, field.default) for field in declared})
+        node.__dict__.update({name: fields.get(name, default) for name, default in cls._defaults.items()})
         return node
 
     def replace(self, **fields: Any) -> Self:

@@ -11,10 +11,10 @@ from jax.flatten_util import ravel_pytree
 
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
-from jhmm.data.lanes import to_slots
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.density import Density
+from jhmm.engine import compiled
 from jhmm.learning.gradients import unconstrain
 from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import prepare_as_trained
@@ -37,10 +37,10 @@ def _alone(emission: Emission) -> Mixture:
 
 def _read(emission: Emission, x: Any, covariates: Any) -> Steps:
     batch = prepare_as_trained(_alone(emission), sequence(x, covariates=covariates))
-    return jax.tree.map(lambda values: to_slots(values)[: batch.longest], batch.lanes.inputs)
+    return jax.device_put(batch.packed.on_host().take(np.arange(batch.longest)))
 
 
-@jax.jit
+@compiled
 def _measure(emission: Emission, steps: Steps, weights: Array) -> tuple[Array, Array, Array]:
     """Return the scores, [n, K], and each row's weighted score, [n], with its gradient by the free parameters."""
     free, rebuild = unconstrain(_alone(emission), "weights")
@@ -55,7 +55,7 @@ def _measure(emission: Emission, steps: Steps, weights: Array) -> tuple[Array, A
     return scores, totals, slopes
 
 
-@jax.jit
+@compiled
 def _update(emission: Emission, steps: Steps, weights: Array, share: Array) -> Emission:
     """Take the M-step from the sum of two sets of statistics, between which `share` [n] divides each row."""
     parts = (emission.statistics(emission.read(steps), weights * part[:, None]) for part in (share, 1 - share))
@@ -134,7 +134,7 @@ def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -
     else:
         raise AssertionError("Repeated M-steps do not reach a point where the gradient is 0.")
 
-    kept = _measure(_update(emission, steps, 0 * weights, whole), steps, weights)[0]
+    kept = _measure(_update(emission, steps, jnp.zeros_like(weights), whole), steps, weights)[0]
     _require(np.allclose(kept, scores, rtol=1e-4, atol=1e-4), "States without any weight must keep their parameters.")
     both = jax.tree.map(lambda *leaves: jnp.stack(leaves), emission, fitted)
     mapped = jax.jit(jax.vmap(type(emission).scores, (0, None)))(both, steps)

@@ -7,19 +7,10 @@ import pytest
 
 MAPS = Path("/proc/self/maps")
 
-# JAX 0.10's older code generator compiles three times as fast. Set XLA_FLAGS="" to test with the default one.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and cached programs make each collection long
-
-
-@pytest.fixture(autouse=True)
-def _optimize_only_where_it_pays(request):
-    """Compiling is most of the suite's time, and a third of that is machine-code optimisation."""
-    jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimized") is None)
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,6 @@ def test_earthquakes(run):
     assert "Active years: 1905-1910, 1942-1950, 1968-1970" in output
 
 
-@pytest.mark.optimized
 def test_speakers(run, data_dir):
     assert number_after("Right on", run("speakers", data_dir / "japanese_vowels")) >= 0.97 * 370
 
@@ -53,7 +52,6 @@ def test_lambda_phage(run, data_dir):
     assert 21_000 < stop - start < 23_000  # the left arm is rich in G and C
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_e_coli(run, data_dir):
     output = run("genome", data_dir / "genomes" / "ecoli_536.fasta.gz")
@@ -67,7 +65,6 @@ def test_optax_loop(run):
     assert [number_after("Means:", output), number_after("and", output)] == pytest.approx([0, 3], abs=0.1)
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_many_series(run):
     output = run("many_series")
@@ -92,7 +89,6 @@ def test_latent_classes(run, data_dir):
     )
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_chorales(run, data_dir):
     factorial, plain = map(
@@ -101,7 +97,6 @@ def test_chorales(run, data_dir):
     assert max(factorial, plain) < 11  # independent notes give 11.06
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_life_courses(run, data_dir):
     output = run("life_courses", data_dir / "biofam" / "biofam.csv.gz")

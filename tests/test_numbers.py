@@ -87,7 +87,6 @@ def test_a_tiny_probability_is_refused_or_used(name):
     assert_log_close(jhmm.log_likelihood(*build(SUBNORMAL)), expected)
 
 
-@pytest.mark.optimized
 def test_a_tiny_probability_in_float64_and_under_jit():
     def total(p):
         return jhmm.log_likelihood(two_steps([[1, p], [0, 1]])[0], [0, 100, 100])
@@ -127,7 +126,6 @@ def test_trained_values_of_any_size_are_saved_loaded_and_replaced(tmp_path):
         assert np.asarray(model.emission.probs).tolist() == [least, 1 - 2**-24]
 
 
-@pytest.mark.optimized
 def test_the_logarithm_of_a_subnormal_number_has_finite_derivatives():
     """It does no arithmetic on such a number, so a device that keeps them gives what a CPU gives."""
     x = np.float32([0, 1e-45, 1e-40, 1.1e-38, 1.2e-38, 0.5])
@@ -169,3 +167,72 @@ def test_the_history_is_that_of_the_points_visited_beyond_a_line_search():
     expected = [reference.solve(*reference.chain_of(each, BASE)).log_likelihood for each in models]
     assert_log_close(fit.history, expected)
     assert_log_close(fit.log_likelihood, expected[-1])
+
+
+def _pair(emission):
+    return jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], emission)
+
+
+FAR = 1e7 * np.repeat([0, 1, 0, 1], 50) + 0.5 * np.random.default_rng(0).normal(size=200)
+NARROW = {
+    "Normal": emissions.Normal([0, 1e7], [0.5, 0.5]),
+    "Gaussian": emissions.Gaussian([[0], [1e7]], np.full((2, 1, 1), 0.25)),
+    "StudentT": emissions.StudentT(means=[0, 1e7], scales=[0.5, 0.5], degrees=[5, 5]),
+    "Mixture": emissions.Mixture([[1], [1]], emissions.Normal([0, 1e7], [0.5, 0.5])),
+    "Autoregression": emissions.Autoregression([[0], [0]], [0, 1e7], [0.25, 0.25]),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("form", [np.asarray, jhmm.sequence, lambda x: jhmm.batch([x, x[:3]])])
+def test_rounding_is_judged_against_each_states_scale(name, form):
+    for query in (jhmm.log_likelihood, jhmm.viterbi, jhmm.em_step):
+        with pytest.raises(ValueError, match=r"is moved by 0\.\d+ in float32.*scale of only 0\.5.*float64"):
+            query(_pair(NARROW[name]), form(FAR))
+
+
+def test_rounding_is_judged_in_channels_and_at_any_length():
+    model = _pair(emissions.Independent({"near": emissions.Normal([0, 1], [1, 1]), "far": NARROW["Normal"]}))
+    with pytest.raises(ValueError, match=r"far.*state 1 has a scale"):
+        jhmm.log_likelihood(model, {"near": np.zeros(200), "far": FAR})
+    times = jhmm.HMM([1], [[1]], emissions.Normal([1.7e9], [20]))
+    for x in ([1.7e9 + 30], 1.7e9 + np.array([3, -25, 14, 40, -8]), 1_700_000_000 + np.array([3, -25])):
+        with pytest.raises(ValueError, match="scale of only 20"):
+            jhmm.log_likelihood(times, x)
+    rare = np.zeros(100_000)
+    rare[12_345] = 1e7 + 0.3
+    with pytest.raises(ValueError, match=r"10000000\.3 is moved by 0\.3"):
+        jhmm.log_likelihood(_pair(NARROW["Normal"]), jhmm.batch([rare]))
+
+
+def test_values_that_float32_holds_are_scored_exactly_and_float64_takes_the_rest():
+    held, model = FAR.astype(np.float32).astype(float), _pair(NARROW["Normal"])
+    expected = reference.solve(*reference.chain_of(model, held)).log_likelihood
+    assert jhmm.log_likelihood(model, held) == pytest.approx(expected, rel=1e-5)
+    expected = reference.solve(*reference.chain_of(model, FAR)).log_likelihood
+    with jax.enable_x64():
+        assert jhmm.log_likelihood(model, FAR) == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_fit_of_rounded_values_is_refused_but_a_poor_start_is_not():
+    with pytest.raises(ValueError, match="in float32"):
+        jhmm.fit(jax.random.key(0), emissions.Normal, FAR, 2)
+    with pytest.raises(ValueError, match="in float32"):
+        jhmm.fit_em(_pair(emissions.Normal([0, 1e7], [1e3, 1e3])), FAR)
+    wide = 1e7 * np.repeat([0, 1], 100) + 1e4 * np.random.default_rng(0).normal(size=200)
+    fit = jhmm.fit_em(_pair(NARROW["Normal"]), wide)
+    np.testing.assert_allclose(fit.model.emission.scales, [wide[:100].std(), wide[100:].std()], rtol=1e-3)
+
+
+def test_minus_infinity_in_given_scores_rules_a_state_out():
+    model, scores = jhmm.CRF.zeros(jhmm.GivenScores(3)), np.array([[-np.inf, 1, 0], [2, 0, 0]])
+    for viterbi in (jhmm.viterbi, jax.jit(jhmm.viterbi)):
+        assert viterbi(model, scores).states.tolist() == [1, 0]
+    assert jhmm.viterbi(model, jhmm.batch([scores])).states[0].tolist() == [1, 0]
+    slope = jax.grad(lambda x: jhmm.log_likelihood(model, jhmm.sequence(x, labels=[1, 0])))(scores)
+    shares = np.exp(scores) / np.exp(scores).sum(1, keepdims=True)
+    np.testing.assert_allclose(slope, np.eye(3)[[1, 0]] - shares, atol=1e-6)
+    for other in (_pair(NARROW["Normal"]), _pair(emissions.Poisson([1, 2])), _pair(NARROW["Autoregression"])):
+        for data in ([0, -np.inf], jhmm.batch([[0, -np.inf]])):
+            with pytest.raises(ValueError, match=r"step 1.* is -inf, which is infinite"):
+                jhmm.log_likelihood(other, data)

@@ -1,6 +1,5 @@
 """Composition with jit, vmap, derivatives and export."""
 
-import contextlib
 import re
 
 import chex
@@ -21,6 +20,7 @@ from tests.models import (
     assert_probs_close,
     by_default,
     categorical_pair,
+    count_compilations,
     gaussian_pair,
     left_to_right,
     misfit,
@@ -28,21 +28,6 @@ from tests.models import (
     simulate,
     unit,
 )
-
-
-@contextlib.contextmanager
-def count_compilations():
-    events = []
-
-    def listen(name, *args, **kwargs):
-        if name.endswith("backend_compile_duration"):
-            events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_gradient_and_counts_with_zeros():

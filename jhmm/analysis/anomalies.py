@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.containers import observations_per_sequence, observed_steps
-from jhmm.data.lanes import to_slots
+from jhmm.data.containers import observations_per_sequence, observed_rows
 from jhmm.inference.posterior import log_likelihood
 from jhmm.inference.prediction import surprise
 from jhmm.models.base import Model
@@ -22,7 +21,7 @@ def anomaly_score(model: Model, data: Any) -> Array:
     A sequence in which no step is scored has no score, and gives NaN.
     """
     batch = prepare(model, data)
-    counts = batch.per_sequence(observations_per_sequence(batch.lanes))
+    counts = batch.per_sequence(observations_per_sequence(batch.packed))
     return jnp.where(counts > 0, safe_divide(0 - log_likelihood(model, batch), counts), jnp.nan)
 
 
@@ -40,13 +39,13 @@ def anomaly_threshold(model: Model, data: Any, false_alarm_rate: float, per: str
     batch = prepare(model, data).replace(single=False)
     weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
     if per == "step":
-        scores = np.asarray(surprise(model, batch).slots)
-        weights = weights[to_slots(np.asarray(batch.lanes.marks().owners))] * to_slots(
-            np.asarray(observed_steps(batch.lanes))
-        )
+        packed = batch.packed.on_host()
+        real = packed.real_rows()
+        scores = np.asarray(surprise(model, batch).rows)[real]
+        weights = np.repeat(weights, packed.lengths) * observed_rows(packed.take(real))
     else:
         scores = np.asarray(anomaly_score(model, batch))
-        weights = weights * (np.asarray(observations_per_sequence(batch.lanes)) > 0)
+        weights = weights * (np.asarray(observations_per_sequence(batch.packed)) > 0)
 
     # A new score is equally likely to take any of n + 1 ranks among n normal ones.
     order = np.argsort(scores)

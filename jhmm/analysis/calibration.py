@@ -1,27 +1,27 @@
 """Pseudo-residuals: where each observation falls in its own forecast."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jhmm.chain.queries import filter_slots
-from jhmm.chain.rings import LOG
-from jhmm.data.lanes import Lanes, slots_of, to_slots
+from jhmm.chain.semirings import LOG
+from jhmm.engine import Packed, compiled, rehearse
+from jhmm.inference.queries import run_filter
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.numerics import float_dtype, in_working_precision, is_traced
+from jhmm.numerics import float_dtype, is_traced
 
 NUMBERS_AT_ONCE = 1 << 21
 
 
-@jax.jit
-def _log_predicted(model: Model, lanes: Lanes) -> Any:
-    """Return the distribution of the emission's own states given the past, in slot order."""
-    model, lanes = in_working_precision((model, lanes))
-    log_inner = filter_slots(model.chain(lanes.inputs), lanes)[0]
-    steps = jax.tree.map(to_slots, lanes.inputs).unobserved()
+@functools.partial(compiled, runs=1)
+def _log_predicted(model: Model, packed: Packed) -> Any:
+    """Return the distribution of the emission's own states given the past, by row."""
+    log_inner = run_filter(model.chain(packed.inputs), packed)[0]
+    steps = packed.rows().unobserved()
     return model.emitting.marginals(log_inner, steps, LOG)
 
 
@@ -53,17 +53,20 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
     >>> [round(z, 3) for z in jhmm.pseudo_residuals(model, [0.5, 6, 40]).tolist()]
     [0.5, -2.0, 40.0]
     """
-    from jhmm.analysis.tails import map_tails, tails_of  # scipy.stats is slow to import
-
     batch = prepare_as_trained(model, data)
-    lanes = batch.lanes
-    log_predicted = _log_predicted(model, lanes)
+    packed = batch.packed
+    rehearse(_log_predicted, model, packed)
+    from jhmm.analysis.cdfs import map_tails, tails_of  # SciPy is slow to import, and meanwhile that compiles
+
+    log_predicted = _log_predicted(model, packed)
     if is_traced(log_predicted, key):
         raise ValueError("pseudo_residuals uses SciPy's distribution functions, so call it outside jit, vmap and grad.")
-    generator = None if key is None else np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
-    everything = jax.tree.map(lambda values: to_slots(np.asarray(values)), lanes.inputs), jax.device_get(log_predicted)
+    # Without the spawn key, key(0) would repeat the draws of default_rng(0), which may have made the data.
+    seed = None if key is None else np.random.SeedSequence(np.asarray(jax.random.key_data(key)), spawn_key=(1 << 30,))
+    generator = None if seed is None else np.random.default_rng(seed)
+    everything = packed.on_host().rows(), jax.device_get(log_predicted)
 
-    def of_slots(first: int, count: int) -> Any:
+    def of_rows(first: int, count: int) -> Any:
         steps, log_weights = jax.tree.map(lambda values: values[first : first + count], everything)
 
         def scores(own: np.ndarray, tails: Any) -> Any:
@@ -72,7 +75,7 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
         return jax.tree.map(scores, log_weights, tails_of(model.observer, steps))
 
     def joined(*parts: np.ndarray) -> Array:
-        values, real = np.concatenate(parts), slots_of(np.asarray(lanes.offsets), np.asarray(lanes.lengths))
+        values, real = np.concatenate(parts), packed.real_rows()
         result = np.zeros(values.shape, float_dtype())
         result[real] = values[real]
         return jax.device_put(result)
@@ -80,5 +83,5 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
     features, states = (sum(leaf[0].size for leaf in jax.tree.leaves(tree)) for tree in everything)
     count = max(1, NUMBERS_AT_ONCE // (features * states))
     with np.errstate(all="ignore"):  # zeros and gaps are meant to come out as -inf and NaN
-        parts = [of_slots(first, count) for first in range(0, lanes.num_slots, count)]
+        parts = [of_rows(first, count) for first in range(0, packed.num_rows, count)]
     return batch.per_step(jax.tree.map(joined, *parts))

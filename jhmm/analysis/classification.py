@@ -1,7 +1,6 @@
 """Classify sequences with one HMM for each class."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -9,20 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jhmm.chain.partition import log_partitions
-from jhmm.chain.rings import LOG
+from jhmm.chain.semirings import LOG
 from jhmm.data.builders import number_in_order
 from jhmm.data.containers import observations_per_sequence
 from jhmm.data.indexes import by_id
-from jhmm.data.lanes import Lanes
-from jhmm.data.layout import deal
-from jhmm.learning.outcome import Fit, has_failed
-from jhmm.learning.restarts import fit_packed, read_fit
-from jhmm.learning.setup import hopefully, require_possible
+from jhmm.engine import Packed, compiled, log_partitions, mapped
+from jhmm.learning.fitting import fit_packed, read_fit
+from jhmm.learning.outcome import Fit
+from jhmm.learning.setup import require_possible
 from jhmm.models.preparation import prepare
-from jhmm.numerics import finite_max, in_working_precision, logsumexp, safe_log
+from jhmm.numerics import finite_max, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
 from jhmm.struct import Struct, static
 
@@ -63,11 +59,6 @@ class Classification(Struct):
         return (np.array(self.names) if alike else np.fromiter(self.names, object))[index]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _by_class(sizes: tuple[int, ...], lanes: Lanes, chosen: Array) -> Lanes:
-    return jax.vmap(lambda own: lanes.subset(lanes.inputs.blanks(), own, np.array(sizes)))(chosen)
-
-
 def fit_classifier(
     key: Array,
     family: Any,
@@ -97,7 +88,7 @@ def fit_classifier(
     groups = [np.flatnonzero(numbers == seen.index(name)) for name in names]
 
     weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
-    observations = np.asarray(observations_per_sequence(batch.lanes)) * (weights > 0)
+    observations = np.asarray(observations_per_sequence(batch.packed)) * (weights > 0)
     size = max(jax.tree.leaves(blueprint.model.view.sizes()))
     for name, group in zip(names, groups, strict=True):
         if (count := int(observations[group].sum())) < size:
@@ -110,26 +101,24 @@ def fit_classifier(
     if len(class_priors) != len(names):
         raise ValueError(f"class_priors has {len(class_priors)} entries, but there are {len(names)} classes.")
 
-    chosen, sizes = deal(np.asarray(batch.lengths), groups)
-    lanes = _by_class(tuple(sizes.tolist()), batch.lanes, chosen)
-    run = Partial(functools.partial(fit_packed, by_class=True), jax.random.split(key, len(names)), blueprint, lanes)
-    fits = hopefully(run, plan, has_failed)
+    by_class = batch.packed.in_groups(batch.packed.inputs.blanks(), groups)
+    fits = fit_packed(jax.random.split(key, len(names)), blueprint, by_class, plan, stacked=True)
     classifier = Classifier(tuple(names), stored(class_priors), fits)
     for name, group, total in zip(names, groups, np.asarray(fits.log_likelihood), strict=True):
         if total == -np.inf:
-            own = batch.lanes.replace(weights=weights * np.isin(np.arange(len(batch)), group))
-            require_possible(total, classifier.model_of(name), batch.replace(lanes=own))
-    _refuse_takeover(classifier, batch.lanes, [group[observations[group] > 0] for group in groups], observations)
+            own = batch.packed.replace(weights=weights * np.isin(np.arange(len(batch)), group))
+            require_possible(total, classifier.model_of(name), batch.replace(packed=own))
+    _refuse_takeover(classifier, batch.packed, [group[observations[group] > 0] for group in groups], observations)
     return classifier
 
 
-def _refuse_takeover(classifier: Classifier, lanes: Lanes, groups: list[np.ndarray], counts: np.ndarray) -> None:
+def _refuse_takeover(classifier: Classifier, packed: Packed, groups: list[np.ndarray], counts: np.ndarray) -> None:
     """Refuse a model that far outscores another class's on most of that class's own training sequences.
 
     One whose variance has shrunk to its floor does so wherever the repeated value occurs.
     """
     evenly = classifier.replace_unchecked(class_priors=np.full_like(classifier.class_priors, 1 / len(groups)))
-    log_posterior, winners = map(np.asarray, _classify(evenly, lanes))
+    log_posterior, winners = map(np.asarray, _classify(evenly, packed))
     for own, group in enumerate(groups):
         deficits = log_posterior[group].max(1) - log_posterior[group, own]
         lost = group[deficits > MOST_DEFICIT + MOST_DEFICIT_A_STEP * counts[group]]
@@ -143,10 +132,9 @@ def _refuse_takeover(classifier: Classifier, lanes: Lanes, groups: list[np.ndarr
             )
 
 
-@jax.jit
-def _classify(classifier: Classifier, lanes: Lanes) -> tuple[Array, Array]:
-    classifier, lanes = in_working_precision((classifier, lanes))
-    scores = jax.vmap(lambda model: log_partitions(model.chain(lanes.inputs), lanes))(classifier.fits.model)
+@compiled
+def _classify(classifier: Classifier, packed: Packed) -> tuple[Array, Array]:
+    scores = mapped(lambda model: log_partitions(model.chain(packed.inputs), packed))(classifier.fits.model)
     # The leader is taken off first, so that a long sequence's rounding does not swamp the priors.
     scores = scores - finite_max(scores, 0) + safe_log(classifier.class_priors)[:, None]
     total = logsumexp(scores)
@@ -156,5 +144,5 @@ def _classify(classifier: Classifier, lanes: Lanes) -> tuple[Array, Array]:
 def classify(classifier: Classifier, data: Any) -> Classification:
     """Return `.classes`, the most probable class of each sequence, and `.log_posterior`, [N, C]."""
     batch = prepare(classifier.model_of(classifier.classes[0]), data)
-    log_posterior, index = map(batch.per_sequence, _classify(classifier, batch.lanes))
+    log_posterior, index = map(batch.per_sequence, _classify(classifier, batch.packed))
     return Classification(log_posterior, index, classifier.classes)

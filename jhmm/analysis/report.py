@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, count_coordinates, measure
+from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, Uncertainty, count_coordinates, measure
 from jhmm.data.levels import Levels
 from jhmm.emissions.categorical import Symbolic
 from jhmm.emissions.grams import BEFORE_START
@@ -19,7 +19,7 @@ from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.composite import Composite
 from jhmm.parameters.linear import OnCovariates
-from jhmm.parameters.part import Part
+from jhmm.parameters.part import Part, constraints_of
 
 
 class _Text(str):
@@ -66,7 +66,7 @@ def _entry_name(model: Model, path: str, index: tuple[int, ...]) -> str:
 
 def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: int) -> list[list[str]]:
     rows = []
-    for path, constraint in model.constraints().items():
+    for path, constraint in constraints_of(model).items():
         values, spread = np.asarray(constraint.current), (spreads or {}).get(path)
         spread = None if spread is None else Spread._make(map(np.asarray, spread))
         for index in itertools.islice(np.ndindex(values.shape), max_rows):
@@ -77,13 +77,14 @@ def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: i
     return rows
 
 
-def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any) -> list[list[str]]:
+def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any, found: Uncertainty | None) -> list[list[str]]:
     """Return the rows that judge the model as a whole."""
     count, size = num_parameters(model, freeze), None
     rows = [["Parameters", str(count)]]
     if data is not None:
-        lanes = prepare_as_trained(model, data).lanes
-        total, size = float(total_log_likelihood(model, lanes)), float(count_observations(lanes))
+        packed = prepare_as_trained(model, data).packed
+        total = float(total_log_likelihood(model, packed) if found is None else found.log_likelihood)
+        size = float(count_observations(packed))
     elif isinstance(fit, Fit):
         total, size = float(fit.log_likelihood), fit.num_observations and float(fit.num_observations)
     else:
@@ -115,20 +116,20 @@ def summary(
     if isinstance(fit, Fit):
         title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
 
-    heads, spreads, note = ["Parameter", "Estimate"], None, ""
+    heads, found, note = ["Parameter", "Estimate"], None, ""
     if data is not None and count_coordinates(model, freeze) > MAX_COORDINATES:
         note = f"Standard errors are limited to {MAX_COORDINATES:,} parameters; use freeze= or jhmm.bootstrap."
     elif data is not None:
-        spreads, at_maximum = measure(model, data, level, freeze, prior)
+        found = measure(model, data, level, freeze, prior)
         heads += ["Std. error", f"{50 * (1 - level):g}%", f"{50 * (1 + level):g}%"]
-        if not at_maximum:
+        if not found.at_maximum:
             note = "n/a: the model is at no maximum for these data. Train it further, or pass its freeze= and prior=."
-        elif any(np.isnan(spread.error).any() for spread in spreads.values()):
+        elif any(np.isnan(spread.error).any() for spread in found.spreads.values()):
             note = "n/a: on a boundary, or not identified."
     blocks = (
         [title],
-        _aligned(_facts(fit, model, data, freeze)),
-        _aligned([heads, *_parameter_rows(model, spreads, max_rows)]),
+        _aligned(_facts(fit, model, data, freeze, found)),
+        _aligned([heads, *_parameter_rows(model, None if found is None else found.spreads, max_rows)]),
         [note],
     )
     return _Text("\n\n".join(map("\n".join, blocks)).rstrip())

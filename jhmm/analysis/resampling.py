@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.analysis.features import each_family, values_of
-from jhmm.data.containers import Batch, Steps
-from jhmm.data.lanes import pack, slots_of, to_slots
-from jhmm.learning.em import fit_em
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import remember
+from jhmm.emissions.walking import each_family, values_of
+from jhmm.engine import Packed, compiled, mapped, pack, rehearse
+from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.loop import Run
 from jhmm.learning.outcome import Fit
-from jhmm.learning.setup import require_observations
+from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_observations
 from jhmm.memory import require_room
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.numerics import in_working_precision, is_traced, to_device
+from jhmm.numerics import is_traced, ranges
 from jhmm.parameters.checks import read_count
 
 
@@ -34,7 +36,7 @@ def _groups(sizes: np.ndarray, exact: bool) -> tuple[list[np.ndarray], np.ndarra
         width = sizes[members].max()
         places[members] = sum(group.size for group in groups) + width * np.arange(len(members))
         groups.append(starts[members, None] + np.minimum(np.arange(width), sizes[members, None] - 1))
-    return groups, slots_of(places, sizes)
+    return groups, ranges(places, sizes)
 
 
 def _replicate(key: Array, model: Model, rows: Steps, groups: list[Array], places: Array) -> Steps:
@@ -62,10 +64,31 @@ def _replicate(key: Array, model: Model, rows: Steps, groups: list[Array], place
     return Steps(observations, labels, rows.covariates)
 
 
-@jax.jit
-def _replicates(keys: Array, model: Model, rows: Steps, groups: list[Array], places: Array) -> Steps:
-    model, rows = in_working_precision((model, rows))
-    return jax.vmap(functools.partial(_replicate, model=model, rows=rows, groups=groups, places=places))(keys)
+@functools.partial(compiled, runs=1)
+def _replicates(
+    key: Array,
+    model: Model,
+    rows: Steps,
+    groups: list[Array],
+    places: Array,
+    weights: Array | None,
+    *,
+    count: int,
+    sizes: tuple[int, ...],
+) -> tuple[Model, Packed, Array]:
+    """Return the model, the data drawn and their number of observations, each along a leading axis."""
+
+    def draw(key: Array) -> tuple[Model, Packed, Array]:
+        drawn = _replicate(key, model, rows, groups, places)
+        packed = remember(model.observer, pack(drawn, drawn.blanks(), np.array(sizes), None, weights))
+        return model, packed, count_observations(packed)
+
+    return mapped(draw)(jax.random.split(key, count))
+
+
+@functools.partial(compiled, runs=1)
+def _to_fits(runs: Run, packed: Packed, sizes: Array, *, hard: bool) -> Fit:
+    return mapped(functools.partial(to_fit, hard=hard))(runs, packed, sizes)
 
 
 def bootstrap(key: Array, model: Model, data: Any, num_samples: int = 200, **options: Any) -> Fit:
@@ -78,25 +101,31 @@ def bootstrap(key: Array, model: Model, data: Any, num_samples: int = 200, **opt
         A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.
     """
     batch, num_samples = prepare_as_trained(model, data), read_count(num_samples, "num_samples")
-    lanes = batch.lanes
-    if is_traced(lanes.lengths, lanes.offsets, lanes.weights):
+    packed = batch.packed
+    if is_traced(packed.lengths, packed.offsets, packed.weights):
         raise ValueError("bootstrap lays its data sets out by the lengths and weights, so those cannot be traced.")
-    if model.dynamics().conditional:
+    dynamics = jax.eval_shape(type(model).dynamics, model)
+    if dynamics.conditional:
         raise ValueError("This model is conditional on its observations, so it cannot draw new ones to bootstrap.")
+    options = {"freeze": (), "prior": None, "max_steps": MAX_STEPS, "tol": TOL, **options}
+    plan = read_plan(model, **options)
     require_observations(batch)
 
-    lengths = np.asarray(lanes.lengths, int)
-    weights = np.ones(len(batch)) if lanes.weights is None else np.asarray(lanes.weights, float)
+    lengths = np.asarray(packed.lengths, int)
+    weights = np.ones(len(batch)) if packed.weights is None else np.asarray(packed.weights, float)
     copies = np.ceil(weights) * (lengths > 0)
     require_room((num_samples, int(copies @ lengths), 8), "The bootstrap's data sets")
     chosen = np.repeat(np.arange(len(batch)), copies.astype(int))
-    sizes, slots = lengths[chosen], slots_of(np.asarray(lanes.offsets)[chosen], lengths[chosen])
-    shares = None if lanes.weights is None else jnp.asarray(weights[chosen] / copies[chosen], float)
+    sizes = lengths[chosen]
+    shares = None if packed.weights is None else weights[chosen] / copies[chosen]
+    rows = (packed if is_traced(packed) else packed.on_host()).take(ranges(np.asarray(packed.offsets)[chosen], sizes))
+    layout = _groups(sizes, dynamics.log_final is not None)
 
-    def refit(rows: Steps) -> Fit:
-        packed = Batch(pack(rows, rows.blanks(), sizes, None, shares), None, to_device(False), int(sizes.max()))
-        return fit_em(model, packed, **options)
+    def refit(plan: Plan) -> Fit:
+        models, drawn, size = _replicates(
+            key, model, rows, *layout, shares, count=num_samples, sizes=tuple(sizes.tolist())
+        )
+        return _to_fits(run_em(models, drawn, size, plan, ("samples",)), drawn, size, hard=plan.hard)
 
-    rows = jax.tree.map(lambda values: to_slots(values)[slots], lanes.inputs)
-    layout = _groups(sizes, model.dynamics().log_final is not None)
-    return jax.vmap(refit)(_replicates(jax.random.split(key, num_samples), model, rows, *layout))
+    rehearse(refit, plan.replace(progress=False))
+    return refit(plan)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.chain.operators import Operator
+from jhmm.engine import compiled
 from jhmm.models.base import Model, require_model
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.dbn import DBN
@@ -33,7 +34,7 @@ def _of_structure(transition: Transition) -> Array:
     return jnp.broadcast_to(1 / leaving, (transition.num_states,))
 
 
-@jax.jit
+@compiled
 def _long_run(operator: Operator, shown: Any) -> Any:
     """Return each state's share of the time over its rate of being left, given what inner states show, [S, K]."""
     if operator.num_states > MAX_STATES:

@@ -1,6 +1,7 @@
 """Standard errors and confidence intervals, from the exact Hessian and the delta method."""
 
 import contextlib
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,25 +12,21 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtri
 
-from jhmm.analysis.curvature import LEAST_INFORMATION, Peak, find_peak
-from jhmm.chain.exact import in_logs
-from jhmm.chain.memoryless import Redraw
-from jhmm.chain.partition import to_log_probs
-from jhmm.data.lanes import Lanes
-from jhmm.learning.gradients import unconstrain
+from jhmm.analysis.hessian import LEAST_INFORMATION, Peak, find_peak
+from jhmm.engine import Packed, compiled, for_derivatives, is_outermost, rehearse
+from jhmm.inference.queries import log_probs
+from jhmm.learning.gradients import free_constraints, unconstrain
 from jhmm.learning.setup import (
     count_observations,
-    read_plan,
+    read_rules,
     require_observations,
     require_possible,
-    some_steps,
     total_log_likelihood,
-    weighted_total,
 )
 from jhmm.memory import TooLargeError
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.numerics import einsum, float_dtype, in_working_precision, is_traced
+from jhmm.numerics import einsum, float_dtype, is_traced, to_device
 from jhmm.parameters.constraints import Constraint, Covariance, Real, Simplex
 from jhmm.parameters.part import Rules
 
@@ -103,52 +100,66 @@ def _spread(constraint: Constraint, peak: Peak, quantile: Array) -> Spread:
     return Spread(errors.reshape(current.shape), end(-1), end(1))
 
 
-def _log_likelihood(model: Model, lanes: Lanes) -> Array:
-    """Return the total from log space alone. Second derivatives go through that anyway, so nothing else is compiled."""
-    chain = model.chain(lanes.inputs)
-    if isinstance(chain.transition, Redraw):  # which has no recursion
-        return total_log_likelihood(model, lanes)
-    totals = in_logs(lambda filter_, *_: filter_.log_partitions, "nothing", chain, lanes)
-    return weighted_total(to_log_probs(totals, chain, lanes), lanes)
+def _estimated(model: Model, packed: Packed, rules: Rules) -> dict[str, Constraint]:
+    """Return the constraints of the fields that have anything to estimate, in the order of the peak's rows."""
+    constraints = free_constraints(model, rules.frozen, packed.some_rows().covariates)
+    return {path: each for path, each in sorted(constraints.items()) if math.prod(each.shape())}
 
 
-@jax.jit
-def _measure(model: Model, lanes: Lanes, rules: Rules, level: Array) -> tuple[dict[str, Spread], Array]:
-    model, lanes, rules = in_working_precision((model, lanes, rules))
-    covariates = some_steps(lanes).covariates
-    free, rebuild = unconstrain(model, rules.frozen, covariates)
-    constraints = {path: each for path, each in model.constraints().items() if path in free and free[path].size}
-    if covariates is not None:
-        constraints = {path: each.for_covariates(covariates) for path, each in constraints.items()}
-    start, unravel = ravel_pytree(free)
+@functools.partial(compiled, runs=4)
+def _find_peak(model: Model, packed: Packed, rules: Rules) -> tuple[Peak, Array, Array]:
+    """Return the peak, whether the model lies close to it, and the model's log-likelihood."""
+    packed = for_derivatives(packed, model.view.size, order=2)
+    free, rebuild = unconstrain(model, rules.frozen, packed.some_rows().covariates)
+    unravel = ravel_pytree(free)[1]
 
     def objective(point: Array) -> Array:
         moved = rebuild(unravel(point))
-        return _log_likelihood(moved, lanes) + moved.log_prior(rules.prior)
+        return packed.weighted_total(log_probs(moved, packed)) + moved.log_prior(rules.prior)
 
-    usable = ravel_pytree({path: _independent(each) for path, each in constraints.items()})[0]
-    width = max(1, NUMBERS_AT_ONCE // (lanes.num_slots * model.dynamics().transition.width))
-    peak, at_maximum = find_peak(objective, usable, count_observations(lanes), width)
+    usable = ravel_pytree(list(map(_independent, _estimated(model, packed, rules).values())))[0]
+    width = max(1, NUMBERS_AT_ONCE // (packed.num_rows * jax.eval_shape(model.dynamics).transition.width))
+    peak, at_maximum, value = find_peak(objective, usable, count_observations(packed), width)
+    return peak, at_maximum, value - model.log_prior(rules.prior)
 
-    spreads, quantile = {}, ndtri((1 + level) / 2)
-    places = unravel(jnp.arange(len(start), dtype=start.dtype))
-    for path, constraint in constraints.items():
-        own = Peak._make(values[places[path].ravel().astype(int)] for values in peak)
+
+@functools.partial(compiled, runs=1)
+def _spreads(
+    model: Model, packed: Packed, rules: Rules, level: Array, peak: Peak, at_maximum: Array, *, dtype: np.dtype
+) -> dict[str, Spread]:
+    spreads, quantile, first = {}, ndtri((1 + level) / 2), 0
+    for path, constraint in _estimated(model, packed, rules).items():
+        size = math.prod(constraint.shape())
+        own = Peak._make(values[first : first + size] for values in peak)
         found = (jnp.where(at_maximum, values, jnp.nan) for values in _spread(constraint, own, quantile))
-        known = (jnp.zeros(()), constraint.current, constraint.current)
-        spreads[path] = Spread(*(jnp.where(_fixed(constraint), *pair) for pair in zip(known, found, strict=True)))
-    return spreads, at_maximum
+        known, fixed = (jnp.zeros(()), constraint.current, constraint.current), _fixed(constraint)
+        spreads[path] = Spread(*(jnp.where(fixed, *pair).astype(dtype) for pair in zip(known, found, strict=True)))
+        first += size
+    return spreads
+
+
+class Uncertainty(NamedTuple):
+    """What the Hessian tells of a model."""
+
+    spreads: dict[str, Spread]  # of each field that is not frozen
+    at_maximum: Array | bool
+    log_likelihood: Array
+
+
+def _measure(model: Model, packed: Packed, rules: Rules, level: float, dtype: np.dtype) -> Uncertainty:
+    peak, at_maximum, total = _find_peak(model, packed, rules)
+    return Uncertainty(_spreads(model, packed, rules, level, peak, at_maximum, dtype=dtype), at_maximum, total)
 
 
 def count_coordinates(model: Model, freeze: Any) -> int:
     """Return the size of the Hessian."""
     frozen = model.read_frozen(freeze)
-    return sum(math.prod(each.shape()) for path, each in model.constraints().items() if path not in frozen)
+    return sum(math.prod(shape) for path, shape in model.free_shapes().items() if path not in frozen)
 
 
-def measure(model: Model, data: Any, level: float, freeze: Any, prior: Any) -> tuple[dict[str, Spread], Any]:
-    """Return the uncertainty of each field that is not frozen, and whether the model is at a maximum."""
-    batch, rules = prepare_as_trained(model, data), read_plan(model, freeze, prior).rules
+def measure(model: Model, data: Any, level: float, freeze: Any, prior: Any) -> Uncertainty:
+    """Check the arguments, and find the uncertainty of a model."""
+    batch, rules = prepare_as_trained(model, data), read_rules(model, freeze, prior)
     if not is_traced(level) and not (np.ndim(level) == 0 and 0 < level < 1):
         raise ValueError(f"level is {level!r}, but must be one number between 0 and 1, such as 0.95.")
     if (size := count_coordinates(model, freeze)) > MAX_COORDINATES:
@@ -158,16 +169,15 @@ def measure(model: Model, data: Any, level: float, freeze: Any, prior: Any) -> t
         )
     require_observations(batch)
     if not size:
-        return {}, True
+        return Uncertainty({}, True, total_log_likelihood(model, batch.packed))
     dtype = float_dtype()
     # Rounding in float32 hides the curvature where covariates lie far from zero. A trace has but one precision.
-    traced = is_traced(model, rules, level, count_observations(batch.lanes))
+    traced = not is_outermost()
     with contextlib.nullcontext() if traced else jax.enable_x64():
-        spreads, at_maximum = _measure(model, batch.lanes, rules, level)
-        spreads = jax.tree.map(lambda values: values.astype(dtype), spreads)
-    if not is_traced(at_maximum) and not at_maximum:
-        require_possible(total_log_likelihood(model, batch.lanes), model, batch)
-    return spreads, at_maximum
+        rehearse(_measure, model, batch.packed, rules, level, dtype)
+        found = _measure(model, batch.packed, rules, level, dtype)
+    require_possible(found.log_likelihood, model, batch)
+    return found
 
 
 def _filled(model: Model, spreads: dict[str, Spread], name: str) -> Any:
@@ -187,8 +197,10 @@ def standard_errors(model: Model, data: Any, *, freeze: Any = (), prior: Any = N
         freeze: The fields that the fit held, as for `fit_em`.
         prior: The prior that the fit had. The curvature is then that of the posterior.
     """
-    spreads, _ = measure(model, data, 0.95, freeze, prior)
-    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf) if leaf.dtype.kind == "f" else leaf, model)
+    spreads = measure(model, data, 0.95, freeze, prior).spreads
+    zeros = jax.tree.map(
+        lambda leaf: to_device(np.zeros(leaf.shape, leaf.dtype)) if leaf.dtype.kind == "f" else leaf, model
+    )
     return _filled(zeros, spreads, "error")
 
 
@@ -200,5 +212,5 @@ def confidence_intervals(
     An interval is symmetric in the logit of a probability, and in the logarithm of a positive number or a
     variance, so it stays inside the parameter's range.
     """
-    spreads, _ = measure(model, data, level, freeze, prior)
+    spreads = measure(model, data, level, freeze, prior).spreads
     return Intervals(_filled(model, spreads, "lower"), _filled(model, spreads, "upper"))

@@ -1,4 +1,4 @@
-"""Sum a product of small tables over many variables, two tables at a time, in any ring.
+"""Sum a product of small tables over many variables, two tables at a time, in any semiring.
 
 opt_einsum orders the contractions. Their tree is a junction tree, whose way back is their derivative.
 """
@@ -13,16 +13,15 @@ import jax.numpy as jnp
 import opt_einsum
 from jax import Array
 
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import LINEAR, LOG, MAX, Ring
-from jhmm.numerics import einsum
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import LOG, MAX, Semiring, aligned
 from jhmm.struct import static
 
 Scope = tuple[Hashable, ...]
 """The variable on each axis of a table."""
 
 ROWS = ()
-"""Stands in a scope for the lanes or rows, which come last."""
+"""Stands in a scope for the rows, which come last."""
 
 Sizes = Mapping[Any, int]
 
@@ -65,30 +64,21 @@ def largest_table(scopes: Sequence[Scope], result: Scope, sizes: Sizes) -> int:
     )
 
 
-def aligned(table: Array, scope: Scope, wider: Scope) -> Array:
-    """Return a table with its axes in the order of a wider scope, and of size 1 for the variables that it lacks."""
-    table = table.transpose([scope.index(name) for name in wider if name in scope])
-    return jnp.expand_dims(table, [axis for axis, name in enumerate(wider) if name not in scope])
-
-
-def _run(ring: Ring, tables: Sequence[Array], steps: tuple[_Step, ...]) -> Iterator[tuple[list[Array], Array]]:
+def _run(semiring: Semiring, tables: Sequence[Array], steps: tuple[_Step, ...]) -> Iterator[tuple[list[Array], Array]]:
     """Yield the tables that each step takes, and the one that it gives."""
     left = list(tables)
     for step in steps:
         own = [left.pop(place) for place in step.taken]
-        if ring is LINEAR:
-            left.append(einsum(_subscripts(step.scopes, step.kept), *own))
-        else:
-            product = functools.reduce(ring.times, map(aligned, own, step.scopes, [step.summed + step.kept] * len(own)))
-            kept = product.shape[len(step.summed) :]  # summed as two axes, as some versions of XLA crash on seven
-            left.append(ring.sum(product.reshape(-1, math.prod(kept))).reshape(kept) if step.summed else product)
+        left.append(semiring.einsum(_subscripts(step.scopes, step.kept), *own))
         yield own, left[-1]
 
 
-def contract(ring: Ring, tables: Sequence[Array], scopes: Sequence[Scope], result: Scope, sizes: Sizes) -> Array:
+def contract(
+    semiring: Semiring, tables: Sequence[Array], scopes: Sequence[Scope], result: Scope, sizes: Sizes
+) -> Array:
     """Return the product of the tables, summed over the variables that `result`, which ends in `ROWS`, lacks."""
     steps = _plan(tuple(scopes), result, tuple(sizes.items()))
-    total = aligned(list(_run(ring, tables, steps))[-1][1], steps[-1].kept, result)
+    total = aligned(list(_run(semiring, tables, steps))[-1][1], steps[-1].kept, result)
     return jnp.broadcast_to(total, (*(sizes[name] for name in result[:-1]), total.shape[-1]))
 
 
@@ -144,12 +134,12 @@ class Network(Operator):
     def width(self) -> int:
         return largest_table(*self._problem(False))
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        tables = [ring.from_log(table) for table in self.log_weights]
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        tables = [semiring.from_log(table) for table in self.log_weights]
 
-        def push(values: Array, inputs: Any) -> Array:
-            return contract(ring, [values.reshape(*self.shape, -1), *tables], *self._problem(reverse)).reshape(
+        def move(values: Array, inputs: Any) -> Array:
+            return contract(semiring, [values.reshape(*self.shape, -1), *tables], *self._problem(reverse)).reshape(
                 values.shape
             )
 
-        return push
+        return move

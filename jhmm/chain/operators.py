@@ -2,22 +2,22 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jhmm.chain.rings import MAX, Ring
+from jhmm.chain.semirings import MAX, Semiring
 from jhmm.memory import require_room
-from jhmm.struct import Struct
+from jhmm.struct import Struct, Tree
 
-Push = Callable[[Array, Any], Array]
-"""Maps values [K, L], given the inputs [..., L] of the step entered, across a transition."""
+Step = Callable[[Array, Tree], Array]
+"""Moves the values [K, n] of n chains across a transition, given the inputs [..., n] of the step entered."""
 
 
 def select_columns(matrices: Array, states: Array) -> Array:
-    """Return one column of [K, K, L or 1] for each lane. For a few states, selecting is faster than gathering."""
+    """Return one column of [K, K, n or 1] for each of n states. For a small K, this is faster than a gather."""
     chosen = jnp.broadcast_to(matrices[:, 0], (len(matrices), len(states)))
     for state in range(1, len(matrices)):
         chosen = jnp.where(states[None] == state, matrices[:, state], chosen)
@@ -27,12 +27,17 @@ def select_columns(matrices: Array, states: Array) -> Array:
 class Operator(Struct, abc.ABC):
     """Transition weights, each at most 1, in whatever form is cheap to apply.
 
-    A structure defines `pusher` alone. Its posterior step and its expected counts, which are shaped like
+    A structure defines `step` alone. Its posterior step and its expected counts, which are shaped like
     `log_weights`, are that function's derivatives.
     """
 
-    log_weights: Any
+    log_weights: Tree
     is_dense: ClassVar[bool] = False  # whether expected counts come as [K, K]
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether its weights depend on the inputs of the step entered."""
+        return False
 
     @property
     @abc.abstractmethod
@@ -40,28 +45,28 @@ class Operator(Struct, abc.ABC):
 
     @property
     def width(self) -> int:
-        """The most numbers that one step holds for one lane."""
+        """The most numbers that one step holds for one chain."""
         return self.num_states
 
     @abc.abstractmethod
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         """Return the map from v to the sum over i of v[i] A[i, j], or in reverse over j of A[i, j] v[j]."""
 
-    def rows(self, states: Array, inputs: Any) -> Array:
-        """Return the log weights of leaving each lane's state, [L] -> [K, L]."""
-        return self.pusher(MAX)(self._only(states), inputs)
+    def rows(self, states: Array, inputs: Tree) -> Array:
+        """Return the log weights of leaving each state, [n] -> [K, n]."""
+        return self.step(MAX)(self._only(states), inputs)
 
-    def columns(self, states: Array, inputs: Any) -> Array:
-        """Return the log weights of entering each lane's state, [L] -> [K, L]."""
-        return self.pusher(MAX, reverse=True)(self._only(states), inputs)
+    def columns(self, states: Array, inputs: Tree) -> Array:
+        """Return the log weights of entering each state, [n] -> [K, n]."""
+        return self.step(MAX, reverse=True)(self._only(states), inputs)
 
-    def log_matrices(self, inputs: Any) -> Array:
-        """Return all log weights, [K, K, L], or [K, K, 1] where they are the same for all lanes."""
+    def log_matrices(self, inputs: Tree) -> Array:
+        """Return all log weights, [K, K, n], or [K, K, 1] where they are the same for all chains."""
         require_room((self.num_states, self.num_states), "The dense matrix")
-        num_lanes = next((leaf.shape[-1] for leaf in jax.tree.leaves(inputs)), 1)
-        return jax.vmap(lambda state: self.rows(jnp.full(num_lanes, state), inputs))(jnp.arange(self.num_states))
+        count = next((leaf.shape[-1] for leaf in jax.tree.leaves(inputs)), 1)
+        return jax.vmap(lambda state: self.rows(jnp.full(count, state), inputs))(jnp.arange(self.num_states))
 
-    def expand(self, counts: Any) -> Any:
+    def expand(self, counts: Tree) -> Tree:
         """Return expected counts as [K, K] for the shown states, or None if they do not tell those."""
         return None
 
@@ -78,27 +83,31 @@ class Matrix(Operator):
     def num_states(self) -> int:
         return self.log_weights.shape[-1]
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        matrix = ring.from_log(self.log_weights if reverse else self.log_weights.T)
-        return lambda values, inputs: ring.matvec(matrix, values)
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        matrix = semiring.from_log(self.log_weights if reverse else self.log_weights.T)
+        return lambda values, inputs: semiring.matvec(matrix, values)
 
-    def log_matrices(self, inputs: Any) -> Array:
+    def log_matrices(self, inputs: Tree) -> Array:
         return self.log_weights[..., None]
 
-    def rows(self, states: Array, inputs: Any) -> Array:
+    def rows(self, states: Array, inputs: Tree) -> Array:
         return self.log_weights[states].T
 
-    def columns(self, states: Array, inputs: Any) -> Array:
+    def columns(self, states: Array, inputs: Tree) -> Array:
         return (
             select_columns(self.log_weights[..., None], states) if self.num_states <= 8 else self.log_weights[:, states]
         )
 
 
 class Varying(Operator):
-    """A matrix for each step, whose logarithm is `log_weights` [K, K] plus `change(inputs)` [K, K, L]."""
+    """A matrix for each step, whose logarithm is `log_weights` [K, K] plus `change(inputs)` [K, K, n]."""
 
-    change: Callable[[Any], Array]  # a `jax.tree_util.Partial`
+    change: Callable[[Tree], Array]  # a `jax.tree_util.Partial`
     is_dense = True
+
+    @property
+    def reads_inputs(self) -> bool:
+        return True
 
     @property
     def num_states(self) -> int:
@@ -108,12 +117,36 @@ class Varying(Operator):
     def width(self) -> int:
         return self.num_states**2
 
-    def log_matrices(self, inputs: Any) -> Array:
+    def log_matrices(self, inputs: Tree) -> Array:
         return self.log_weights[..., None] + self.change(inputs)
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        def push(values: Array, inputs: Any) -> Array:
-            weights = ring.from_log(self.log_matrices(inputs))
-            return ring.sum(ring.times(weights.swapaxes(0, 1) if reverse else weights, values[:, None]))
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        def move(values: Array, inputs: Tree) -> Array:
+            weights = semiring.from_log(self.log_matrices(inputs))
+            return semiring.sum(semiring.times(weights.swapaxes(0, 1) if reverse else weights, values[:, None]))
 
-        return push
+        return move
+
+
+class Redraw(Operator):
+    """Move to a state by the chain's initial weights, whatever the state before."""
+
+    opening: Callable[[Tree], Array] | None = None  # as the chain's
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.opening is not None
+
+    @property
+    def num_states(self) -> int:
+        return len(self.log_weights)
+
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        def move(values: Array, inputs: Tree) -> Array:
+            log_weights = self.log_weights[:, None] + (0 if self.opening is None else self.opening(inputs))
+            weights = semiring.from_log(log_weights)
+            if reverse:
+                return jnp.broadcast_to(semiring.sum(semiring.times(weights, values))[None], values.shape)
+            return semiring.times(weights, semiring.sum(values)[None])
+
+        return move

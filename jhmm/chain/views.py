@@ -6,12 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jhmm.chain.rings import LINEAR, Ring
-from jhmm.data.arrays import Place, refuse
-from jhmm.numerics import is_traced
+from jhmm.chain.semirings import LINEAR, Semiring
 from jhmm.struct import Struct, static
 
 
@@ -55,12 +52,12 @@ class View(Struct):
         """Return the states [n] that inner ones [n] show. Of any choice left: the best, or with a key a draw."""
         return path if self.is_plain else self.each(lambda axis: jnp.where(path < 0, -1, self.digit(path, axis)))
 
-    def marginals(self, values: Array, inputs: Any, ring: Ring = LINEAR) -> Any:
+    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
         """Sum weights [n, S] over all else than each variable, to [n, K]."""
 
         def total(axis: int) -> Array:
             split = values.T.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1, len(values))
-            return ring.sum(ring.sum(split).swapaxes(0, 1)).T
+            return semiring.sum(semiring.sum(split).swapaxes(0, 1)).T
 
         return values if self.is_plain else self.each(total)
 
@@ -92,18 +89,6 @@ class View(Struct):
         if labels is None:
             return scores
         return scores + self.spread(jax.tree.map(label_scores, labels, self.label_sizes(labels)))
-
-    def check_labels(self, labels: Any, place: Place) -> None:
-        """Refuse a concrete label that is no state."""
-
-        def check(path: Any, values: Any, size: int) -> None:
-            if not is_traced(values):
-                bad = (values < -1) | (values >= size) | (values > np.floor(values))
-                cause = f"but a label is a state from 0 to {size - 1}, or -1 where unknown"
-                refuse(bad, values, f"labels{jax.tree_util.keystr(path)}", cause, place)
-
-        if labels is not None:
-            jax.tree.map_with_path(check, labels, self.label_sizes(labels))
 
 
 def label_scores(labels: Array, num_states: int) -> Array:

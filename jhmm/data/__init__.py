@@ -1,1 +1,1 @@
-"""From data as people have it to the lanes that the recursions run on, and back."""
+"""From data as people have it to rows that the engine takes, and back."""

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jhmm.data.frames import columns_of, entries_of, index_of, is_frame, is_row
-from jhmm.numerics import float_dtype, is_traced, limits, namespace
+from jhmm.numerics import float_dtype, limits, namespace, replicated
 from jhmm.struct import Struct, static
 
 Place = Callable[[tuple[int, ...]], str]
 """Says in words where an index into an array lies, such as "sequence 2, step 5"."""
+
+INFINITE = "which is infinite; use NaN for a missing value"
 
 _REAL = (int, float, np.bool_, np.integer, np.floating, decimal.Decimal)
 
@@ -64,7 +67,7 @@ def _holds_masks(rows: list | tuple) -> bool:
 def to_entries(value: Any, name: str) -> Any:
     """Return a NumPy array of whatever a column or a nest of lists holds, with gaps kept, or a traced JAX array."""
     if isinstance(value, jax.core.Tracer):
-        return value
+        return replicated(value)
     if (entries := entries_of(value)) is not None:
         return entries
     if np.ma.isMaskedArray(value):
@@ -131,18 +134,35 @@ def to_float(array: Any) -> Any:
 
 def refuse(bad: Any, values: Any, name: str, cause: str, place: Place) -> None:
     """Raise for the first entry of concrete `values` that `bad` marks, naming its place and value."""
-    if np.any(bad):
+    if np.count_nonzero(bad):
         index = tuple(int(i) for i in np.unravel_index(np.argmax(bad), np.shape(bad)))
         where = place(index)
         raise ValueError(f"{name}{f' at {where}' if where else ''} is {values[index]:.10g}, {cause}.")
 
 
-def check_representable(array: Any, name: str, place: Place) -> None:
-    """Refuse concrete rows that are infinite, or that the working precision cannot hold."""
-    if is_traced(array) or array.size == 0:
+def _is_plainly_held(array: np.ndarray) -> bool:
+    """Return whether one quick pass shows that rows are finite, and that rounding is slight beside their spread."""
+    if array.dtype.char not in "fd":
+        return False
+    flat = array.ravel("K")
+    with np.errstate(all="ignore"):
+        norm = math.sqrt(flat.dot(flat))  # which bounds the rounding, as the distance of two rows does the spread
+    if not norm < 1e38:
+        return False
+    return array.itemsize <= float_dtype().itemsize or abs(array[0] - array[-1]).min() > 5e-6 * norm
+
+
+def check_representable(array: Any, name: str, place: Place, may_be_scores: bool = False) -> None:
+    """Refuse concrete rows that are infinite, or that the working precision cannot hold.
+
+    Args:
+        may_be_scores: Leave -inf for the model to refuse, as in a CRF's scores it rules a state out.
+    """
+    if isinstance(array, jax.core.Tracer) or array.size == 0 or _is_plainly_held(array):
         return
-    if array.dtype.kind == "f":
-        refuse(np.isinf(array), array, name, "which is infinite; use NaN for a missing value", place)
+    if array.dtype.kind == "f" and (infinite := np.isinf(array)).any():
+        refuse(array == np.inf if may_be_scores else infinite, array, name, INFINITE, place)
+        array = np.where(infinite, np.nan, array)
     largest = max(-float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None)))
     if np.can_cast(array.dtype, float_dtype()) or (array.dtype.kind in "iu" and largest <= 2**24):
         return

@@ -11,11 +11,10 @@ from jhmm.data.arrays import Columns, check_representable, is_gap, refuse, to_ar
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.frames import has_names, is_frame, name_of, select_columns
 from jhmm.data.indexes import align_parts, index_of_rows, indexes_of, remember_indexes, to_list
-from jhmm.data.lanes import slots_of
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
 from jhmm.data.roles import label_names, take_named, without_ids, without_labels
 from jhmm.data.table import Table, cast
-from jhmm.numerics import is_traced, namespace
+from jhmm.numerics import is_traced, namespace, ranges
 
 
 def sequence(
@@ -83,7 +82,7 @@ def batch(data: Any, lengths: Any = None, *, labels: Any = None, covariates: Any
         if any(array.ndim < 2 for array in jax.tree.leaves(steps)) or is_frame(data):
             raise ValueError("data must be a list of sequences or an array [N, T, ...]; for one table, use jhmm.split.")
         table = from_padded(steps, lengths)
-    result = dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack()
+    result = dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack_to_keep()
     if isinstance(data, list):
         remember_indexes(result, indexes_of(data))
     return result
@@ -102,9 +101,9 @@ def stack(sequences: list[Any]) -> Sequence:
     for number, (size, end) in enumerate(zip(table.sizes, np.cumsum(table.sizes), strict=True)):
         if table.lengths is None:  # each gets a model of its own, so its own spread must survive the cast
             for rows in jax.tree.leaves(table.steps.observations):
-                check_representable(rows[end - size : end], f"sequence {number}", table.place)
+                check_representable(rows[end - size : end], f"sequence {number}", table.place, may_be_scores=True)
     source = np.full(count * width, table.sizes.sum())  # padding reads a blank row put at the end
-    source[slots_of(np.arange(count) * width, table.sizes)] = np.arange(table.sizes.sum())
+    source[ranges(np.arange(count) * width, table.sizes)] = np.arange(table.sizes.sum())
 
     def pad(rows: Any, blank: Any) -> Any:
         xp = namespace(rows)
@@ -160,7 +159,7 @@ def split(
     if len(sizes) == 0:
         raise ValueError("There is no data: the table has no rows.")
     weights = read_weights(weights, len(sizes), ids)
-    result = Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack()
+    result = Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack_to_keep()
     if (index := index_of_rows(rows)) is not None:
         index, ends = index if order is None else index[order], np.cumsum(sizes)
         remember_indexes(result, lambda number: index[ends[number] - sizes[number] : ends[number]])

@@ -1,6 +1,7 @@
 """The pytrees that hold users' data."""
 
 import functools
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,10 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.lanes import Lanes
 from jhmm.data.ragged import Ragged, take
-from jhmm.numerics import float_dtype
-from jhmm.struct import Struct, static
+from jhmm.engine import Packed, compiled
+from jhmm.numerics import float_dtype, is_traced
+from jhmm.struct import Struct, Tree, static
+
+
+def _filled(tree: Tree, value: np.generic) -> Tree:
+    return None if tree is None else jax.tree.map(lambda _: value, tree)
 
 
 class Steps(Struct):
@@ -27,14 +32,9 @@ class Steps(Struct):
 
     def blanks(self) -> "Steps":
         """Return, for each leaf, the value that says nothing."""
-        real = float_dtype().type
-        return Steps(
-            jax.tree.map(lambda _: real(np.nan), self.observations),
-            jax.tree.map(lambda _: np.int32(-1), self.labels),
-            jax.tree.map(lambda _: real(0), self.covariates),
-            jax.tree.map(lambda _: real(np.nan), self.lags),
-            jax.tree.map(lambda _: real(0), self.scored),
-        )
+        nan, zero = float_dtype().type(np.nan), float_dtype().type(0)
+        fields = (self.observations, self.labels, self.covariates, self.lags, self.scored)
+        return Steps(*map(_filled, fields, (nan, np.int32(-1), zero, nan, zero)))
 
     def unobserved(self) -> "Steps":
         """Return the steps as they are before anything is seen at them."""
@@ -58,9 +58,9 @@ class Sequence(Struct):
 class Batch(Struct):
     """Many sequences packed for one model, from `jhmm.batch` or `jhmm.split`."""
 
-    lanes: Lanes
-    table_rows: Array | None  # [R], the row of the split table that each step came from
-    use_jhmm_stack_for_vmap: Array  # a scalar, so that mapping over a batch fails, and with this name
+    packed: Packed
+    table_rows: Array | np.ndarray | None  # [R], the row of the split table that each step came from
+    use_jhmm_stack_for_vmap: Array | np.bool_  # a scalar, so that mapping over a batch fails, and with this name
     longest: int = static()
     ids: tuple[Hashable, ...] | None = static(default=None)
     single: bool = static(default=False)  # holds what was given as one sequence
@@ -68,12 +68,16 @@ class Batch(Struct):
     @property
     def lengths(self) -> Array:
         """The length of each sequence, [N]."""
-        return self.lanes.lengths
+        return self.packed.lengths
 
     @property
     def weights(self) -> Array | None:
         """The weight of each sequence in training, [N], if any were given."""
-        return self.lanes.weights
+        return self.packed.weights
+
+    def on_device(self) -> "Batch":
+        """Return the batch for use in many calls."""
+        return self.replace_unchecked(packed=self.packed.on_device())
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -86,32 +90,44 @@ class Batch(Struct):
 
     def per_sequence(self, values: Array) -> Array:
         """Shape a result [N, ...] as the caller gave the data."""
-        return values[0] if self.single else values
+        return take(values, 0) if self.single else values
 
     def per_step(self, results: Any, skip: int = 0) -> Any:
-        """Shape a pytree of results in slot order as the caller gave the data, without the first `skip` steps."""
-        return jax.tree.map(lambda slots: self._shaped(slots, skip), results)
+        """Shape a pytree of results by row as the caller gave the data, without the first `skip` steps."""
+        return jax.tree.map(lambda rows: self._shaped(rows, skip), results)
 
-    def _shaped(self, slots: Array, skip: int) -> Any:
+    def _shaped(self, rows: Array, skip: int) -> Any:
         if self.single:
-            return take(slots, slice(skip, self.longest))
+            return take(rows, slice(skip, self.longest))
         if skip == 0:
-            return Ragged(slots, self.lanes.offsets, self.lengths, self.table_rows, self.longest)
+            return Ragged(rows, self.packed.offsets, self.lengths, self.table_rows, self.longest)
         lengths = (self.lengths - skip).clip(0)
-        return Ragged(slots, self.lanes.offsets + skip, lengths, None, max(self.longest - skip, 0))
+        return Ragged(rows, self.packed.offsets + skip, lengths, None, max(self.longest - skip, 0))
 
     def __repr__(self) -> str:
         return f"Batch(lengths={self.lengths})"
 
 
-def observed_steps(lanes: Lanes) -> Array:
-    """Return where anything was observed, [S, L]."""
-    if lanes.inputs.scored is not None:
-        return lanes.inputs.scored > 0
-    channels = jax.tree.leaves(lanes.inputs.observations)
-    return functools.reduce(jnp.logical_or, (~jnp.isnan(x).all(tuple(range(1, x.ndim - 1))) for x in channels))
+def observed_rows(rows: Steps) -> Array:
+    """Return where anything was observed, [R]."""
+    if rows.scored is not None:
+        return rows.scored > 0
+    channels = jax.tree.leaves(rows.observations)
+    return functools.reduce(operator.or_, ((x == x).any(tuple(range(1, x.ndim))) for x in channels))
 
 
-def observations_per_sequence(lanes: Lanes) -> Array:
+def is_small(packed: Packed) -> bool:
+    """Return whether data are concrete, and so few that NumPy is done with them before a program has compiled."""
+    return packed.num_rows <= 1 << 16 and not is_traced(packed)
+
+
+def _count_observed(packed: Packed) -> Array:
+    return packed.totals(observed_rows(packed.rows()).astype(np.int32)).astype(float_dtype())
+
+
+_compiled_count = compiled(_count_observed, runs=1)
+
+
+def observations_per_sequence(packed: Packed) -> Array:
     """Return the number of steps at which anything was observed, [N]."""
-    return lanes.totals(observed_steps(lanes).astype(jnp.int32), lanes.marks()).astype(float_dtype())
+    return _count_observed(packed.on_host()) if is_small(packed) else _compiled_count(packed)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.lanes import slots_of
 from jhmm.memory import require_room
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, ranges
 from jhmm.struct import Struct, static
 
 
@@ -31,10 +30,10 @@ class Ragged(Struct):
     ([0, 1, 1], [[0, 1, 1], [0, -1, -1]])
     """
 
-    slots: Array  # [number of slots, ...]; sequence i starts at offsets[i]
+    rows: Array  # [R, ...]; sequence i starts at offsets[i]
     offsets: Array  # [N]
     lengths: Array  # [N]
-    table_rows: Array | None  # [R], the row of the split table that each step came from
+    table_rows: Array | np.ndarray | None  # [R], the row of the split table that each step came from
     longest: int = static()
 
     @property
@@ -46,15 +45,15 @@ class Ragged(Struct):
         """Return one array, [N, longest, ...], padded with 0, or with -1 for states."""
         if self.lengths.ndim > 1:  # the result of a vmap
             return jax.vmap(Ragged.padded)(self)
-        require_room((len(self), self.longest, *self.slots.shape[1:]), "The padded array")
+        require_room((len(self), self.longest, *self.rows.shape[1:]), "The padded array")
         index = self.offsets[:, None] + jnp.arange(self.longest)[None]
-        blank = -1 if jnp.issubdtype(self.slots.dtype, jnp.signedinteger) else 0
-        return self.slots.at[jnp.where(self.mask, index, len(self.slots))].get(mode="fill", fill_value=blank)
+        blank = -1 if jnp.issubdtype(self.rows.dtype, jnp.signedinteger) else 0
+        return self.rows.at[jnp.where(self.mask, index, len(self.rows))].get(mode="fill", fill_value=blank)
 
     def to_rows(self) -> Array:
         """Return all steps, [R, ...], in the order of the table that was split, or else sequence by sequence."""
-        slots = slots_of(*self._extents())
-        return take(self.slots, slots if self.table_rows is None else slots[np.argsort(self.table_rows)])
+        rows = ranges(*self._extents())
+        return take(self.rows, rows if self.table_rows is None else rows[np.argsort(self.table_rows)])
 
     def _extents(self) -> tuple[np.ndarray, np.ndarray]:
         if is_traced(self.lengths) or self.lengths.ndim > 1:
@@ -66,7 +65,7 @@ class Ragged(Struct):
 
     def __getitem__(self, sequence: int) -> Array:
         offsets, lengths = self._extents()
-        return take(self.slots, slice(offsets[sequence], offsets[sequence] + lengths[sequence]))
+        return take(self.rows, slice(offsets[sequence], offsets[sequence] + lengths[sequence]))
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))

@@ -117,6 +117,8 @@ def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
 
 def read(data: Any) -> Table:
     """Read whatever a query takes, other than a batch. Type decides between one and many, never rank."""
+    if type(data) is np.ndarray and data.ndim and data.dtype.kind in "biuf":  # the commonest, without any detour
+        return Table(Steps(data), np.array(data.shape[:1]), len(data), single=True).checked()
     if isinstance(data, Sequence):
         return from_sequence(data).checked()
     if isinstance(data, Struct) and not isinstance(data, Channel):

@@ -9,6 +9,7 @@ from jhmm.data.arrays import to_entries
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.frames import index_of
 from jhmm.data.indexes import by_id, indexes_of, remember_indexes
+from jhmm.data.originals import originals
 from jhmm.data.table import Table, unpack
 from jhmm.numerics import is_traced
 
@@ -49,6 +50,8 @@ def subset(batch: Batch, chosen: object) -> Sequence | Batch:
         weights = None if table.weights is None else np.asarray(table.weights)[each]
         table_rows = None if table.table_rows is None else table.table_rows[rows]
         ids = table.ids and tuple(table.ids[number] for number in each)
-        result = Table(steps, sizes, int(sizes.max()), None, weights, table_rows, ids).pack()
+        result = Table(steps, sizes, int(sizes.max()), None, weights, table_rows, ids).pack_to_keep()
+        if batch in originals:
+            originals[result] = originals[batch]
     remember_indexes(result, lambda number: index(each[number]))
     return result

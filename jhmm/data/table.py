@@ -10,8 +10,9 @@ import numpy as np
 
 from jhmm.data.arrays import Place, check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.lanes import Lanes, pack, slots_of, to_slots
-from jhmm.numerics import float_dtype, is_traced, namespace, to_device
+from jhmm.data.originals import may_be_rounded, originals, some_originals
+from jhmm.engine import Packed, pack
+from jhmm.numerics import float_dtype, is_traced, namespace, positions_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Table:
 
     def starts(self) -> np.ndarray:
         """Return which rows begin a sequence, [R]."""
-        return slots_of(0 * self.sizes, self.sizes) == 0
+        return positions_in(self.sizes) == 0
 
     def encoded(self, encode: Callable[[Steps, Place | None], Steps]) -> "Table":
         """Return the table with other rows. `encode` gets no place to name while traced lengths hide the padding."""
@@ -58,10 +59,10 @@ class Table:
         """Refuse values that no model could take, and return the table."""
         if self.lengths is not None:  # any row may be padding
             return self
-        for name in ("observations", "covariates"):
-            for path, array in jax.tree.leaves_with_path(getattr(self.steps, name)):
+        for name, channels in (("observations", self.steps.observations), ("covariates", self.steps.covariates)):
+            for path, array in () if channels is None else jax.tree.leaves_with_path(channels):
                 channel = jax.tree_util.keystr(path).removesuffix(".values")
-                check_representable(array, name + channel, self.place)
+                check_representable(array, name + channel, self.place, may_be_scores=name == "observations")
         for labels in jax.tree.leaves(self.steps.labels):
             if not is_traced(labels):
                 cause = "but a label is a state, counted from 0, or -1 where unknown"
@@ -69,8 +70,9 @@ class Table:
         return self
 
     def pack(self) -> Batch:
-        """Cast to the working precision and lay out in lanes."""
-        steps, lengths = self.steps.replace(labels=cast_labels(self.steps.labels)), self.lengths
+        """Cast to the working precision and pack. Concrete data stay in NumPy, which is quickest for one call."""
+        steps, lengths = self.steps, self.lengths
+        steps = steps if steps.labels is None else steps.replace(labels=cast_labels(steps.labels))
         if lengths is not None:
             # A traced length cannot be refused. An infinite observation makes its results NaN.
             bad = (lengths < 0) | (lengths > self.sizes) | (lengths != jnp.floor(lengths))
@@ -82,9 +84,16 @@ class Table:
             steps = steps.replace(observations=jax.tree.map(spoil, steps.observations))
             lengths = jnp.where(bad, self.sizes, lengths)
         weights = None if self.weights is None else to_float(self.weights)
-        lanes = pack(steps, steps.blanks(), self.sizes, lengths, weights)
-        table_rows = None if self.table_rows is None else to_device(self.table_rows.astype(np.int32))
-        return Batch(lanes, table_rows, to_device(False), self.longest, self.ids, self.single)
+        packed = pack(steps, steps.blanks(), self.sizes, lengths, weights)
+        table_rows = None if self.table_rows is None else self.table_rows.astype(np.int32)
+        return Batch(packed, table_rows, np.False_, self.longest, self.ids, self.single)
+
+    def pack_to_keep(self) -> Batch:
+        """As `pack`, for a batch that a user holds, and may use in many calls."""
+        batch = self.pack().on_device()
+        if self.lengths is None and may_be_rounded(self.steps):
+            originals[batch] = some_originals(self.steps)
+        return batch
 
 
 def cast_labels(labels: Any) -> Any:
@@ -104,15 +113,14 @@ def cast(steps: Steps) -> Steps:
     return jax.tree.map(to_float, steps.replace(labels=None)).replace(labels=cast_labels(steps.labels))
 
 
-def unpack_lanes(lanes: Lanes, numbers: np.ndarray | None = None) -> Table:
-    """Return the table of concrete lanes."""
-    sizes = np.asarray(lanes.lengths)
-    slots = slots_of(np.asarray(lanes.offsets), sizes)
-    steps = jax.tree.map(lambda values: to_slots(np.asarray(values))[slots], lanes.inputs)
-    return Table(steps, sizes, int(sizes.max()), None, lanes.weights, numbers=numbers)
+def unpack_part(packed: Packed, numbers: np.ndarray | None = None) -> Table:
+    """Return the table of concrete packed data."""
+    packed = packed.on_host()
+    steps = packed.take(packed.real_rows())
+    return Table(steps, packed.lengths, int(packed.lengths.max()), None, packed.weights, numbers=numbers)
 
 
 def unpack(batch: Batch) -> Table:
     """Return the table of a concrete batch."""
     table_rows = None if batch.table_rows is None else np.asarray(batch.table_rows)
-    return dataclasses.replace(unpack_lanes(batch.lanes), table_rows=table_rows, ids=batch.ids, single=batch.single)
+    return dataclasses.replace(unpack_part(batch.packed), table_rows=table_rows, ids=batch.ids, single=batch.single)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jhmm import control
 from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import any_by_row, split_missing
@@ -18,8 +19,8 @@ from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, regress
-from jhmm.emissions.spread import Moments, read_features
-from jhmm.numerics import any_mapped, einsum, safe_divide
+from jhmm.emissions.spread import Moments, deviations, read_features
+from jhmm.numerics import any_mapped, cholesky, einsum, safe_divide
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -69,6 +70,9 @@ class AdditiveGaussian(ByChain):
     def event_shape(self) -> tuple[int, ...]:
         return self.covariance.shape[-1:]
 
+    def centres_and_scales(self) -> tuple[None, np.ndarray]:
+        return None, deviations(self.covariance)[None]
+
     def scales(self) -> Array:
         """Return the standard deviations, [D], as constants."""
         return jax.lax.stop_gradient(jnp.sqrt(jnp.diagonal(self.covariance)))
@@ -88,12 +92,12 @@ class AdditiveGaussian(ByChain):
             whitener, log_normalizer = self._whiteners(jnp.ones((1, seen.shape[1]), bool))
             return jnp.where(seen[:, None], whitener, 0), jnp.where(seen[:, 0], log_normalizer, 0)
 
-        return jax.lax.cond(any_mapped(jnp.any(seen != seen[:, :1])), lambda: self._whiteners(seen), shared)
+        return control.cond(any_mapped(jnp.any(seen != seen[:, :1])), lambda: self._whiteners(seen), shared)
 
     def _whiteners(self, seen: Array) -> tuple[Array, Array]:
         scales, identity = self.scales(), jnp.eye(len(self.covariance))[None]
         correlations = (self.covariance / scales[:, None] / scales[None])[None]
-        factors = jnp.linalg.cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))
+        factors = cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))
         terms = jnp.log(jnp.diagonal(factors, axis1=1, axis2=2) * scales[None]) + 0.5 * math.log(2 * math.pi)
         return solve_triangular(factors, identity * seen[:, None], lower=True), jnp.where(seen, terms, 0).sum(1)
 
@@ -199,4 +203,4 @@ class AdditiveGaussian(ByChain):
 
     def sample_given(self, key: Array, states: tuple[Array, ...]) -> Array:
         noise = jax.random.normal(key, (len(states[0]), len(self.covariance)))
-        return self._means(states) + einsum("ij,nj->ni", jnp.linalg.cholesky(self.covariance), noise)
+        return self._means(states) + einsum("ij,nj->ni", cholesky(self.covariance), noise)

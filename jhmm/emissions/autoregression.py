@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
 from jhmm.emissions import spread
@@ -15,11 +16,11 @@ from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
 from jhmm.emissions.regression import Given, regression_coordinates
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import Tree, einsum, safe_divide
+from jhmm.numerics import diagonal, einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 
 class Autoregression(Emission):
@@ -91,7 +92,7 @@ class Autoregression(Emission):
     def event_shape(self) -> tuple[int, ...]:
         return self.intercepts.shape[-1:]
 
-    def recalled(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Any:
         if steps is None:
             return np.full((1, *self.weights.shape[-3:-1]), np.nan, self.weights.dtype)
         y = super().read(steps)
@@ -116,7 +117,10 @@ class Autoregression(Emission):
         return lax.collapse(self.weights.swapaxes(1, 2), 2, 4)
 
     def _scales(self) -> Array:
-        return jnp.sqrt(jnp.diagonal(self.covariances, axis1=1, axis2=2))
+        return jnp.sqrt(diagonal(self.covariances))
+
+    def centres_and_scales(self) -> tuple[None, np.ndarray]:
+        return None, spread.deviations(self.covariances)
 
     def _means(self, lags: Array) -> Array:
         """Return [K, n, D]."""
@@ -142,7 +146,9 @@ class Autoregression(Emission):
         z, unseen = jax.vmap(Gaussian.completed)(alone, self._residuals(x), weights[..., None])
         lags = jnp.broadcast_to(x.inputs.T, (self.num_states, *x.inputs.T.shape))
         scatter = Scatter.of(jnp.concatenate([lags, z[:, 0]], 1), weights)
-        return scatter.replace_unchecked(squares=scatter.squares.at[0, :, size:, size:].add(unseen[:, 0]))
+        return scatter.replace_unchecked(
+            squares=scatter.squares + jnp.pad(unseen[None, :, 0], [(0, 0)] * 2 + [(size, 0)] * 2)
+        )
 
     def _estimate(self, statistics: Scatter, rules: Rules) -> tuple[Self, Gaussian, Moments]:
         """Return the best coefficients, and the noise about them as a family with its statistics."""
@@ -151,7 +157,7 @@ class Autoregression(Emission):
         weights = self.weights + (slopes * scales[..., None]).reshape(num_states, size, order, size).swapaxes(1, 2)
         best = self.replace_unchecked(weights=weights, intercepts=self.intercepts + shifts * scales)
         noise = self._noise(magnitudes(statistics, best._slopes(), best.intercepts))
-        return best, noise, Moments(statistics.count.T, 0 * shifts, squares)
+        return best, noise, Moments(statistics.count.T, jnp.zeros_like(shifts), squares)
 
     def _total(self, statistics: Scatter) -> Array:
         """Return the covariance of the observations, [D, D], which is the same at every step of EM."""
@@ -192,7 +198,9 @@ class Autoregression(Emission):
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
         flat = self._noise(self.intercepts).start(key, x.y, weights)
-        rough = self.replace_unchecked(weights=0 * self.weights, intercepts=flat.means, covariances=flat.covariances)
+        rough = self.replace_unchecked(
+            weights=jnp.zeros_like(self.weights), intercepts=flat.means, covariances=flat.covariances
+        )
         # Every row counts a little, so that a small cluster is not fitted exactly.
         weights += 0.01 / self.num_states * weights.sum(1, keepdims=True)
         return rough.update(rough.statistics(x, weights), Rules())
@@ -207,7 +215,7 @@ class Autoregression(Emission):
             x = given[1] + einsum("pij,pj->i", self.weights[given[0]], lags)
             return jnp.concatenate([x[None], lags[:-1]]), x
 
-        return lax.scan(step, jnp.tile(jnp.where(jnp.isfinite(level), level, 0), (order, 1)), (states, shocks))[1]
+        return control.scan(step, jnp.tile(jnp.where(jnp.isfinite(level), level, 0), (order, 1)), (states, shocks))[1]
 
     def expected(self, weights: Array, steps: Steps) -> Array:
         if steps.lags is None:

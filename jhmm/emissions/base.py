@@ -7,18 +7,19 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jhmm.data.arrays import Channel, Columns, Place, refuse
+from jhmm.data.arrays import INFINITE, Channel, Columns, Place, refuse
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
 from jhmm.data.factors import encode_covariates
 from jhmm.data.frames import keep_columns
 from jhmm.data.lags import require_lags, with_lags
-from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.data.levels import Coded, MixedColumns
 from jhmm.data.reading import read
-from jhmm.numerics import einsum, in_working_precision, is_traced, namespace
+from jhmm.engine import Packed, compiled
+from jhmm.numerics import einsum, namespace
 from jhmm.parameters.linear import OnCovariates, covariate_readers
 from jhmm.parameters.part import Part, Rules
 
@@ -115,7 +116,7 @@ class Emission(Part):
         """Return statistics as `other` would have gathered them, where they are taken about the parameters."""
         return statistics
 
-    def recalled(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Any:
         """For a family that looks p steps back, return each observation p times, [n, p, D], or a first step's lags."""
         return None
 
@@ -170,8 +171,8 @@ class Emission(Part):
 
     def check(self, steps: Steps, place: Place) -> None:
         x = Emission.read(self, steps)
-        if not is_traced(x):
-            for cause, bad in self.violations(x).items():
+        if not isinstance(x, jax.core.Tracer):
+            for cause, bad in ({INFINITE: x == -np.inf} | self.violations(x)).items():
                 refuse(bad, x, "observations", cause, place)
 
     def scores(self, steps: Steps) -> Any:
@@ -189,8 +190,8 @@ class Emission(Part):
         table = table.encoded(functools.partial(encode_steps, self, covariate_readers(self)))
         table.check_with(self.check)
         batch = table.pack()
-        batch = require_lags(batch.replace(lanes=remember(self, batch.lanes)), self.is_discrete)
-        return batch.per_step(_scores(self, batch.lanes))
+        batch = require_lags(batch.replace(packed=remember(self, batch.packed)), self.is_discrete)
+        return batch.per_step(_scores(self, batch.packed))
 
 
 def encode_steps(emission: Emission, readers: list[OnCovariates], steps: Steps, place: Place | None) -> Steps:
@@ -201,30 +202,30 @@ def encode_steps(emission: Emission, readers: list[OnCovariates], steps: Steps, 
     return steps if same else steps.replace(observations=x, covariates=covariates)
 
 
-@jax.jit
-def _scores(emission: Emission, lanes: Lanes) -> Array:
-    emission, steps = in_working_precision((emission, jax.tree.map(to_slots, lanes.inputs)))
+@compiled
+def _scores(emission: Emission, packed: Packed) -> Array:
+    steps = packed.rows()
     return emission.for_data(steps).scores(steps)
 
 
-@jax.jit
-def _remember(emission: Emission, lanes: Lanes, earlier: Any) -> Lanes:
+@compiled
+def _remember(emission: Emission, packed: Packed, earlier: Any) -> Packed:
     if earlier is None:
-        earlier = jax.tree.map(lambda lags: jnp.asarray(lags[0], float), emission.recalled(None))
-    lanes = with_lags(lanes, emission.recalled(jax.tree.map(to_slots, lanes.inputs)), earlier)
-    x = emission.read(jax.tree.map(to_slots, lanes.inputs))
+        earlier = jax.tree.map(lambda lags: jnp.asarray(lags[0], float), emission.as_lags(None))
+    packed = with_lags(packed, emission.as_lags(packed.rows()), earlier)
+    x = emission.read(packed.rows())
     scored = jnp.where(emission.invalid(x), jnp.nan, emission.observed(x).astype(float))
-    return lanes.replace(inputs=lanes.inputs.replace(scored=from_slots(scored, lanes.shape)))
+    return packed.replace(inputs=packed.inputs.replace(scored=packed.as_inputs(scored)))
 
 
 def looks_back(emission: Emission) -> bool:
     """Return whether an observation depends on earlier ones."""
-    return bool(jax.tree.leaves(emission.recalled(None)))
+    return bool(jax.tree.leaves(emission.as_lags(None)))
 
 
-def remember(emission: Emission, lanes: Lanes, earlier: Any = None) -> Lanes:
-    """Return lanes with the lags that the emission reads, if any. For `earlier`, see `with_lags`."""
-    return _remember(emission, lanes, earlier) if looks_back(emission) else lanes
+def remember(emission: Emission, packed: Packed, earlier: Any = None) -> Packed:
+    """Return data with the lags that the emission reads, if any. For `earlier`, see `with_lags`."""
+    return _remember(emission, packed, earlier) if looks_back(emission) else packed
 
 
 def as_observations(expected: Any) -> Any:

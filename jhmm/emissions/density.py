@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
@@ -19,7 +20,7 @@ from jhmm.parameters.checks import read_chances, read_positive, read_real, same_
 from jhmm.parameters.constraints import Constraint, Positive, Probability, Real
 from jhmm.parameters.newton import ascend
 from jhmm.parameters.part import Rules
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.summaries import Rows
 
 Kind = Literal["location", "scale", "real", "positive", "probability"]
@@ -52,10 +53,10 @@ def _logpdf(one: "Density", x: Array) -> Array:
 _safe_logpdf = jax.custom_jvp(_logpdf)
 
 
-@_safe_logpdf.defjvp
-def _without_overflow(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _without_overflow(primals: Tree, tangents: Tree) -> tuple[Array, Array]:
     """Give a row whose density overflows to 0 no slope. Its posterior is 0, and 0 times infinity would be NaN."""
     (leaves, form), values = jax.tree.flatten(primals), _safe_logpdf(*primals)
+    changes = {i: change for i, change in enumerate(jax.tree.leaves(tangents)) if not isinstance(change, SymbolicZero)}
 
     def slope(place: int) -> Array:
         def along(leaf: Array) -> Array:
@@ -64,7 +65,10 @@ def _without_overflow(primals: Any, tangents: Any) -> tuple[Array, Array]:
         slopes = jax.jvp(along, (leaves[place],), (jnp.ones_like(leaves[place]),))[1]
         return jnp.where((values < -1e30) & ~jnp.isfinite(slopes), 0, slopes)
 
-    return values, jax.tree.reduce(jnp.add, [slope(i) * change for i, change in enumerate(jax.tree.leaves(tangents))])
+    return values, jax.tree.reduce(jnp.add, [slope(place) * change for place, change in changes.items()])
+
+
+_safe_logpdf.defjvp(_without_overflow, symbolic_zeros=True)
 
 
 class Density(Emission):
@@ -209,6 +213,14 @@ class Density(Emission):
     def _centres(self) -> Array:
         locations = self._named("location")
         return getattr(self, locations[0]) if locations else jnp.zeros_like(jax.tree.leaves(self)[0])
+
+    def centres_and_scales(self) -> tuple[np.ndarray | None, np.ndarray] | None:
+        locations, scales = self._named("location"), self._named("scale")
+        return (self._on_host(locations[0]) if locations else None, self._on_host(scales[0])) if scales else None
+
+    def _on_host(self, name: str) -> np.ndarray:
+        """Return a concrete parameter as [K, D], in float64."""
+        return np.asarray(getattr(self, name), float).reshape(self.num_states, -1)
 
     def collapsed(self, statistics: Any, rules: Rules, x: Array | None) -> Array:
         one, flags = self.by_feature(), [jnp.array(False)]

@@ -7,8 +7,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, split_missing
@@ -48,7 +49,7 @@ def _by_means(change: Array, _: Array, x: Array, means: Array, scales: Array) ->
 
 def _by_scales(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
     z, seen = _standardized(x, means, scales)
-    return einsum("kd,kdn->kn", change / scales, z * z - seen[None])
+    return einsum("kd,kdn->kn", change / scales, z * z - seen[None].astype(z.dtype))
 
 
 # Written as contractions, which run several times faster than the sums that automatic differentiation makes.
@@ -71,6 +72,10 @@ class _Diagonal(Emission):
     def _columns(self) -> tuple[Array, Array]:
         return self.means.reshape(self.num_states, -1), self.scales.reshape(self.num_states, -1)
 
+    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        means, scales = np.asarray(self.means), np.asarray(self.scales)
+        return means.reshape(len(means), -1), scales.reshape(len(means), -1)
+
     def _with_columns(self, means: Array, scales: Array) -> Self:
         return self.replace_unchecked(means=means.reshape(self.means.shape), scales=scales.reshape(self.means.shape))
 
@@ -83,7 +88,7 @@ class _Diagonal(Emission):
     def statistics(self, x: Array, weights: Array) -> Moments:
         z, seen = _standardized(self._features(x), *self._columns())
         weights = weights.T
-        count = lax.cond(  # without gaps, all features have one count
+        count = control.cond(  # without gaps, all features have one count
             any_mapped(~seen.all()),
             lambda: einsum("kn,dn->kd", weights, seen.astype(weights.dtype)),
             lambda: jnp.broadcast_to(weights.sum(1, keepdims=True), z.shape[:2]),
@@ -149,12 +154,16 @@ class _Diagonal(Emission):
         low, high = (jnp.nan_to_num(extreme(rows, 0, keepdims=True)) for extreme in (jnp.nanmin, jnp.nanmax))
         width = jnp.where(high > low, high - low, jnp.where(high == 0, 1, abs(high)))
         rough = self._with_columns(*(jnp.repeat(row, self.num_states, 0) for row in (low + (high - low) / 2, width)))
-        for _ in range(2):  # the second pass is about each state's own mean, and so exact
-            statistics = rough.statistics(x, weights)
-            rough = rough.update(statistics, Rules())
+
+        def refine(before: Self, _: None) -> tuple[Self, Array]:
+            statistics = before.statistics(x, weights)
+            return before.update(statistics, Rules()), statistics.count
+
+        # The second pass is about each state's own mean, and so exact.
+        rough, counts = control.scan(refine, rough, length=2)
         means, scales = rough._columns()
         # A cluster of one point, or of repeated values, must not begin collapsed.
-        typical = safe_divide((statistics.count * scales).sum(0), statistics.count.sum(0))
+        typical = safe_divide((counts[1] * scales).sum(0), counts[1].sum(0))
         return self._with_columns(means, jnp.maximum(scales, 0.2 * typical[None]))
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.emissions import spread
@@ -65,6 +66,9 @@ class Gamma(Density):
         scales = one.means / jnp.sqrt(one.shapes)
         flat = spread.on_floor(statistics.count, one.means, scales / 2) | spread.on_one_value(x, one.means, scales)
         return flat & ("shapes" not in rules.frozen)
+
+    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._on_host("means"), self._on_host("means") / np.sqrt(self._on_host("shapes"))
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.cbrt(x).reshape(len(x), -1)  # nearly normal, whatever the shape

@@ -11,12 +11,26 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments
-from jhmm.numerics import any_mapped, einsum, is_traced, limits, namespace, safe_divide, safe_sqrt, with_derivatives_of
+from jhmm.engine import compiled
+from jhmm.numerics import (
+    any_mapped,
+    cholesky,
+    diagonal,
+    eigh,
+    einsum,
+    is_traced,
+    limits,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+    with_derivatives_of,
+)
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
 from jhmm.parameters.part import Rules
@@ -29,19 +43,15 @@ def _outer(left: Array, right: Array) -> Array:
     return left[..., :, None] * right[..., None, :]
 
 
-def _diagonal(matrices: Array) -> Array:
-    return jnp.diagonal(matrices, axis1=-2, axis2=-1)
-
-
 def _squares_about(shift: Array, count: Array, first: Array, second: Array) -> Array:
     """As `spread.variance_about`, for matrices."""
     squares = second - _outer(shift, first) - _outer(first - count * shift, shift)
-    diagonal = spread.variance_about(shift, count, first, _diagonal(second))
-    return jnp.where(jnp.eye(shift.shape[1], dtype=bool)[None], diagonal[..., None], squares)
+    variances = spread.variance_about(shift, count, first, diagonal(second))
+    return jnp.where(jnp.eye(shift.shape[1], dtype=bool)[None], variances[..., None], squares)
 
 
 def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
-    return jnp.log(_diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
+    return jnp.log(diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
 
 
 def _by_products(lower: Array, z: Array) -> Array:
@@ -56,7 +66,7 @@ def _written_out(lower: Array, z: Array) -> Array:
     return functools.reduce(jnp.add, map(jnp.square, white))
 
 
-@jax.jit
+@compiled
 def _squared_lengths(lower: Array, z: Array) -> Array:
     """Return |L z|^2, [K, n], for triangular L [K, D, D] and z [K, D, n].
 
@@ -76,13 +86,15 @@ def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) ->
 
     def tile(total: Any, rows: Array) -> tuple[Any, None]:
         flags = rows < len(x)
-        return lax.cond(any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total), None
+        return control.cond(
+            any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total
+        ), None
 
     def tiles() -> Any:
         rows = jnp.nonzero(wanted, size=len(x) + -len(x) % size, fill_value=len(x))[0]
-        return lax.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
+        return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
 
-    return lax.cond(any_mapped(wanted.any()), tiles, lambda: total) if size and x.shape[1] > 1 else total
+    return control.cond(any_mapped(wanted.any()), tiles, lambda: total) if size and x.shape[1] > 1 else total
 
 
 class Gaussian(Emission):
@@ -129,12 +141,15 @@ class Gaussian(Emission):
     def event_shape(self) -> tuple[int, ...]:
         return self.means.shape[-1:]
 
+    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.means), spread.deviations(self.covariances)
+
     def _identity(self) -> Array:
         return jnp.broadcast_to(jnp.eye(self.means.shape[1]), self.covariances.shape)
 
     def _in_units(self) -> tuple[Array, Array]:
         """Return the standard deviations, [K, D], as constants, and the covariances in those units."""
-        scales = lax.stop_gradient(jnp.sqrt(_diagonal(self.covariances)))
+        scales = lax.stop_gradient(jnp.sqrt(diagonal(self.covariances)))
         return scales, self.covariances / scales[:, :, None] / scales[:, None, :]
 
     def _complete(self, x: Array) -> tuple[Array, Array]:
@@ -148,14 +163,15 @@ class Gaussian(Emission):
         """Return, for one row [D], z, the Cholesky factors of its observed features, and which those are."""
         scales, correlations = self._in_units()
         row, seen = split_missing(row[None])
-        factors = jnp.linalg.cholesky(jnp.where(_outer(seen, seen), correlations, self._identity()))
+        factors = cholesky(jnp.where(_outer(seen, seen), correlations, self._identity()))
         return jnp.where(seen, row - self.means, 0) / scales, factors, seen
 
     def log_density(self, x: Array) -> Array:
         scales, correlations = self._in_units()
-        factors = jnp.linalg.cholesky(correlations)
+        factors = cholesky(correlations)
         z, complete = self._complete(x)
-        distances = _squared_lengths(solve_triangular(factors, self._identity(), lower=True), z)
+        inverses = 1 / factors if x.shape[1] == 1 else solve_triangular(factors, self._identity(), lower=True)
+        distances = _squared_lengths(inverses, z)
         log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
         scores = -(0.5 * distances + complete[None] * log_norms[:, None]).T
 
@@ -224,7 +240,7 @@ class Gaussian(Emission):
         count = statistics.count + extra_count
         if self.tied:
             squares, count = (jnp.broadcast_to(total.sum(0), total.shape) for total in (squares, count))
-        lengths = jnp.sqrt(_diagonal(squares))
+        lengths = jnp.sqrt(diagonal(squares))
         correlations = safe_divide(safe_divide(squares, lengths[:, :, None]), lengths[:, None, :])
         new_scales = jnp.where(visited(count), scales * safe_divide(lengths, jnp.sqrt(count)), scales)
         correlations = jnp.where(self._identity() > 0, 1, correlations)
@@ -238,7 +254,7 @@ class Gaussian(Emission):
         The last result says which eigenvalues are flat in one state though not in the data as a whole.
         """
         least = 64 * limits().eps * math.sqrt(means.shape[1])  # any less, and rounding decides the density
-        values, vectors = jnp.linalg.eigh(correlations)
+        values, vectors = eigh(correlations)
 
         if total is None:
             overall, shares = spread.overall_scale(count, means, scales), safe_divide(count, count.sum())
@@ -246,7 +262,7 @@ class Gaussian(Emission):
             offsets = jnp.where(shares > 0, safe_divide(offsets - (shares * offsets).sum(0, keepdims=True), overall), 0)
             pooled = (_outer(shares * relative, relative) * correlations + _outer(shares * offsets, offsets)).sum(0)
         else:
-            overall = jnp.sqrt(_diagonal(total))
+            overall = jnp.sqrt(diagonal(total))
             relative, pooled = safe_divide(scales, overall[None]), safe_divide(total, _outer(overall, overall))
         directions = safe_divide(vectors * (relative > 0)[..., None], relative[..., None])
         lengths = (directions**2).sum(1)
@@ -295,22 +311,24 @@ class Gaussian(Emission):
     def log_prior(self, prior: NormalInverseWishart | None) -> Array:
         if prior is None:
             return jnp.zeros(())
-        factors, offsets = jnp.linalg.cholesky(self.covariances), self.means - prior.mean
+        factors, offsets = cholesky(self.covariances), self.means - prior.mean
         squares = cho_solve((factors, True), prior.scale + _outer(prior.mean_count[:, None] * offsets, offsets))
-        return -jnp.sum(self._prior_power(prior) * _log_normalizer(factors, 0) + 0.5 * _diagonal(squares).sum(1))
+        return -jnp.sum(self._prior_power(prior) * _log_normalizer(factors, 0) + 0.5 * diagonal(squares).sum(1))
 
     def constraints(self) -> dict[str, Constraint]:
         return {"means": Real(self.means, self._in_units()[0]), "covariances": Covariance(self.covariances, self.tied)}
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
-        diagonal = DiagonalGaussian.template(Steps(x), self.num_states, self.tied).start(key, x, weights)
-        covariances = self._identity() * (diagonal.scales**2)[..., None]
-        return self.replace_unchecked(means=diagonal.means, covariances=covariances)
+        alone = DiagonalGaussian.template(Steps(x), self.num_states, self.tied).start(key, x, weights)
+        covariances = self._identity() * (alone.scales**2)[..., None]
+        return self.replace_unchecked(means=alone.means, covariances=covariances)
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
-        factors = jnp.linalg.cholesky(self.covariances)
+        factors = cholesky(self.covariances)
         noise = jax.random.normal(key, (len(states), self.means.shape[1]))
-        shaped = lax.map(lambda step: einsum("ij,j->i", factors[step[0]], step[1]), (states, noise), batch_size=1024)
+        shaped = control.map_rows(
+            lambda step: einsum("ij,j->i", factors[step[0]], step[1]), (states, noise), batch_size=1024
+        )
         return self.means[states] + shaped
 
     def mean(self) -> Array:

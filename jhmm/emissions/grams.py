@@ -5,8 +5,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
 from jhmm.data.levels import Numbers
@@ -82,7 +83,7 @@ class Grams(Symbolic):
             first = jnp.take_along_axis(differences, (differences != 0).argmax(1)[:, None], 1)[:, 0]
             return jnp.where((further < size) & (first <= 0), further, places)
 
-        places = lax.fori_loop(0, size.bit_length(), lambda turn, places: halve(jnp.int32(turn), places), places)
+        places = control.fori_loop(0, size.bit_length(), lambda turn, places: halve(jnp.int32(turn), places), places)
         return jnp.where((self.grams[places] == wanted).all(1), places, size)
 
     def _rows(self, grams: Array) -> Array:
@@ -106,7 +107,7 @@ class Grams(Symbolic):
         padded = jnp.concatenate([jnp.full(self.order, BEFORE_START, jnp.int32), past.astype(jnp.int32)])
         return self.after(padded[len(padded) - self.order :])
 
-    def recalled(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Any:
         shape = (max(self.order, 1), 1)
         if steps is None:
             return np.full((1, *shape), BEFORE_START, np.float32)
@@ -155,7 +156,7 @@ class Grams(Symbolic):
             symbol = jax.random.categorical(key, safe_log(self.after(context, shares))).astype(jnp.int32)
             return jnp.append(context, symbol)[1:], symbol
 
-        return lax.scan(step, jnp.full(self.order, BEFORE_START, jnp.int32), jax.random.split(key, len(states)))[1]
+        return control.scan(step, jnp.full(self.order, BEFORE_START, jnp.int32), jax.random.split(key, len(states)))[1]
 
     def mean(self) -> Array:
         raise ValueError("To look more than a step ahead in a MarkovChain, forecast from its .to_hmm().")

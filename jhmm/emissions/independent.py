@@ -128,9 +128,9 @@ class Channels(Group, Emission):
             parts=self._each(lambda part, own: part.for_data(own), split_channels(steps, self.parts))
         )
 
-    def recalled(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Any:
         channels = dict.fromkeys(by_name(self.parts)) if steps is None else split_channels(steps, self.parts)
-        return self._each(lambda part, own: part.recalled(own), channels)
+        return self._each(lambda part, own: part.as_lags(own), channels)
 
     def invalid(self, x: Any) -> Array:
         return self._any(self._each(lambda part, own: part.invalid(own), x))

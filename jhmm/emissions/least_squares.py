@@ -3,9 +3,10 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jhmm.numerics import einsum, limits, safe_divide, safe_sqrt
+from jhmm.numerics import at_largest, diagonal, eigh, einsum, limits, safe_divide, safe_sqrt
 from jhmm.parameters.part import Rules
 from jhmm.parameters.tables import visited
 from jhmm.summaries import Pieces
@@ -34,14 +35,15 @@ class Scatter(Pieces):
 
     def moved(self, slopes: Array, shifts: Array, ratios: Array) -> Self:
         """Return the moments once residuals have lost slopes [K, D, P] and shifts [K, D], and are times `ratios`."""
-        size, (num_states, width) = slopes.shape[-1], self.mean.shape[1:]
-        change = jnp.tile(jnp.eye(width), (num_states, 1, 1)).at[:, size:, :size].set(-slopes)
-        mean = einsum("kij,kj->ki", change, self.mean[0]).at[:, size:].add(-shifts)
+        size, width = slopes.shape[-1], self.mean.shape[-1]
+        identity, zero = np.eye(width, dtype=slopes.dtype)[None], slopes.dtype.type(0)
+        change = identity - lax.pad(slopes, zero, [(0, 0, 0), (size, 0, 0), (0, width - size, 0)])
+        mean = einsum("kij,kj->ki", change, self.mean[0]) - lax.pad(shifts, zero, [(0, 0, 0), (size, 0, 0)])
         squares = einsum("kij,kjl,kml->kim", change, self.squares[0], change)
         # What is left of a square is no less than the rounding of what it was.
-        before, after = (jnp.diagonal(each, axis1=1, axis2=2) for each in (self.squares[0], squares))
-        squares += jnp.eye(width)[None] * jnp.maximum(8 * limits().eps * before - after, 0)[:, None]
-        factors = jnp.ones_like(mean).at[:, size:].set(ratios)
+        before, after = (diagonal(each) for each in (self.squares[0], squares))
+        squares += identity * jnp.maximum(8 * limits().eps * before - after, 0)[:, None]
+        factors = lax.pad(jnp.broadcast_to(ratios, shifts.shape), zero + 1, [(0, 0, 0), (size, 0, 0)])
         return self.replace_unchecked(
             mean=(mean * factors)[None], squares=(squares * factors[:, None] * factors[..., None])[None]
         )
@@ -49,7 +51,7 @@ class Scatter(Pieces):
 
 def _weighted_mean(values: Array, weights: Array) -> Array:
     """Return [K, F] for values [K, F, n]. It is taken from one of the values, so a constant is its own mean."""
-    anchor = jnp.take_along_axis(values, weights.argmax(1)[:, None, None], 2)
+    anchor = at_largest(values, weights[:, None], 2)
     return anchor[..., 0] + einsum("kfn,kn->kf", values - anchor, safe_divide(weights, weights.sum(1, keepdims=True)))
 
 
@@ -70,10 +72,10 @@ def regress(scatter: Scatter, size: int, rules: Rules) -> Solution:
 
     if "intercepts" in rules.frozen:
         squares = about_zero(squares, mean)
-    lengths = jnp.sqrt(jnp.diagonal(squares, axis1=1, axis2=2)[:, :size])
+    lengths = jnp.sqrt(diagonal(squares)[:, :size])
     varies = (lengths > 4 * limits().eps * abs(mean[:, :size]) * jnp.sqrt(count)[:, None]) & visited(count)[:, None]
     units = jnp.where(varies & ("weights" not in rules.frozen), safe_divide(jnp.ones(()), lengths), 0)
-    values, vectors = jnp.linalg.eigh(squares[:, :size, :size] * units[:, None] * units[..., None])
+    values, vectors = eigh(squares[:, :size, :size] * units[:, None] * units[..., None])
     inverses = jnp.where(values > 4 * size * limits().eps, safe_divide(jnp.ones(()), values), 0)
     vectors *= units[..., None]
     slopes = einsum("kdv,kv,kpv->kdp", einsum("kdp,kpv->kdv", squares[:, size:, :size], vectors), inverses, vectors)
@@ -86,7 +88,7 @@ def regress(scatter: Scatter, size: int, rules: Rules) -> Solution:
 def magnitudes(scatter: Scatter, weights: Array, intercepts: Array) -> Array:
     """Return twice the size of a prediction's terms, [K, D], whose rounding bounds how small a residual gets."""
     size = weights.shape[-1]
-    variances = safe_divide(jnp.diagonal(scatter.squares[0], axis1=1, axis2=2), scatter.count[0][:, None])
+    variances = safe_divide(diagonal(scatter.squares[0]), scatter.count[0][:, None])
     inputs = jnp.hypot(scatter.mean[0], jnp.sqrt(variances))[:, :size]
     return 2 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs))
 

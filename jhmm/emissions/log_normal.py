@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.emissions.base import split_missing
@@ -64,6 +65,10 @@ class LogNormal(Density):
 
     def log_prior(self, prior: Any) -> Array:
         return self._normal().log_prior(prior)
+
+    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        medians = np.exp(self._on_host("log_means").clip(max=700))
+        return medians, medians * self._on_host("log_scales")
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return _logs(x)

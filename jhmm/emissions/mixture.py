@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.chain.rings import LOG
+from jhmm.chain.semirings import LOG
 from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission

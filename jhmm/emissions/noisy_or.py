@@ -5,8 +5,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jhmm import control
 from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
 from jhmm.data.factors import GivenFactors
@@ -101,11 +102,11 @@ class NoisyOr(ByChain, _Causes):
     def update(self, statistics: Array, rules: Rules) -> Self:
         causes, frozen = jnp.stack(self.chain_states(), 1).astype(float), self.values_of(rules.frozen)
 
-        def round_(_: int, emission: Self) -> Self:
+        def round_(_: Array, emission: Self) -> Self:
             firings = _firings(causes, emission.weights, emission.leak, statistics)
             return emission.update_members(dict(zip(self.learned, firings, strict=True)), rules).with_fields(frozen)
 
-        return lax.fori_loop(0, ROUNDS, round_, self)
+        return control.fori_loop(0, ROUNDS, round_, self)
 
     def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
         """Let each cause stand for the features of a row drawn at random, or of those where it is known to be on."""

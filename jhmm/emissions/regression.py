@@ -119,6 +119,9 @@ class LinearRegression(Linear, Regression):
     def means(self, covariates: Array) -> Array:
         return self.predictors(covariates)
 
+    def centres_and_scales(self) -> tuple[None, np.ndarray]:
+        return None, np.asarray(self.scales)[:, None]
+
     def _standardized(self, x: Given) -> Array:
         """Return the residuals in units of the scales, [K, n], which are 0 at a gap."""
         y, seen = split_missing(x.y[None])
@@ -147,7 +150,7 @@ class LinearRegression(Linear, Regression):
         return (
             self.replace_unchecked(weights=weights, intercepts=intercepts),
             noise,
-            Moments(statistics.count.T, 0 * shifts, squares[:, 0]),
+            Moments(statistics.count.T, jnp.zeros_like(shifts), squares[:, 0]),
         )
 
     def update(self, statistics: Scatter, rules: Rules) -> Self:
@@ -169,7 +172,7 @@ class LinearRegression(Linear, Regression):
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
         flat = Normal.unchecked(means=self.intercepts, scales=self.scales, tied=self.tied).start(key, x.y, weights)
-        rough = self.replace_unchecked(weights=0 * self.weights, intercepts=flat.means, scales=flat.scales)
+        rough = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=flat.means, scales=flat.scales)
         # Every row counts a little, so that a small cluster does not give a line through its points.
         weights += 0.01 / self.num_states * weights.sum(1, keepdims=True)
         return rough.update(rough.statistics(x, weights), Rules())
@@ -228,7 +231,7 @@ class _Generalized(Linear, Regression):
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
         # Every row counts a little, so that no cluster is separable.
-        flat = self.replace_unchecked(weights=0 * self.weights, intercepts=0 * self.intercepts)
+        flat = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=jnp.zeros_like(self.intercepts))
         return flat.update(Rows(x, weights + 0.1 / self.num_states * weights.sum(1, keepdims=True)), Rules())
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:

@@ -60,6 +60,8 @@ def poisson_log_density(x: Array, rate: Array) -> Array:
 def draw_poisson(key: Array, rates: Array) -> Array:
     """Draw counts, or -1 where an integer cannot hold them."""
     # JAX's sampler rounds badly at large rates, where a normal draw corrected for skew is all but exact.
+    if jax.random.key_impl(key) != "threefry2x32":  # the only kind that the sampler takes
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     small_key, large_key = jax.random.split(key)
     z, whole = jax.random.normal(large_key, rates.shape), jnp.floor(rates)
     large = whole.astype(int) + jnp.round(rates - whole + jnp.sqrt(rates) * z + (z * z - 1) / 6).astype(int)

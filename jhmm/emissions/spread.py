@@ -5,11 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jhmm.data.covariates import read_names
-from jhmm.numerics import is_traced, limits, safe_divide
+from jhmm.numerics import at_largest, is_traced, limits, safe_divide
 from jhmm.parameters.checks import require
 from jhmm.struct import Struct
+
+MOST_ROUNDING = 0.05  # by which the working precision may move a value, as a share of its scale
 
 
 class Moments(Struct):
@@ -28,28 +31,31 @@ def variance_about(shift: Array, count: Array, first: Array, second: Array) -> A
 def overall_scale(count: Array, means: Array, scales: Array) -> Array:
     """Return the standard deviation of all states together, [1, D]."""
     shares = safe_divide(count, count.sum(0, keepdims=True))
-    offsets = means - jnp.take_along_axis(means, jnp.broadcast_to(count, means.shape).argmax(0)[None], 0)
-    distances = jnp.where(shares > 0, jnp.hypot(offsets - (shares * offsets).sum(0, keepdims=True), scales), 0)
-    unit = distances.max(0, keepdims=True)  # keeps the squares in range
-    return unit * jnp.sqrt((shares * safe_divide(distances, unit) ** 2).sum(0, keepdims=True))
+    offsets = means - at_largest(means, count, 0)
+    distances = jnp.where(shares > 0, abs(offsets - (shares * offsets).sum(0, keepdims=True)), 0)
+    scales = jnp.where(shares > 0, scales, 0)
+    unit = jnp.maximum(distances, scales).max(0, keepdims=True)  # keeps the squares in range
+    squares = safe_divide(distances, unit) ** 2 + safe_divide(scales, unit) ** 2
+    return unit * jnp.sqrt((shares * squares).sum(0, keepdims=True))
 
 
-def least_scale(count: Array, means: Array, scales: Array) -> Array:
+def _least_scale(means: Array, overall: Array) -> Array:
     """Return the floor, [K, D]: the spacing of floats at the mean, or near 0 a sliver of the data's spread."""
-    return limits().eps * jnp.maximum(abs(means), 0.01 * overall_scale(count, means, scales))
+    return limits().eps * jnp.maximum(abs(means), 0.01 * overall)
 
 
 def floored(count: Array, means: Array, scales: Array, before: Array) -> Array:
     """Raise scales to the floor, though never above `before`, as that could lower the likelihood."""
-    constant = overall_scale(count, means, scales) == 0
-    floor = jnp.where(constant & (means == 0), before, jnp.minimum(least_scale(count, means, scales), before))
+    overall = overall_scale(count, means, scales)
+    floor = jnp.where((overall == 0) & (means == 0), before, jnp.minimum(_least_scale(means, overall), before))
     return jnp.maximum(scales, floor)
 
 
 def on_floor(count: Array, means: Array, scales: Array) -> Array:
     """Return whether a visited state has no spread in a feature that does vary over the data."""
-    floor = 1.01 * least_scale(count, means, scales)
-    return jnp.any((count > 0) & (scales <= floor) & (overall_scale(count, means, scales) > floor))
+    overall = overall_scale(count, means, scales)
+    floor = 1.01 * _least_scale(means, overall)
+    return jnp.any((count > 0) & (scales <= floor) & (overall > floor))
 
 
 def on_one_value(x: Array | None, means: Array, scales: Array) -> Array:
@@ -66,11 +72,16 @@ def on_one_value(x: Array | None, means: Array, scales: Array) -> Array:
     return jnp.any((near.sum(-1) >= 8) & (width < 0.05) & (jnp.nanmax(x, -1) > jnp.nanmin(x, -1)))
 
 
+def deviations(covariances: ArrayLike) -> np.ndarray:
+    """Return the standard deviations, [..., D], of concrete covariances."""
+    return np.sqrt(np.asarray(covariances).diagonal(0, -2, -1))
+
+
 def held_means(means: Any, scales: Any) -> Any:
     """Refuse concrete means that the working precision would move by a good part of their scale."""
     if is_traced(means, scales):
         return means
-    ok = np.abs(means.astype(limits().dtype) - means) <= 0.1 * scales
+    ok = np.abs(means.astype(limits().dtype) - means) <= MOST_ROUNDING * scales
     cause = "which float32 cannot hold to within its scale; centre the data, or enable float64 with jax_enable_x64"
     return require(means, ok, "means", cause)
 

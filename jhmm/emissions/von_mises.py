@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import i0e, i1e
 
+from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.density import Density, parameter
@@ -117,7 +118,7 @@ class VonMises(Density):
             return count + 1, jnp.where(accepted, angles, proposed), accepted | ~(chance > height * jnp.exp(1 - height))
 
         first = (jnp.array(0), jnp.zeros_like(self.means), jnp.zeros(self.means.shape, bool))
-        return _wrapped(self.means + lax.while_loop(lambda state: ~state[2].all(), attempt, first)[1])
+        return _wrapped(self.means + control.while_loop(lambda state: ~state[2].all(), attempt, first)[1])
 
     def mean(self) -> Array:
         """Return the mean direction."""

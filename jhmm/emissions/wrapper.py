@@ -49,8 +49,8 @@ class Wrapper(Composite, Emission):
     def for_data(self, steps: Steps) -> Self:
         return self.replace_unchecked(**{self.wrapped: self.inner.for_data(steps)})
 
-    def recalled(self, steps: Steps | None) -> Any:
-        return self.inner.recalled(steps)
+    def as_lags(self, steps: Steps | None) -> Any:
+        return self.inner.as_lags(steps)
 
     def invalid(self, x: Any) -> Array:
         return self.inner.invalid(x)

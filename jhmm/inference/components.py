@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jhmm.chain.smoothing import marginals
-from jhmm.data.lanes import Lanes, to_slots
 from jhmm.emissions.independent import Independent
 from jhmm.emissions.mixture import Mixture
+from jhmm.engine import Packed, compiled, marginals
 from jhmm.inference.posterior import smooth
 from jhmm.models.base import Model, require_model
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.preparation import prepare
-from jhmm.numerics import in_working_precision
 
 
 def cluster_marginals(model: HMMMixture, data: Any) -> Array:
@@ -24,15 +21,14 @@ def cluster_marginals(model: HMMMixture, data: Any) -> Array:
     batch = prepare(model, data)
     by_step = smooth(model, batch.replace(single=False)).marginals["cluster"]
     return batch.per_sequence(
-        jnp.where(by_step.lengths[:, None] > 0, by_step.slots[by_step.offsets], model.weights[None])
+        jnp.where(by_step.lengths[:, None] > 0, by_step.rows[by_step.offsets], model.weights[None])
     )
 
 
-@jax.jit
-def _component_marginals(model: Model, lanes: Lanes) -> Any:
-    model, lanes = in_working_precision((model, lanes))
-    steps = jax.tree.map(to_slots, lanes.inputs)
-    weights = marginals(model.chain(lanes.inputs).replace(view=model.emitting), lanes)[2]
+@compiled
+def _component_marginals(model: Model, packed: Packed) -> Any:
+    steps = packed.rows()
+    weights = marginals(model.chain(packed.inputs).replace(view=model.emitting), packed)[2]
     emission = model.observer.for_data(steps)
     x = emission.read(steps)
     if isinstance(emission, Mixture):
@@ -55,4 +51,4 @@ def component_marginals(model: Model, data: Any) -> Any:
     ):
         raise ValueError("The model's emission is no emissions.Mixture, and has none among its channels.")
     batch = prepare(model, data)
-    return batch.per_step(_component_marginals(model, batch.lanes))
+    return batch.per_step(_component_marginals(model, batch.packed))

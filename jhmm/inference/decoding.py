@@ -1,6 +1,5 @@
 """Paths other than the best."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.chain.definition import Chain
-from jhmm.chain.partition import log_probs, to_log_probs
-from jhmm.chain.queries import compiled
-from jhmm.chain.ranking import ranked_paths
-from jhmm.chain.results import Path
 from jhmm.chain.views import View
 from jhmm.data.channels import to_labels
 from jhmm.data.containers import Batch
 from jhmm.data.indexes import align, by_id, index_of_rows, indexes_of
-from jhmm.data.lanes import Lanes, from_slots
+from jhmm.data.labels import check_labels
 from jhmm.data.ragged import Ragged
 from jhmm.data.reading import from_list, read
 from jhmm.data.table import cast_labels
+from jhmm.engine import Packed, compiled, ranked_paths
+from jhmm.inference.queries import log_probs, to_log_probs
+from jhmm.inference.results import Path
 from jhmm.memory import require_room
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
@@ -29,12 +26,13 @@ from jhmm.numerics import namespace
 from jhmm.parameters.checks import read_count
 
 
-@functools.partial(compiled, static_argnums=2)
-def _ranked_paths(chain: Chain, lanes: Lanes, count: int) -> tuple[Any, Array]:
+@compiled
+def _ranked_paths(model: Model, packed: Packed, *, count: int) -> tuple[Any, Array]:
+    chain = model.chain(packed.inputs)
     if chain.best_scorer is not None:
         raise ValueError("best_paths ranks only variables that link time slices, but this model has others too.")
-    paths, log_weights = ranked_paths(chain, lanes, count)
-    return chain.view.states(paths, None), to_log_probs(log_weights, chain, lanes)
+    paths, log_weights = ranked_paths(chain, packed, count)
+    return chain.view.states(paths, None), to_log_probs(log_weights, chain, packed)
 
 
 def best_paths(model: Model, data: Any, count: int) -> Path:
@@ -48,23 +46,23 @@ def best_paths(model: Model, data: Any, count: int) -> Path:
     [[0, 0], [0, 1], [-1, -1]]
     """
     batch, count = prepare(model, data), read_count(count, "count")
-    require_room((3, batch.lanes.num_slots, count), "The paths")
-    states, totals = _ranked_paths(model, batch.lanes, count)
+    require_room((3, batch.packed.num_rows, count), "The paths")
+    states, totals = _ranked_paths(model, batch.packed, count=count)
     return Path(batch.per_step(states), batch.per_sequence(totals))
 
 
 @compiled
-def _path_log_prob(chain: Chain, lanes: Lanes, states: Any, offsets: Array) -> Array:
-    marks, known = lanes.marks(), lanes.inputs.labels
-    rows = from_slots(jnp.arange(lanes.num_slots), lanes.shape) + (offsets - lanes.offsets)[marks.owners]
-    labels = jax.tree.map(lambda path: jnp.where(marks.real, jnp.append(path, -1)[rows], -1), states)
+def _path_log_prob(model: Model, packed: Packed, states: Any, offsets: Array, wrong: Array) -> Array:
+    marks, steps = packed.marks(), packed.rows()
+    places, known = offsets[marks.owners] + packed.positions(), steps.labels
+    labels = jax.tree.map(lambda path: jnp.where(marks.real, jnp.append(path, -1)[places], -1), states)
     if isinstance(labels, dict) and known is not None:  # each may name only some variables
         labels, known = known | labels, labels | known
     known = labels if known is None else known
     merged = jax.tree.map(lambda new, old: jnp.where(new == -1, old, new), labels, known)
-    conflicts = jax.tree.map(lambda new, old: lanes.totals((old >= 0) & (old != new), marks), merged, known)
-    totals = log_probs(chain, lanes.replace(inputs=lanes.inputs.replace(labels=merged)))
-    return jnp.where(sum(jax.tree.leaves(conflicts)) > 0, -jnp.inf, totals)
+    conflicts = jax.tree.map(lambda new, old: packed.totals((old >= 0) & (old != new)), merged, known)
+    totals = log_probs(model, packed.replace(inputs=packed.inputs.replace(labels=packed.as_inputs(merged))))
+    return jnp.where(wrong, jnp.nan, jnp.where(sum(jax.tree.leaves(conflicts)) > 0, -jnp.inf, totals))
 
 
 def _aligned(states: Any, data: Any, batch: Batch) -> Any:
@@ -89,18 +87,15 @@ def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
     parts, form = jax.tree.flatten(states, lambda node: not isinstance(node, dict | tuple))
     if parts and isinstance(parts[0], Ragged):
         rows, offsets, lengths = (
-            jax.tree.unflatten(form, [part.slots for part in parts]),
+            jax.tree.unflatten(form, [part.rows for part in parts]),
             parts[0].offsets,
             parts[0].lengths,
         )
     else:
         table = read(states) if batch.single else from_list(states)
-        rows, offsets, lengths = (
-            to_labels(table.steps.observations, "states"),
-            np.cumsum(table.sizes) - table.sizes,
-            table.sizes,
-        )
-        view.check_labels(rows, table.place)
+        rows, lengths = to_labels(table.steps.observations, "states"), table.sizes
+        offsets = np.cumsum(lengths) - lengths
+        check_labels(view, rows, table.place)
     if any(path.ndim != 1 for path in jax.tree.leaves(rows)) or len(lengths) != len(batch):
         raise ValueError(f"states must hold one path, [T], for each of the {len(batch)} sequences.")
     xp, padded = namespace(lengths, batch.lengths), batch.single and len(jax.tree.leaves(rows)[0]) == batch.longest
@@ -119,4 +114,4 @@ def path_log_prob(model: Model, data: Any, states: Any) -> Array:
     """
     batch = prepare(model, data)
     rows, offsets, wrong = _read_paths(_aligned(states, data, batch), batch, model.view)
-    return batch.per_sequence(jnp.where(wrong, jnp.nan, _path_log_prob(model, batch.lanes, rows, offsets)))
+    return batch.per_sequence(_path_log_prob(model, batch.packed, rows, offsets, wrong))

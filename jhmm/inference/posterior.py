@@ -7,8 +7,8 @@ from typing import Any
 
 from jax import Array
 
-from jhmm.chain import queries
-from jhmm.chain.results import Backward, Filtered, Path, Smoothed
+from jhmm.inference import queries
+from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
 

@@ -1,31 +1,33 @@
 """What the past says about the next steps."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
+from jhmm import control
 from jhmm.chain.definition import Chain
-from jhmm.chain.queries import compiled, filter_slots, log_normalizers, require_generative
-from jhmm.chain.results import Deferred
-from jhmm.chain.rings import LINEAR, LOG
+from jhmm.chain.forward import step as forward_step
+from jhmm.chain.semirings import LINEAR, LOG
 from jhmm.data.arrays import is_number, to_float
 from jhmm.data.containers import Steps
 from jhmm.data.frames import keep_columns
 from jhmm.data.indexes import by_id
 from jhmm.data.lags import GAP, following_lags
-from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import cast
 from jhmm.emissions.base import as_observations, encode_steps, looks_back
+from jhmm.engine import Packed, compiled, log_normalizers
+from jhmm.inference.queries import require_generative, run_filter
+from jhmm.inference.results import Deferred
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare, read_covariates
-from jhmm.numerics import einsum, in_working_precision, is_traced, logsumexp, namespace, safe_divide
+from jhmm.numerics import einsum, is_traced, logsumexp, namespace, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, describe
 
@@ -33,23 +35,32 @@ from jhmm.struct import Struct, describe
 def surprise(model: Model, data: Any) -> Any:
     """Return -log p(x_t | x before t), [T]. It is 0 at a missing step, and inf from an impossible one on."""
     batch = prepare(model, data)
-    return batch.per_step(_surprise(model, batch.lanes))
+    return batch.per_step(_surprise(model, batch.packed))
 
 
 @compiled
-def _surprise(chain: Chain, lanes: Lanes) -> Array:
+def _surprise(model: Model, packed: Packed) -> Array:
+    chain = model.chain(packed.inputs)
     require_generative(chain)
-    return 0 - log_normalizers(chain.replace(log_final=None), lanes)
+    return 0 - log_normalizers(chain.replace(log_final=None), packed)
 
 
-def lags_after(model: Model, lanes: Lanes) -> Any:
+def lags_after(model: Model, packed: Packed) -> Any:
     """Return the lags of the step after each sequence, [N, p, D]."""
     if not looks_back(model.observer):
         return None
-    last = jax.tree.map(lambda values: to_slots(values)[lanes.offsets + lanes.lengths - 1], lanes.inputs)
-    lags = following_lags(last.lags, model.observer.recalled(last))
-    begun = lanes.lengths[:, None, None] > 0
-    return jax.tree.map(lambda own, first: jnp.where(begun, own, first), lags, model.observer.recalled(None))
+    last = packed.take(packed.offsets + packed.lengths - 1)
+    lags = following_lags(last.lags, model.observer.as_lags(last))
+    begun = packed.lengths[:, None, None] > 0
+    return jax.tree.map(lambda own, first: jnp.where(begun, own, first), lags, model.observer.as_lags(None))
+
+
+def log_predicted(chain: Chain, log_filtered: Array, is_first: Array, inputs: Steps) -> Array:
+    """Return the log distribution of the next state, [S, n], from that of the last and the next step's inputs."""
+    move = chain.transition.step(LOG)
+    return forward_step(
+        LOG, lambda values: move(values, inputs), log_filtered, jnp.zeros(()), chain.log_start(inputs), is_first
+    )[1]
 
 
 class _Outlook(Struct):
@@ -75,7 +86,7 @@ class _Outlook(Struct):
         return result
 
 
-def _one_lane(covariates: Any) -> Steps:
+def _one_step(covariates: Any) -> Steps:
     return Steps(None, None, jax.tree.map(lambda values: values[..., None], covariates))
 
 
@@ -89,25 +100,25 @@ def _means(model: Model, outlook: _Outlook) -> Any:
     if outlook.lags is None:
         steps = Steps(None, None, outlook.covariates)
         return as_observations(emission.expected(model.emitting.marginals(probs, steps), steps))
-    size, push = probs.shape[1], model.dynamics().transition.pusher(LINEAR)
+    size, carry = probs.shape[1], model.dynamics().transition.step(LINEAR)
 
     # A mean is linear in the lags, so it is enough to carry their expected values given each state.
     def step(lags: Any, given: tuple[Array, Any, Any]) -> tuple[Any, Any]:
         probs, covariates, next_covariates = given
         steps = Steps(None, None, _repeated(covariates, size), lags)
         means = emission.expected(model.emitting.marginals(jnp.eye(size), steps), steps)
-        move = jax.vmap(lambda values: push((probs * values)[:, None], _one_lane(next_covariates))[:, 0], 1, 1)
+        move = jax.vmap(lambda values: carry((probs * values)[:, None], _one_step(next_covariates))[:, 0], 1, 1)
 
         def given_next_state(values: Array) -> Array:
             return safe_divide(move(values.reshape(size, -1)), move(jnp.ones((size, 1)))).reshape(values.shape)
 
-        lags = following_lags(lags, emission.recalled(Steps(as_observations(means))))
+        lags = following_lags(lags, emission.as_lags(Steps(as_observations(means))))
         return jax.tree.map(given_next_state, lags), jax.tree.map(
             lambda each: einsum("s,s...->...", probs, each), means
         )
 
     following = jax.tree.map(lambda values: jnp.roll(values, -1, 0), outlook.covariates)
-    return as_observations(lax.scan(step, _repeated(outlook.lags, size), (probs, outlook.covariates, following))[1])
+    return as_observations(control.scan(step, _repeated(outlook.lags, size), (probs, outlook.covariates, following))[1])
 
 
 def _log_probs(model: Model, outlook: _Outlook, values: Steps) -> Array:
@@ -122,16 +133,15 @@ def _log_probs(model: Model, outlook: _Outlook, values: Steps) -> Array:
     return jax.vmap(step)(outlook.log_probs, outlook.covariates)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _for_each(function: Any, model: Model, outlook: _Outlook, *more: Any) -> Any:
+@compiled
+def _for_each(model: Model, outlook: _Outlook, *more: Any, function: Callable[..., Any]) -> Any:
     """Apply a function of one sequence's outlook to that of one sequence or of many."""
-    model, outlook, more = in_working_precision((model, outlook, more))
     one = functools.partial(function, model)
     return (one if outlook.log_probs.ndim == 2 else jax.vmap(one, (0, *[None] * len(more))))(outlook, *more)
 
 
 def _all_means(model: Model, outlook: _Outlook) -> Any:
-    return _for_each(_means, model, outlook)
+    return _for_each(model, outlook, function=_means)
 
 
 class Forecast(Struct):
@@ -163,29 +173,27 @@ class Forecast(Struct):
             lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
         )
         model.check(table.steps.replace(covariates=stand_ins), table.place)
-        return outlook.require_lags(_for_each(_log_probs, model, outlook, cast(table.steps)))
+        return outlook.require_lags(_for_each(model, outlook, cast(table.steps), function=_log_probs))
 
     def __repr__(self) -> str:
         return describe("Forecast", {"marginals": self.marginals})
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _look_ahead(model: Model, lanes: Lanes, covariates: Any, horizon: int) -> tuple[Any, _Outlook]:
-    model, lanes, covariates = in_working_precision((model, lanes, covariates))
-    chain = model.chain(lanes.inputs)
-    predict = chain.predictor(LOG)
+@compiled
+def _look_ahead(model: Model, packed: Packed, covariates: Any, *, horizon: int) -> tuple[Any, _Outlook]:
+    chain = model.chain(packed.inputs)
 
     def step(before: tuple[Array, Array], covariates: Any) -> tuple[tuple[Array, Array], Array]:
-        log_probs = predict(*before, Steps(None, None, covariates))
+        log_probs = log_predicted(chain, *before, Steps(None, None, covariates))
         log_probs -= LOG.sum(log_probs)[None]  # NaN after an impossible sequence
         return (log_probs, jnp.zeros_like(before[1])), log_probs
 
-    last = filter_slots(chain, lanes)[1][lanes.offsets + lanes.lengths - 1].T
+    last = run_filter(chain, packed)[1][packed.offsets + packed.lengths - 1].T
     by_step = jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates)
-    log_probs = jnp.moveaxis(lax.scan(step, (last, lanes.lengths == 0), by_step, length=horizon)[1], -1, 0)
+    log_probs = jnp.moveaxis(control.scan(step, (last, packed.lengths == 0), by_step, length=horizon)[1], -1, 0)
     shown = jax.vmap(lambda values: chain.view.marginals(values, Steps(None), LOG))(log_probs)
     # A step ahead is asked about, so it is never one to condition on.
-    lags = jax.tree.map(lambda values: jnp.where(jnp.isnan(values), GAP, values), lags_after(model, lanes))
+    lags = jax.tree.map(lambda values: jnp.where(jnp.isnan(values), GAP, values), lags_after(model, packed))
     return shown, _Outlook(log_probs, covariates, lags)
 
 
@@ -214,5 +222,5 @@ def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates:
     ahead = jax.tree.map(
         lambda *own: jnp.broadcast_to(to_float(namespace(own).stack(own)), (len(batch), *own[0].shape)), *each
     )
-    shown, outlook = jax.tree.map(batch.per_sequence, _look_ahead(model, batch.lanes, ahead, horizon))
-    return Forecast(shown, Deferred(Partial(_all_means, model, outlook), jnp.zeros(())))
+    shown, outlook = jax.tree.map(batch.per_sequence, _look_ahead(model, batch.packed, ahead, horizon=horizon))
+    return Forecast(shown, Deferred(Partial(_all_means, model, outlook), np.zeros((), np.float32)))

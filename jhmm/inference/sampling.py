@@ -1,21 +1,16 @@
 """Draws from a model, and from its posterior."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jhmm.chain.definition import Chain
-from jhmm.chain.paths import draw_paths
-from jhmm.chain.queries import compiled
 from jhmm.data.arrays import to_float
-from jhmm.data.lanes import Lanes, to_slots
+from jhmm.engine import Packed, compiled, draw_paths
 from jhmm.memory import require_room
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare, read_covariates
-from jhmm.numerics import in_working_precision
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
 
@@ -27,9 +22,9 @@ class Sample(Struct):
     observations: Any  # [T, ...]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _sample(key: Array, model: Model, num_steps: int, covariates: Any) -> Sample:
-    drawn = Sample(*in_working_precision(model).simulate(key, num_steps, covariates))
+@compiled
+def _sample(key: Array, model: Model, covariates: Any, *, num_steps: int) -> Sample:
+    drawn = Sample(*model.simulate(key, num_steps, covariates))
     flaws = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves((model, covariates))]
     valid = ~jnp.array(flaws + [jnp.any(states < 0) for states in jax.tree.leaves(drawn.states)]).any()
 
@@ -58,18 +53,19 @@ def sample(key: Array, model: Model, num_steps: int | None = None, *, covariates
     if lengths - {num_steps}:
         raise ValueError(f"covariates has {min(lengths - {num_steps})} rows, but there are {num_steps} steps to draw.")
     require_room((num_steps, 4), "This sample")
-    drawn = _sample(key, model, num_steps, covariates)
+    drawn = _sample(key, model, covariates, num_steps=num_steps)
     return drawn.replace(observations=model.observer.decode(drawn.observations))
 
 
 @compiled
-def _sample_posterior(chain: Chain, lanes: Lanes, keys: Array) -> Any:
-    inputs = jax.tree.map(to_slots, lanes.inputs)
+def _sample_posterior(key: Array, model: Model, packed: Packed, *, num_samples: int | None) -> Any:
+    chain, inputs, keys = model.chain(packed.inputs), packed.rows(), jax.random.split(key, num_samples or 1)
 
     def shown(path: Array, key: Array) -> Any:
         return chain.view.states(path, inputs, jax.random.split(key)[0])
 
-    return jax.vmap(shown, (1, 0), 1)(draw_paths(chain, lanes, keys), keys)
+    paths = jax.vmap(shown, (1, 0), 1)(draw_paths(chain, packed, keys), keys)
+    return jax.tree.map(lambda states: states[:, 0], paths) if num_samples is None else paths
 
 
 def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | None = None) -> Any:
@@ -81,7 +77,6 @@ def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | Non
     [0, 1, 1]
     """
     batch = prepare(model, data)
-    keys = jax.random.split(key, 1 if num_samples is None else read_count(num_samples, "num_samples"))
-    require_room((batch.lanes.num_slots, len(keys)), "The paths")
-    paths = _sample_posterior(model, batch.lanes, keys)
-    return batch.per_step(jax.tree.map(lambda states: states[:, 0], paths) if num_samples is None else paths)
+    num_samples = None if num_samples is None else read_count(num_samples, "num_samples")
+    require_room((batch.packed.num_rows, num_samples or 1), "The paths")
+    return batch.per_step(_sample_posterior(key, model, batch.packed, num_samples=num_samples))

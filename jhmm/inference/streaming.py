@@ -1,6 +1,5 @@
 """Filtering and fixed-lag smoothing of a sequence that arrives in parts."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jhmm import control
 from jhmm.chain.definition import Chain
-from jhmm.chain.queries import compiled, filter_slots, filtered_fields
-from jhmm.chain.results import Filtered
-from jhmm.chain.rings import LOG
+from jhmm.chain.semirings import LOG
 from jhmm.data.builders import sequence
 from jhmm.data.channels import one_row
 from jhmm.data.frames import keep_columns
-from jhmm.data.lanes import Lanes, to_slots
-from jhmm.inference.prediction import lags_after
+from jhmm.engine import Packed, compiled
+from jhmm.inference.prediction import lags_after, log_predicted
+from jhmm.inference.queries import filtered_fields, run_filter
+from jhmm.inference.results import Filtered
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
-from jhmm.numerics import add_compensated, in_working_precision
+from jhmm.numerics import add_compensated
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
 
@@ -43,32 +43,32 @@ class Update(Filtered):
 
 def _look_back(chain: Chain, log_filtered: Array, inputs: Any, ends: Array, lag: int, real: Array) -> Any:
     """Return, for each of the first rows of a filter, the smoothed distribution given the rows up to `ends` [n]."""
-    push = chain.transition.pusher(LOG)
+    move = chain.transition.step(LOG)
 
     def one(row: Array, end: Array) -> Array:
         def back(marginals: Array, distance: Array) -> tuple[Array, None]:
             entered = jax.tree.map(lambda values: values[row + distance + 1][..., None], inputs)
-            transpose = jax.vjp(lambda values: push(values, entered), log_filtered[row + distance][:, None])[1]
+            transpose = jax.vjp(lambda values: move(values, entered), log_filtered[row + distance][:, None])[1]
             return jnp.where(row + distance < end, transpose(marginals)[0], marginals), None
 
-        return lax.scan(back, jnp.exp(log_filtered[end])[:, None], jnp.arange(lag), reverse=True)[0][:, 0]
+        return control.scan(back, jnp.exp(log_filtered[end])[:, None], jnp.arange(lag), reverse=True)[0][:, 0]
 
-    marginals = lax.map(lambda pair: one(*pair), (jnp.arange(len(ends)), ends), batch_size=256)
+    marginals = control.map_rows(lambda pair: one(*pair), (jnp.arange(len(ends)), ends), batch_size=256)
     own = jax.tree.map(lambda values: values[: len(ends)], inputs)
     return chain.view.marginals(jnp.where(real[:, None], marginals, 0), own)
 
 
-@functools.partial(compiled, static_argnums=2)
-def _fixed_lag(chain: Chain, lanes: Lanes, lag: int) -> Any:
-    marks, inputs = jax.tree.map(to_slots, (lanes.marks(), lanes.inputs))
-    ends = jnp.minimum(jnp.arange(lanes.num_slots) + lag, (lanes.offsets + lanes.lengths - 1)[marks.owners])
-    return _look_back(chain, filter_slots(chain, lanes)[1], inputs, ends, lag, marks.real)
+@compiled
+def _fixed_lag(model: Model, packed: Packed, *, lag: int) -> Any:
+    chain, marks, inputs = model.chain(packed.inputs), packed.marks(), packed.rows()
+    ends = jnp.minimum(jnp.arange(packed.num_rows) + lag, (packed.offsets + packed.lengths - 1)[marks.owners])
+    return _look_back(chain, run_filter(chain, packed)[1], inputs, ends, lag, marks.real)
 
 
 def fixed_lag_marginals(model: Model, data: Any, lag: int) -> Any:
     """Return p(z_t | x up to t + lag), [T, K], in O(T lag) steps. Like the filter, it ignores final weights."""
     batch = prepare(model, data)
-    return batch.per_step(_fixed_lag(model, batch.lanes, min(read_count(lag, "lag", least=0), batch.longest)))
+    return batch.per_step(_fixed_lag(model, batch.packed, lag=min(read_count(lag, "lag", least=0), batch.longest)))
 
 
 def filter_start(model: Model, lag: int = 0) -> FilterState:
@@ -78,40 +78,37 @@ def filter_start(model: Model, lag: int = 0) -> FilterState:
     """
     require_model(model)
     recent = jnp.full((read_count(lag, "lag", least=0) + 1, model.view.size), -jnp.inf, float)
-    lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), model.observer.recalled(None))
+    lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), model.observer.as_lags(None))
     return FilterState(recent, jnp.int32(0), jnp.zeros(()), jnp.zeros(()), lags)
 
 
-@jax.jit
-def _update(model: Model, lanes: Lanes, state: FilterState) -> tuple[FilterState, list[Any], Array]:
-    model, lanes, state = in_working_precision((model, lanes, state))
-    chain, lag, length = model.chain(lanes.inputs), len(state.recent) - 1, lanes.lengths[0]
-    first = jax.tree.map(lambda values: values[0, ..., :1], lanes.inputs)
-    log_initial = chain.predictor(LOG)(state.recent[-1][:, None], (state.num_steps == 0)[None], first)[:, 0]
-    log_predicted, log_filtered, normalizers, (total,) = filter_slots(
-        chain.replace(log_initial=log_initial, opening=None), lanes
+@compiled
+def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterState, list[Any], Array]:
+    chain, lag, length = model.chain(packed.inputs), len(state.recent) - 1, packed.lengths[0]
+    first = jax.tree.map(lambda values: values[0, ..., None], packed.rows())
+    log_initial = log_predicted(chain, state.recent[-1][:, None], (state.num_steps == 0)[None], first)[:, 0]
+    log_before, log_filtered, normalizers, (total,) = run_filter(
+        chain.replace(log_initial=log_initial, opening=None), packed
     )
 
-    history, inputs = jnp.concatenate([state.recent, log_filtered]), jax.tree.map(to_slots, lanes.inputs)
+    history, inputs = jnp.concatenate([state.recent, log_filtered]), packed.rows()
     remembers = lag > 0 and chain.reads_inputs
     if remembers:
         before = (
             jax.tree.map(lambda values: values[jnp.zeros(lag, int)], inputs) if state.inputs is None else state.inputs
         )
         inputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), before, inputs)
-    lagged = _look_back(
-        chain, history[1:], inputs, jnp.arange(lanes.num_slots) + lag, lag, to_slots(lanes.marks().real)
-    )
+    lagged = _look_back(chain, history[1:], inputs, jnp.arange(packed.num_rows) + lag, lag, packed.marks().real)
     state = FilterState(
         lax.dynamic_slice_in_dim(history, length, lag + 1),
         jnp.minimum(state.num_steps + length, 1 << 30),
         *add_compensated(state.log_likelihood, state.rounding, total),
-        jax.tree.map(lambda old, new: jnp.where(length > 0, new[0], old), state.lags, lags_after(model, lanes))
+        jax.tree.map(lambda old, new: jnp.where(length > 0, new[0], old), state.lags, lags_after(model, packed))
         if jax.tree.leaves(state.lags)
         else state.lags,
         jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, length, lag), inputs) if remembers else None,
     )
-    return state, [*filtered_fields(chain, lanes, log_predicted, log_filtered), normalizers, lagged], total
+    return state, [*filtered_fields(chain, packed, log_before, log_filtered), normalizers, lagged], total
 
 
 def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterState, Update]:
@@ -130,7 +127,7 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
         raise ValueError("A filter's state follows one sequence, but data holds many; use jax.vmap over states.")
     if state.recent.shape[1:] != (model.view.size,):
         raise ValueError(f"state is for {state.recent.shape[1:]} states, but the model has {model.view.size}.")
-    state, per_step, total = _update(model, batch.lanes, state)
+    state, per_step, total = _update(model, batch.packed, state)
     filtered, log_filtered, predicted, log_normalizers, lagged = batch.per_step(per_step)
     return state, Update(filtered, log_filtered, predicted, log_normalizers, total, lagged)
 

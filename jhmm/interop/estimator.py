@@ -16,8 +16,8 @@ from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.extras import import_extra
 from jhmm.inference.posterior import log_likelihood, smooth, viterbi
 from jhmm.inference.sampling import sample
+from jhmm.learning.fitting import NUM_RESTARTS, fit
 from jhmm.learning.outcome import Status
-from jhmm.learning.restarts import NUM_RESTARTS, fit
 from jhmm.learning.setup import MAX_STEPS, TOL
 
 _base = import_extra("sklearn.base", "sklearn")

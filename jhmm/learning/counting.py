@@ -8,7 +8,6 @@ import numpy as np
 
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Batch
-from jhmm.data.lanes import slots_of
 from jhmm.data.levels import Level
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
@@ -21,7 +20,7 @@ from jhmm.learning.outcome import Fit
 from jhmm.memory import require_room
 from jhmm.models.markov import MarkovChain
 from jhmm.models.mixture import Mixture
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, positions_in
 from jhmm.parameters.checks import read_count, read_nonnegative
 
 
@@ -51,7 +50,7 @@ def fit_markov_chain(
     alphabet = Categorical.template(table.steps, 1, num_symbols, symbols)
     table = table.encoded(functools.partial(encode_steps, alphabet, []))
     alphabet.check(table.steps, table.place)
-    codes, positions = alphabet.read(table.steps).astype(float), slots_of(0 * table.sizes, table.sizes)
+    codes, positions = alphabet.read(table.steps).astype(float), positions_in(table.sizes)
     require_room((4, len(codes), order + 1), "The contexts")
     grams = np.stack(
         [np.where(positions >= back, np.roll(codes, back), BEFORE_START) for back in range(order, -1, -1)], 1

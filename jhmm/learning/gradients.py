@@ -13,37 +13,49 @@ from jax.tree_util import Partial
 
 from jhmm.data.arrays import to_float
 from jhmm.data.containers import Batch
-from jhmm.data.lanes import Lanes
-from jhmm.data.sharding import Shards
-from jhmm.learning.conditional import require_labels, run_lbfgs
+from jhmm.engine import Packed, Shards, compiled, for_derivatives, rehearse
+from jhmm.learning.crf import require_labels, run_lbfgs
 from jhmm.learning.em import assess, fit_prepared
 from jhmm.learning.identification import require_distinct_covariates
-from jhmm.learning.loop import Evaluation, Run, climb
+from jhmm.learning.loop import Evaluation, Run, train
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import (
     MAX_STEPS,
     TOL,
     Plan,
     count_observations,
+    judged_by_precision,
     read_plan,
     require_observations,
     require_possible,
-    some_steps,
     total_log_likelihood,
 )
 from jhmm.models.base import Model, require_model
 from jhmm.models.crf import CRF
 from jhmm.models.preparation import prepare_training, read_covariates
-from jhmm.numerics import in_working_precision, limits
+from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count, read_nonnegative, stored
 from jhmm.parameters.constraints import Constraint
-from jhmm.struct import Struct, static
+from jhmm.struct import Struct, Tree, static
 
 Free = dict[str, Array]
 
 
+def _in_working_precision(leaf: Array) -> Array:
+    return leaf.astype(float) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+
 def _rebuild(model: Model, constraints: dict[str, Constraint], free: Free) -> Model:
     return model.with_fields({path: constraint.value(free[path]) for path, constraint in constraints.items()})
+
+
+def free_constraints(model: Model, frozen: frozenset[str], covariates: Tree) -> dict[str, Constraint]:
+    """Return the constraints of the fields that are not frozen, in units that suit any rows of covariates."""
+    constraints = {path: constraint for path, constraint in model.constraints().items() if path not in frozen}
+    if covariates is None:
+        return constraints
+    covariates = jax.tree.map(to_float, read_covariates(model, covariates))
+    return {path: constraint.for_covariates(covariates) for path, constraint in constraints.items()}
 
 
 def unconstrain(model: Model, freeze: Any = (), covariates: Any = None) -> tuple[Free, Callable[[Free], Any]]:
@@ -60,24 +72,30 @@ def unconstrain(model: Model, freeze: Any = (), covariates: Any = None) -> tuple
     3.000
     """
     require_model(model)
-    model, frozen = in_working_precision(model), model.read_frozen(freeze)
-    constraints = {path: constraint for path, constraint in model.constraints().items() if path not in frozen}
-    if covariates is not None:
-        covariates = jax.tree.map(to_float, read_covariates(model, covariates))
-        constraints = {path: constraint.for_covariates(covariates) for path, constraint in constraints.items()}
+    model = jax.tree.map(_in_working_precision, model)
+    constraints = free_constraints(model, model.read_frozen(freeze), covariates)
     free = {path: jnp.zeros(constraint.shape()) for path, constraint in constraints.items()}
     return free, Partial(_rebuild, model, constraints)
+
+
+@compiled
+def _loss(
+    free: Free, rebuild: Callable[[Free], Model], packed: Packed | Shards, prior: Tree, share: Array, size: Array
+) -> Array:
+    """Return the loss per observation, from a `share` of the data. It is traced once for all of a line search."""
+    model = rebuild(free)
+    return -(total_log_likelihood(model, packed) / share + model.log_prior(prior)) / size
 
 
 class _Descent(Struct):
     """An optimiser at work on the loss per observation. A point is (free, the optimiser's state, the step)."""
 
-    lanes: Any
     prior: Any
     tol: Any
     key: Any
     optimizer: Any = static()
     minibatch: tuple[int, int] | None = static()  # how many sequences to draw, and the longest
+    num_states: int = static()
     rebuild: Any = None
     size: Any = None  # the number of observations
 
@@ -86,19 +104,18 @@ class _Descent(Struct):
 
         return optax.with_extra_args_support(optax.lbfgs(memory_size=20) if self.optimizer is None else self.optimizer)
 
-    def advance(self, point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
+    def advance(self, packed: Packed | Shards, point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
         import optax
 
         free, state, count = point
-        part, share = self.lanes, 1.0
-        if self.minibatch is not None:
+        part, share = for_derivatives(packed, self.num_states, 1) if isinstance(packed, Packed) else packed, 1.0
+        if self.minibatch is not None and isinstance(part, Packed):
             (num_chosen, longest), total = self.minibatch, len(part.lengths)
             chosen = jax.random.choice(jax.random.fold_in(self.key, count), total, (num_chosen,), replace=False)
             part, share = part.subset(part.inputs.blanks(), chosen, np.full(num_chosen, longest)), num_chosen / total
 
         def loss(free: Free) -> Array:
-            model = self.rebuild(free)
-            return -(total_log_likelihood(model, part) / share + model.log_prior(self.prior)) / self.size
+            return _loss(free, self.rebuild, part, self.prior, share, self.size)
 
         if self.optimizer is None:  # its line search has been here, but a user's optimiser may move elsewhere
             value, grad = optax.value_and_grad_from_state(loss)(free, state=state)
@@ -110,26 +127,51 @@ class _Descent(Struct):
         return evaluation, (optax.apply_updates(free, updates), state, count + 1)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _set_out(model: Model, descent: _Descent, frozen: frozenset[str]) -> tuple[Any, Array, Any]:
-    lanes = descent.lanes
-    own = lanes if isinstance(lanes, Lanes) else jax.tree.map(lambda values: values[0], lanes.stacked)
-    free, rebuild = unconstrain(model, frozen, some_steps(own).covariates)
-    return rebuild, count_observations(lanes), (free, descent.transformation().init(free), jnp.int32(0))
+@functools.partial(compiled, runs=1)
+def _set_out(model: Model, packed: Packed | Shards, descent: _Descent, *, frozen: frozenset[str]) -> tuple[Any, Any]:
+    free, rebuild = unconstrain(model, frozen, packed.some_rows().covariates)
+    return rebuild, (free, descent.transformation().init(free), jnp.int32(0))
 
 
-_call = jax.jit(operator.call)
+_call = compiled(operator.call, runs=1)
 
 
-def _fit_gradient(model: Model, lanes: Any, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Run:
-    descent = _Descent(lanes, in_working_precision(plan.rules.prior), plan.tol, key, optimizer, minibatch)
-    rebuild, size, start = _set_out(model, descent, plan.rules.frozen)
-    advance, tol = (
-        Partial(_Descent.advance, descent.replace(rebuild=rebuild, size=size)),
-        plan.tol if minibatch is None else -np.inf,
+def _fit_gradient(model: Model, packed: Packed | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Run:
+    descent, size = (
+        _Descent(plan.rules.prior, plan.tol, key, optimizer, minibatch, model.view.size),
+        count_observations(packed),
     )
-    run = climb(advance, start, plan.max_steps, tol, size, monotone=False, progress=plan.progress)
+    rebuild, start = _set_out(model, packed, descent, frozen=plan.rules.frozen)
+    advance = Partial(_Descent.advance, descent.replace(rebuild=rebuild, size=size))
+    tol = plan.tol if minibatch is None else -np.inf
+    run = train(advance, packed, start, size, plan.max_steps, tol, monotone=False, progress=plan.progress)
     return run._replace(point=_call(rebuild, run.point[0]))
+
+
+@functools.partial(compiled, runs=1)
+def _better_start(model: Model, rough: Fit) -> Model:
+    """Return the model after a few steps of EM, if the first gained over a nat per observation."""
+    was_far = rough.history[1] - rough.history[0] > rough.num_observations
+    return jax.tree.map(lambda new, old: jnp.where(was_far, new, old), rough.model, model)
+
+
+@functools.partial(compiled, runs=1)
+def _to_fit(run: Run, first: Evaluation, last: Evaluation, size: Array) -> Fit:
+    status = jnp.where(last.collapsed, jnp.maximum(Status.COLLAPSED.value, run.status), run.status)
+    return Fit(run.point, last.log_likelihood, run.history.at[0].set(first.objective), run.num_steps, status, size)
+
+
+def _fit_generative(model: Model, batch: Batch | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Fit:
+    model = model.named_after(batch.packed.inputs)
+    first = assess(model, batch, plan)
+    if optimizer is None and plan.max_steps:
+        # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
+        # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
+        held = plan.rules.frozen | {path for path in model.free_shapes() if not path.startswith(model.learned[-1])}
+        few_steps = Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3), hard=False)
+        model = _better_start(model, fit_prepared(model, batch, few_steps))
+    run = _fit_gradient(model, batch.packed, plan, key, optimizer, minibatch)
+    return _to_fit(run, first, assess(run.point, batch, plan), count_observations(batch.packed))
 
 
 def _fit_crf(model: CRF, batch: Batch | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Fit:
@@ -139,16 +181,16 @@ def _fit_crf(model: CRF, batch: Batch | Shards, plan: Plan, key: Any, optimizer:
         total = run.evaluation.log_likelihood
         require_possible(total, model, batch)
     else:  # a minibatch may never meet an impossible sequence
-        require_possible(total_log_likelihood(model, batch.lanes), model, batch)
-        run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
-        total = total_log_likelihood(run.point, batch.lanes)
+        require_possible(total_log_likelihood(model, batch.packed), model, batch)
+        run = _fit_gradient(model, batch.packed, plan, key, optimizer, minibatch)
+        total = total_log_likelihood(run.point, batch.packed)
     return Fit(
-        run.point.named_after(batch.lanes.inputs),
+        run.point.named_after(batch.packed.inputs),
         total,
         run.history,
         run.num_steps,
         run.status,
-        count_observations(batch.lanes),
+        count_observations(batch.packed),
     )
 
 
@@ -178,7 +220,7 @@ def fit_gradient(
             holds noisy estimates, and all `max_steps` are taken.
         key: The random key for those draws.
     """
-    batch = prepare_training(model, data)
+    batch = prepare_training(model, data, is_start=True)
     plan = read_plan(model, freeze, prior, False, max_steps, tol, progress)
     require_observations(batch)
     require_distinct_covariates(model, batch, plan.rules.frozen)
@@ -192,20 +234,7 @@ def fit_gradient(
         return _fit_crf(model, batch, plan.replace(rules=rules), key, optimizer, minibatch)
     if l2 is not None:
         raise ValueError(f"l2 is a penalty on the weights of a CRF; for a {type(model).__name__}, use prior=.")
-    if plan.rules.frozen == model.constraints().keys():
-        return fit_prepared(model, batch, plan)
-
-    # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
-    # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
-    first = assess(model, batch, plan).objective
-    model, size = model.named_after(batch.lanes.inputs), count_observations(batch.lanes)
-    if optimizer is None and plan.max_steps:
-        held = plan.rules.frozen | {path for path in model.constraints() if not path.startswith(model.learned[-1])}
-        rough = fit_prepared(
-            model, batch, Plan(plan.rules.replace(frozen=held), 1.0, min(plan.max_steps, 3), hard=False)
-        )
-        model = jax.tree.map(lambda new, old: jnp.where(rough.history[1] - first > size, new, old), rough.model, model)
-    run = _fit_gradient(model, batch.lanes, plan, key, optimizer, minibatch)
-    last = assess(run.point, batch, plan)
-    status = jnp.where(last.collapsed, jnp.maximum(Status.COLLAPSED.value, run.status), run.status)
-    return Fit(run.point, last.log_likelihood, run.history.at[0].set(first), run.num_steps, status, size)
+    if plan.rules.frozen == model.free_shapes().keys():
+        return judged_by_precision(fit_prepared(model, batch, plan), batch)
+    rehearse(_fit_generative, model, batch, plan.replace(progress=False), key, optimizer, minibatch)
+    return judged_by_precision(_fit_generative(model, batch, plan, key, optimizer, minibatch), batch)

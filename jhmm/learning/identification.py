@@ -4,8 +4,8 @@ import numpy as np
 
 from jhmm.data.containers import Batch
 from jhmm.data.covariates import names_of, refuse_redundant
-from jhmm.data.sharding import Shards
 from jhmm.data.table import unpack
+from jhmm.engine import Shards
 from jhmm.models.base import Model
 from jhmm.models.encoding import rows_read
 from jhmm.numerics import is_traced
@@ -14,7 +14,7 @@ from jhmm.parameters.linear import Linear
 
 def require_distinct_covariates(model: Model, batch: Batch | Shards, frozen: frozenset[str]) -> None:
     """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to."""
-    if not isinstance(batch, Batch) or batch.lanes.inputs.covariates is None or is_traced(batch):
+    if not isinstance(batch, Batch) or batch.packed.inputs.covariates is None or is_traced(batch):
         return
     table = unpack(batch)
     counted = True if table.weights is None else np.repeat(np.asarray(table.weights) > 0, table.sizes)

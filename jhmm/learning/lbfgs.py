@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jhmm.learning.loop import Evaluation, Run, climb
+from jhmm import control
+from jhmm.engine import compiled
+from jhmm.learning.loop import Evaluation, Run, train, train_on_host
 from jhmm.learning.setup import Plan
 from jhmm.numerics import is_traced, limits
 
@@ -57,7 +59,7 @@ def _curvature() -> Any:
     return optax.scale_by_lbfgs(MEMORY)
 
 
-@jax.jit
+@functools.partial(compiled, runs=1)
 def _begin(start: Array) -> _Search:
     zero, zeros = jnp.zeros((), start.dtype), jnp.zeros_like(start)
     unknown = _Point(start + 0, zero + jnp.nan, zeros, zero)
@@ -85,13 +87,14 @@ def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> 
     rounding = 4 * limits().eps * (abs(best.loss) + size)
     fell = loss <= best.loss + LEAST_DECREASE * step * search.slope
     fell |= (loss <= best.loss + rounding) & (slope <= -search.slope)
-    taken = (fell & (slope >= (1 - LEAST_FLATTENING) * search.slope)) | (step == 0)
+    closed = search.shortest > 0.99 * search.longest  # which only rounding brings about
+    taken = (fell & (closed | (slope >= (1 - LEAST_FLATTENING) * search.slope))) | (step == 0)
     tried = _Point(position, loss, gradient, log_likelihood)
     best = jax.tree.map(lambda new, old: jnp.where(taken, new, old), tried, best)
 
     ages = search.num_lines - jnp.array(RESCALINGS)
     rescales = taken & jnp.any(ages == 0)
-    units = lax.cond(rescales, lambda: _units(diagonal()), lambda: search.units)
+    units = control.cond(rescales, lambda: _units(diagonal()), lambda: search.units)
     memory = _cleared(search.memory, rescales)
     direction, memory = _curvature().update(units * best.gradient, memory, best.position / units)
     direction = jnp.where(taken, units * direction, search.direction)
@@ -111,9 +114,9 @@ def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> 
     return evaluation, following
 
 
-@functools.partial(jax.jit, donate_argnums=3)
+@functools.partial(compiled, runs=20, consumes=True)
 def _advance_in_place(
-    objective: Objective, tol: Array, size: Array, search: _Search, count: Array
+    search: _Search, objective: Objective, tol: Array, size: Array, count: Array
 ) -> tuple[Any, _Search]:
     """Take `count` steps, and return their evaluations, [STRIDE]. Only the last may stop, as only its point is kept."""
 
@@ -123,14 +126,14 @@ def _advance_in_place(
         return jax.tree.map(lambda values, value: values.at[number].set(value), carry[0], new), search
 
     blank = Evaluation(jnp.zeros(STRIDE), jnp.zeros(STRIDE), jnp.zeros(STRIDE, bool), jnp.zeros(STRIDE, bool))
-    return lax.fori_loop(0, count, step, (blank, search))
+    return control.fori_loop(0, count, step, (blank, search))
 
 
 def minimize(objective: Objective, start: Array, plan: Plan, size: Array) -> Run:
     """Minimise a loss of at least 0, summed over `size` observations. A step is one evaluation of it."""
-    search, options = _begin(start), (plan.max_steps, plan.tol, size, False)
+    search, options = _begin(start), (size, plan.max_steps, plan.tol)
     if is_traced(objective, search, plan, size):
-        run = climb(Partial(_advance, objective, plan.tol, size), search, *options)
+        run = train(Partial(_advance, objective, plan.tol), size, search, *options, monotone=False)
         moved = run.evaluation.objective != -run.point.best.loss
         return run._replace(point=jnp.where(moved, run.point.trial(), run.point.best.position))
 
@@ -139,9 +142,9 @@ def minimize(objective: Objective, start: Array, plan: Plan, size: Array) -> Run
         nonlocal search
         for done in range(0, plan.max_steps + 1, STRIDE):
             count = min(STRIDE, plan.max_steps + 1 - done)
-            found, search = _advance_in_place(objective, plan.tol, size, search, count)
+            found, search = _advance_in_place(search, objective, plan.tol, size, count)
             yield from map(Evaluation._make, zip(*(values[:count] for values in jax.device_get(found)), strict=True))
 
     upcoming = evaluations()
-    run = climb(lambda _: (next(upcoming), None), None, *options, progress=plan.progress, on_host=True)
+    run = train_on_host(lambda _: (next(upcoming), None), None, *options, monotone=False, progress=plan.progress)
     return run._replace(point=search.best.position)

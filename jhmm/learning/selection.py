@@ -5,18 +5,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.lanes import Lanes, blank_out, from_slots
+from jhmm.data.arrays import to_float
+from jhmm.engine import Packed
+from jhmm.learning.fitting import fit_checked, read_fit, rehearse_fit
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.restarts import fit_checked, read_fit
 from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.learning.starts import read_sizes
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
+from jhmm.numerics import namespace, to_device
 from jhmm.parameters.checks import read_count, require
+from jhmm.parameters.part import constraints_of
 from jhmm.struct import Struct, static
 
 FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
@@ -40,44 +42,47 @@ def num_parameters(model: Model, freeze: Any = ()) -> int:
     """
     require_model(model)
     frozen = model.read_frozen(freeze)
-    total = sum(constraint.count() for path, constraint in model.constraints().items() if path not in frozen)
+    total = sum(constraint.count() for path, constraint in constraints_of(model).items() if path not in frozen)
     return total if isinstance(total, jax.core.Tracer) else int(total)
 
 
 def _criterion(name: str, model: Model, freeze: Any, log_likelihood: Array, size: Array) -> Array:
     """Return the AIC or the BIC of `size` scored steps."""
     size = require(size, size > 0, "The number of scored steps in data", f"so there is no {name.upper()}")
-    penalty = jnp.log(size) if name == "bic" else jnp.where(size > 0, 2.0, jnp.nan)
-    return num_parameters(model, freeze) * penalty - 2 * log_likelihood
+    xp = namespace(size, log_likelihood)
+    size, log_likelihood = xp.asarray(size), xp.asarray(log_likelihood)
+    penalty = xp.log(size) if name == "bic" else xp.where(size > 0, 2.0, np.nan)
+    return to_device((num_parameters(model, freeze) * penalty - 2 * log_likelihood).astype(log_likelihood.dtype))
 
 
 def aic(model: Model, data: Any, freeze: Any = ()) -> Array:
     """Return 2 k - 2 log L, over all sequences, for k = `num_parameters(model, freeze)`. Lower is better."""
-    lanes = prepare(model, data).lanes
-    return _criterion("aic", model, freeze, total_log_likelihood(model, lanes), count_observations(lanes))
+    packed = prepare(model, data).packed
+    return _criterion("aic", model, freeze, total_log_likelihood(model, packed), count_observations(packed))
 
 
 def bic(model: Model, data: Any, freeze: Any = ()) -> Array:
     """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed."""
-    lanes = prepare(model, data).lanes
-    return _criterion("bic", model, freeze, total_log_likelihood(model, lanes), count_observations(lanes))
+    packed = prepare(model, data).packed
+    return _criterion("bic", model, freeze, total_log_likelihood(model, packed), count_observations(packed))
 
 
-def _training_sets(key: Array, lanes: Lanes, num_folds: int) -> Iterator[Lanes]:
+def _training_sets(key: Array, packed: Packed, num_folds: int) -> Iterator[Packed]:
     """Yield the data with one fold hidden: some sequences, or a stretch of the only one. All have one shape."""
-    weights = np.ones(len(lanes.lengths)) if lanes.weights is None else np.asarray(lanes.weights)
-    used = np.flatnonzero((weights > 0) & (np.asarray(lanes.lengths) > 0))
+    weights = np.ones(len(packed.lengths)) if packed.weights is None else np.asarray(packed.weights)
+    used = np.flatnonzero((weights > 0) & (np.asarray(packed.lengths) > 0))
     if len(used) > 1:
         for fold in np.array_split(np.asarray(jax.random.permutation(key, used)), min(num_folds, len(used))):
-            yield lanes.replace(
-                weights=jnp.asarray(np.where(np.isin(np.arange(len(weights)), fold), 0, weights), float)
-            )
+            yield packed.replace(weights=to_float(np.where(np.isin(np.arange(len(weights)), fold), 0, weights)))
         return
-    positions = from_slots(jnp.arange(lanes.num_slots), lanes.shape) - lanes.offsets[used[0]]
-    edges = np.linspace(0, int(lanes.lengths[used[0]]), num_folds + 1).astype(int)
-    for start, stop in itertools.pairwise(edges):
-        inputs = blank_out(lanes.inputs, lanes.inputs.blanks(), (positions < start) | (positions >= stop))
-        yield lanes.replace(inputs=inputs.replace(covariates=lanes.inputs.covariates, lags=lanes.inputs.lags))
+    packed = packed.on_host()
+    positions, rows = np.arange(packed.num_rows) - packed.offsets[used[0]], packed.rows()
+    for start, stop in itertools.pairwise(np.linspace(0, packed.lengths[used[0]], num_folds + 1).astype(int)):
+        hidden = (positions >= start) & (positions < stop)
+        left = jax.tree.map(
+            lambda values, blank, hidden=hidden: np.where(hidden, blank, values.T).T, rows, rows.blanks()
+        )
+        yield packed.with_rows(left.replace(covariates=rows.covariates, lags=rows.lags))
 
 
 def select(
@@ -111,25 +116,24 @@ def select(
         if plan.rules.prior is None and blueprint.model.takes_pseudo_counts:
             plan = plan.replace(rules=plan.rules.replace(prior=blueprint.model.read_prior(FOLD_PSEUDO_COUNT, "prior")))
         total = 0.0
-        for training in _training_sets(key, batch.lanes, num_folds):
-            fit = fit_checked(key, blueprint, batch.replace(lanes=training), plan)
-            held_out = float(total_log_likelihood(fit.model, batch.lanes)) - float(fit.log_likelihood)
-            total += np.inf if fit.status > Status.OUT_OF_STEPS else -held_out
+        for training in _training_sets(key, batch.packed, num_folds):
+            fit = fit_checked(key, blueprint, batch.replace(packed=training), plan)
+            held_out = float(total_log_likelihood(fit.model, batch.packed)) - float(fit.log_likelihood)
+            total += np.inf if int(fit.status) > Status.OUT_OF_STEPS else -held_out
         return total
 
+    for job in jobs.values() if criterion != "cv" else ():
+        rehearse_fit(key, *job)
     fits = {} if criterion == "cv" else {k: fit_checked(key, *jobs[k]) for k in candidates}
 
     def score(k: int) -> float:
         if criterion == "cv":
             return cross_validate(k)
         fit, frozen = fits[k], jobs[k][2].rules.frozen
-        value = _criterion(
-            criterion, fit.model, frozen, total_log_likelihood(fit.model, jobs[k][1].lanes), fit.num_observations
-        )
-        return np.inf if fit.status > Status.OUT_OF_STEPS else float(value)
+        value = _criterion(criterion, fit.model, frozen, fit.log_likelihood, fit.num_observations)
+        return np.inf if int(fit.status) > Status.OUT_OF_STEPS else float(value)
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]
-    return Selection(
-        best, candidates, jnp.asarray(scores, float), fits[best] if fits else fit_checked(key, *jobs[best])
-    )
+    chosen = fits[best] if fits else fit_checked(key, *jobs[best])
+    return Selection(best, candidates, to_device(to_float(scores)), chosen)

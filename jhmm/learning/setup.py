@@ -1,22 +1,21 @@
 """What every trainer does before and after its loop."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
-from jhmm.chain.partition import log_probs
-from jhmm.chain.queries import log_normalizers
-from jhmm.data.containers import Batch, Steps, observations_per_sequence
-from jhmm.data.lanes import Lanes, slots_of, to_slots
-from jhmm.data.sharding import Shards, local_parts, summed
+from jhmm.data.containers import Batch, is_small, observations_per_sequence
+from jhmm.data.shards import local_parts
+from jhmm.engine import Packed, Shards, compiled, is_outermost, log_normalizers, summed
+from jhmm.inference.queries import log_probs
+from jhmm.learning.outcome import Fit, Status
 from jhmm.models.base import Model
-from jhmm.numerics import in_working_precision, is_traced
+from jhmm.models.rounding import require_fine_precision
+from jhmm.numerics import is_traced, to_device
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Rules
 from jhmm.struct import Struct, static
@@ -34,7 +33,11 @@ class Plan(Struct):
     hard: bool = static()
     progress: bool = static(default=False)
     num_restarts: int = static(default=1)
-    hopeful: bool = static(default=False)  # leave out log space, and fail where it would be needed
+
+
+def read_rules(model: Model, freeze: Any, prior: Any) -> Rules:
+    """Check the options of an M-step against the model."""
+    return Rules(None if prior is None else model.read_prior(prior, "prior"), model.read_frozen(freeze))
 
 
 def read_plan(
@@ -47,7 +50,7 @@ def read_plan(
     progress: bool = False,
 ) -> Plan:
     """Check a trainer's options against the model."""
-    rules = Rules(None if prior is None else model.read_prior(prior, "prior"), model.read_frozen(freeze))
+    rules = read_rules(model, freeze, prior)
     if not is_traced(tol):
         if tol is None or np.ndim(tol) or np.isnan(tol):
             raise ValueError(f"tol is {tol!r}, but must be a number: the least gain per observation.")
@@ -55,50 +58,44 @@ def read_plan(
     return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard), bool(progress))
 
 
-def hopefully(run: Partial, plan: Plan, failed: Callable[[Any], Any]) -> Any:
-    """Return `run(plan)`. Log space is half of the compiling and seldom needed, so concrete calls first try without."""
-    if not is_traced(run, plan):
-        result = run(plan.replace(hopeful=True))
-        if not is_traced(result) and not np.any(failed(result)):
-            return result
-    return run(plan)
-
-
-def weighted_total(values: Array, lanes: Lanes) -> Array:
-    """Sum over sequences [N] by their weights."""
-    return values.sum() if lanes.weights is None else jnp.where(lanes.weights == 0, 0, lanes.weights * values).sum()
-
-
-@jax.jit
-def total_log_likelihood(model: Model, lanes: Lanes | Shards) -> Array:
+@compiled
+def total_log_likelihood(model: Model, packed: Packed | Shards) -> Array:
     """Return the log-likelihood of packed data, with sequences counted by their weights."""
-    model, lanes = in_working_precision((model, lanes))
-    return summed(lambda lanes, model: weighted_total(log_probs(model.chain(lanes.inputs), lanes), lanes), lanes, model)
+    return summed(lambda packed, model: packed.weighted_total(log_probs(model, packed)), packed, model)
 
 
-@jax.jit
-def count_observations(lanes: Lanes | Shards) -> Array:
+def _count(packed: Packed) -> Array:
+    return packed.weighted_total(observations_per_sequence(packed))
+
+
+@functools.partial(compiled, runs=1)
+def _compiled_count(packed: Packed | Shards, *, stacked: bool) -> Array:
+    return summed(jax.vmap(_count) if stacked else _count, packed)
+
+
+def count_observations(packed: Packed | Shards, stacked: bool = False) -> Array:
     """Return the number of steps at which anything was observed, with sequences counted by their weights."""
-    return summed(lambda lanes: weighted_total(observations_per_sequence(lanes), lanes), lanes)
+    if isinstance(packed, Packed) and is_small(packed) and not stacked:
+        return to_device(_count(packed.on_host()))
+    return _compiled_count(packed, stacked=stacked)
 
 
-def some_steps(lanes: Lanes) -> Steps:
-    """Return a few thousand rows, from all over the data."""
-    return jax.tree.map(lambda values: to_slots(values[:: 1 + lanes.num_slots // 4096]), lanes.inputs)
+@functools.partial(compiled, runs=1)
+def _log_normalizers(model: Model, packed: Packed) -> Array:
+    return log_normalizers(model.chain(packed.inputs), packed)
 
 
 def require_unbroken_runs(data: Batch | Shards) -> None:
     """Refuse concrete data in which gaps would keep an autoregression from most of what was observed."""
-    if (
-        not isinstance(data, Batch)
-        or data.lanes.inputs.scored is None
-        or is_traced(count := count_observations(data.lanes))
-    ):
+    if not isinstance(data, Batch) or data.packed.inputs.scored is None or not is_outermost():
         return
-    lanes, scored = data.lanes, count.item()
-    order = max(lags.shape[1] for lags in jax.tree.leaves(lanes.inputs.lags))
-    observed = observations_per_sequence(lanes.replace(inputs=lanes.inputs.replace(scored=None)))
-    if scored < 0.5 * (usable := weighted_total(jnp.maximum(observed - order, 0), lanes).item()):
+    packed = data.packed.on_host()
+    observed = observations_per_sequence(packed.replace(inputs=packed.inputs.replace(scored=None)))
+    order, scored = (
+        max(lags.shape[1] for lags in jax.tree.leaves(packed.inputs.lags)),
+        count_observations(packed).item(),
+    )
+    if scored < 0.5 * (usable := packed.weighted_total(np.maximum(np.asarray(observed) - order, 0))):
         raise ValueError(
             f"An autoregression scores a step only if the {order} before it have no gap, which leaves {scored:.0f} of "
             f"{usable:.0f}. Give a feature that is often missing a channel of its own, in a dict of families."
@@ -108,9 +105,16 @@ def require_unbroken_runs(data: Batch | Shards) -> None:
 def require_observations(data: Batch | Shards) -> None:
     """Refuse concrete data with nothing to learn from."""
     require_unbroken_runs(data)
-    count = count_observations(data.lanes)
+    count = count_observations(data.packed)
     if not is_traced(count) and count.item() == 0:
         raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
+
+
+def judged_by_precision(fit: Fit, data: Batch | Shards) -> Fit:
+    """Return a fit, unless it is concrete, and so narrow that it is one of rounded values."""
+    if not is_traced(fit.status):
+        require_fine_precision(fit.model, data, regressions=int(fit.status) < Status.COLLAPSED)
+    return fit
 
 
 def require_possible(log_likelihood: Array, model: Model, data: Batch | Shards) -> None:
@@ -118,10 +122,10 @@ def require_possible(log_likelihood: Array, model: Model, data: Batch | Shards) 
     if is_traced(log_likelihood) or np.asarray(log_likelihood) != -np.inf:
         return
     place = "a sequence that another process holds"
-    for lanes, make_table in local_parts(data):
+    for packed, make_table in local_parts(data):
         table = dataclasses.replace(make_table(), single=False)
-        normalizers = np.asarray(log_normalizers(jax.device_get(model), lanes))
-        impossible = normalizers[slots_of(np.asarray(lanes.offsets), table.sizes)] == -np.inf
+        normalizers = np.asarray(_log_normalizers(jax.device_get(model), packed))
+        impossible = normalizers[packed.real_rows()] == -np.inf
         if table.weights is not None:
             impossible &= np.repeat(np.asarray(table.weights) > 0, table.sizes)
         if impossible.any():

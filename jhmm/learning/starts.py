@@ -11,7 +11,6 @@ from jax import Array
 
 from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
-from jhmm.data.lanes import Lanes, to_slots
 from jhmm.data.reading import read
 from jhmm.data.table import unpack
 from jhmm.emissions.base import Emission
@@ -19,6 +18,7 @@ from jhmm.emissions.binomial import Bernoulli
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.independent import Channels, as_spec
 from jhmm.emissions.multinomial import Multinomial
+from jhmm.engine import Packed, compiled
 from jhmm.learning.setup import require_observations
 from jhmm.models.base import Model
 from jhmm.models.coupled import CoupledHMM
@@ -29,7 +29,7 @@ from jhmm.models.hsmm import HSMM
 from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint, Draw, excerpt, is_template
-from jhmm.numerics import in_working_precision, is_traced
+from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Part, Spec
 
@@ -73,7 +73,7 @@ def read_blueprint(
     """Check what is to be fitted against the data, and pack them."""
     data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
-    steps = jax.tree.map(to_slots, data.lanes.inputs) if table is None else table.steps
+    steps = data.packed.rows() if table is None else table.steps
     if steps.num_rows == 0:
         raise ValueError("There is no data to train on: every sequence is empty.")
 
@@ -109,7 +109,7 @@ def read_blueprint(
         and steps.labels is None
         and not isinstance(blueprint.model.observer, ByChain),
     )
-    batch = prepare_as_trained(blueprint.model, data if isinstance(data, Batch) else table)
+    batch = prepare_as_trained(blueprint.model, data if isinstance(data, Batch) else table, is_start=True)
     require_observations(batch)
     return blueprint, batch
 
@@ -129,16 +129,16 @@ def _check_size(channels: list[Any], num_states: int, weights: Any, may_be_wide:
         raise ValueError(f"There are more states ({num_states}) than observations ({steps}); lower num_states.")
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def draw_start(key: Array, attempt: Array, blueprint: Blueprint, lanes: Lanes, labelled: bool = False) -> Model:
+@functools.partial(compiled, runs=1)
+def draw_start(key: Array, attempt: Array, blueprint: Blueprint, packed: Packed, *, labelled: bool = False) -> Model:
     """Return a starting model on packed data. `labelled` says that every state is known."""
-    model, lanes = in_working_precision((blueprint.model, lanes))
-    rows = excerpt(lanes, max(jax.tree.leaves(model.view.sizes())))
-    started = model.start(Draw(key, attempt, rows, lanes.lengths.max(), blueprint.drawn, labelled))
+    model = blueprint.model
+    rows = excerpt(packed, max(jax.tree.leaves(model.view.sizes())))
+    started = model.start(Draw(key, attempt, rows, packed.lengths.max(), blueprint.drawn, labelled))
     return started.with_fields(model.values_of(blueprint.kept))
 
 
 def initialize(key: Array, family: Any, data: Any, num_states: Any = None, **options: Any) -> Any:
     """Return one starting model, as `fit` makes them, and with its arguments other than those of `fit_em`."""
     blueprint, batch = read_blueprint(family, data, num_states, **options)
-    return draw_start(key, 0, blueprint, batch.lanes).named_after(batch.lanes.inputs)
+    return draw_start(key, 0, blueprint, batch.packed).named_after(batch.packed.inputs)

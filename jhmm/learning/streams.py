@@ -5,19 +5,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
 from jhmm.data.containers import Steps
 from jhmm.data.table import cast
 from jhmm.emissions.base import looks_back
+from jhmm.engine import compiled
 from jhmm.learning.em import e_step, evaluate, expect, maximize
-from jhmm.learning.loop import Evaluation, climb
+from jhmm.learning.loop import Evaluation, train_on_host
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_possible
 from jhmm.models.base import Model, Statistics, require_model
 from jhmm.models.preparation import prepare_training
-from jhmm.numerics import in_working_precision, is_traced
+from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_real, require, stored
 from jhmm.parameters.linear import covariate_readers
 from jhmm.struct import Struct
@@ -56,9 +58,9 @@ def fit_em_batches(
 
     def count(data: Any) -> float:
         nonlocal model
-        lanes = prepare_training(model, data).lanes
-        model = model.named_after(lanes.inputs)
-        return float(count_observations(lanes))
+        packed = prepare_training(model, data, is_start=True).packed
+        model = model.named_after(packed.inputs)
+        return float(count_observations(packed))
 
     sizes = list(_each_batch(batches, count))
     if sum(sizes) == 0:
@@ -73,18 +75,9 @@ def fit_em_batches(
             raise ValueError(f"batches gave {len(sizes)} batches at first, but now {number}; it must start anew.")
         return evaluate(model, total, plan.rules), maximize(model, total, plan.rules)
 
-    run = climb(
-        advance,
-        in_working_precision(model),
-        plan.max_steps,
-        plan.tol,
-        jnp.asarray(sum(sizes)),
-        progress=progress,
-        on_host=True,
-    )
-    return Fit(
-        run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status, jnp.asarray(sum(sizes))
-    )
+    size = stored(np.array(sum(sizes)))
+    run = train_on_host(advance, model, size, plan.max_steps, plan.tol, progress=progress)
+    return Fit(run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status, size)
 
 
 class OnlineEM(Struct):
@@ -111,10 +104,10 @@ def online_em_start(model: Model, *, decay: float = 0.6, freeze: Any = (), prior
     return _online_start(model, stored(decay), read_plan(model, freeze, prior))
 
 
-@jax.jit
+@compiled
 def _online_start(model: Model, decay: Array, plan: Plan) -> OnlineEM:
     """Count the model as one observation in each state, so that a small first batch cannot collapse it."""
-    model, draws = in_working_precision(model), 16
+    draws = 16
     if (
         covariate_readers(model) or looks_back(model.observer) or model.view.size > 1024
     ):  # no cheap rows to stand for it
@@ -137,9 +130,9 @@ def _of_fixed_size(statistics: Statistics) -> Statistics:
     return statistics
 
 
-@jax.jit
-def _online_step(state: OnlineEM, lanes: Any) -> tuple[OnlineEM, Array]:
-    new, seen = _of_fixed_size(expect(state.model, lanes, state.plan)), state.num_batches + 1
+@compiled
+def _online_step(state: OnlineEM, packed: Any) -> tuple[OnlineEM, Array]:
+    new, seen = _of_fixed_size(expect(state.model, packed)), state.num_batches + 1
     share = (seen + 1) ** -state.decay
     average = new if state.statistics is None else scale(state.statistics, 1 - share) + scale(new, share)
     # Scaled to all data so far, against which the prior is to weigh.
@@ -161,7 +154,7 @@ def online_em_step(state: OnlineEM, data: Any) -> tuple[OnlineEM, Array]:
     """
     batch = prepare_training(state.model, data)
     if not is_traced(state):  # under a scan, the state's structure must not change
-        state = state.replace(model=state.model.named_after(batch.lanes.inputs))
-    new_state, total = _online_step(state, batch.lanes)
+        state = state.replace(model=state.model.named_after(batch.packed.inputs))
+    new_state, total = _online_step(state, batch.packed)
     require_possible(total, state.model, batch)
     return new_state, total

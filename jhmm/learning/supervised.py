@@ -10,30 +10,30 @@ from jax import Array
 from jhmm.data.arrays import refuse
 from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
-from jhmm.data.lanes import Lanes
 from jhmm.data.reading import read
 from jhmm.data.table import cast_labels, unpack
+from jhmm.engine import Packed, compiled
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import MAX_STEPS, Plan, read_plan, require_possible
+from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, judged_by_precision, read_plan, require_possible
 from jhmm.learning.starts import columns_read_by, draw_start, read_blueprint
 from jhmm.models.starts import Blueprint, is_template
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import Part
 
 
-@jax.jit
-def _unless_unlabelled(status: Array, lanes: Lanes) -> Array:
-    real = lanes.marks().real
-    unlabelled = jnp.array([jnp.any(real & (labels < 0)) for labels in jax.tree.leaves(lanes.inputs.labels)]).any()
+@compiled
+def _unless_unlabelled(status: Array, packed: Packed) -> Array:
+    real = packed.marks().real
+    unlabelled = jnp.array([jnp.any(real & (labels < 0)) for labels in jax.tree.leaves(packed.rows().labels)]).any()
     return jnp.where(unlabelled, Status.FAILED.value, status)
 
 
-def _count(blueprint: Blueprint, lanes: Lanes, plan: Plan) -> Fit:
-    blueprint = blueprint.replace(drawn=blueprint.drawn & {"emission"})
-    run = run_em(draw_start(jax.random.key(0), 0, blueprint, lanes, True), lanes, plan)
-    return to_fit(run._replace(status=_unless_unlabelled(run.status, lanes)), lanes, plan)
+def _count(blueprint: Blueprint, packed: Packed, plan: Plan) -> Fit:
+    blueprint, size = blueprint.replace(drawn=blueprint.drawn & {"emission"}), count_observations(packed)
+    run = run_em(draw_start(jax.random.key(0), 0, blueprint, packed, labelled=True), packed, size, plan)
+    return to_fit(run._replace(status=_unless_unlabelled(run.status, packed)), packed, size, False)
 
 
 def fit_supervised(
@@ -51,7 +51,7 @@ def fit_supervised(
     """
     data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
-    labels = cast_labels((data.lanes.inputs if table is None else table.steps).labels)
+    labels = cast_labels((data.packed.inputs if table is None else table.steps).labels)
     if labels is None:
         raise ValueError("fit_supervised needs labels; pass jhmm.sequence(x, labels=) or jhmm.batch(xs, labels=).")
     if table is not None and not is_traced(labels, table.lengths):
@@ -72,6 +72,6 @@ def fit_supervised(
     require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.
-    result = _count(blueprint, batch.lanes, plan)
+    result = _count(blueprint, batch.packed, plan)
     require_possible(result.log_likelihood, result.model, batch)
-    return result
+    return judged_by_precision(result, batch)

@@ -6,28 +6,27 @@ is smoothed exactly, on what the others leave unexplained, which never lowers a 
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
-from jhmm.chain.smoothing import marginals
 from jhmm.chain.views import View, label_scores
 from jhmm.data.containers import Batch
-from jhmm.data.lanes import Lanes, from_slots, to_slots
 from jhmm.emissions.additive import AdditiveGaussian, Products
 from jhmm.emissions.base import split_missing
+from jhmm.engine import Packed, compiled, marginals
 from jhmm.learning.em import maximize
-from jhmm.learning.loop import Evaluation, climb
+from jhmm.learning.loop import Evaluation, train
 from jhmm.learning.outcome import Outcome
-from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations, weighted_total
+from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations
 from jhmm.models.base import Statistics
 from jhmm.models.factorial import FactorialHMM
 from jhmm.models.preparation import prepare
-from jhmm.numerics import einsum, finite_max, in_working_precision, safe_log
+from jhmm.numerics import einsum, finite_max, safe_log
 from jhmm.parameters.part import Rules
 from jhmm.transitions.dense import Dense
 
@@ -48,9 +47,9 @@ class MeanField(Outcome):
 class _Sweep(NamedTuple):
     """All chains are padded to the same K."""
 
-    marginals: Array  # [M, slots, K]
+    marginals: Array  # [M, R, K]
     counts: Array  # [M, K, K]
-    residuals: Array  # [slots, D], standardised, under the expected states
+    residuals: Array  # [R, D], standardised, under the expected states
     bounds: Array  # [N]
 
 
@@ -68,10 +67,10 @@ def _as_they_are(scores: Array) -> Array:
     return scores
 
 
-@jax.jit
-def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
+@compiled
+def _sweep(model: Any, packed: Packed, before: Array) -> _Sweep:
     """Update each chain's posterior once."""
-    steps, marks, size = jax.tree.map(to_slots, lanes.inputs), lanes.marks(), max(model.chain_sizes)
+    steps, totals, size = packed.rows(), packed.totals, max(model.chain_sizes)
     emission, effects = model.emission, _effects(model)
     x, seen = split_missing(emission.read(steps))
     whiteners, log_normalizers = emission.whiteners(seen)
@@ -80,9 +79,6 @@ def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
         white = einsum("nij,nkj->nki", whiteners, residuals)
         return einsum("nki,nki->nk", white, white)
 
-    def totals(values: Array) -> Array:
-        return lanes.totals(from_slots(values, lanes.shape), marks)
-
     def update(residuals: Array, own: Any) -> tuple[Array, Any]:
         effect, initial, matrix, labels, old = own
         left = residuals + einsum("nk,kd->nd", old, effect)
@@ -90,7 +86,7 @@ def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
         scores -= finite_max(scores, 1)
         allowed = scores if labels is None else scores + label_scores(labels, size)
         chain = Chain(safe_log(initial), Matrix(safe_log(matrix)), Partial(_as_they_are), View((size,)))
-        log_totals, counts, new = marginals(chain, lanes.replace(inputs=from_slots(allowed, lanes.shape)))
+        log_totals, counts, new = marginals(chain, packed.with_rows(allowed))
         mean = einsum("nk,kd->nd", new, effect)
         # Minus the chain's divergence from its prior, less what its uncertainty adds to the squares.
         bound = log_totals - totals(jnp.sum(new * (scores + 0.5 * squares(effect[None] - mean[:, None])), 1))
@@ -104,17 +100,17 @@ def _sweep(model: Any, lanes: Lanes, before: Array) -> _Sweep:
         before,
     )
     explained = einsum("mnk,mkd->nd", before, effects)
-    residuals, (after, counts, bounds) = lax.scan(update, x / emission.scales()[None] - explained, chains)
+    residuals, (after, counts, bounds) = control.scan(update, x / emission.scales()[None] - explained, chains)
     return _Sweep(
         after, counts, residuals, bounds.sum(0) - totals(0.5 * squares(residuals[:, None])[:, 0] + log_normalizers)
     )
 
 
-def _statistics(model: Any, lanes: Lanes, sweep: _Sweep) -> Statistics:
-    marks, sizes, effects = lanes.marks(), model.chain_sizes, _effects(model)
-    x = model.emission.read(jax.tree.map(to_slots, lanes.inputs))
-    weights = to_slots(marks.spread(lanes.weights))
-    starts = einsum("mnk,n->mk", sweep.marginals, weights * to_slots(marks.starts))
+def _statistics(model: Any, packed: Packed, sweep: _Sweep) -> Statistics:
+    marks, sizes, effects = packed.marks(), model.chain_sizes, _effects(model)
+    x = model.emission.read(packed.rows())
+    weights = marks.spread(packed.weights)
+    starts = einsum("mnk,n->mk", sweep.marginals, weights * marks.starts)
     weights *= model.emission.observed(x)
 
     fillers, left = model.emission.completion(~jnp.isnan(x))
@@ -136,23 +132,24 @@ def _statistics(model: Any, lanes: Lanes, sweep: _Sweep) -> Statistics:
     )
 
 
-def _advance(lanes: Lanes, rules: Rules, point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
+def _advance(rules: Rules, packed: Packed, point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
     model, before = point
-    sweep = _sweep(model, lanes, before)
-    bound = weighted_total(sweep.bounds, lanes)
+    sweep = _sweep(model, packed, before)
+    bound = packed.weighted_total(sweep.bounds)
     evaluation = Evaluation(bound + model.log_prior(rules.prior), bound, jnp.array(False), jnp.array(True))
-    if rules.frozen != model.constraints().keys():
-        model = maximize(model, _statistics(model, lanes, sweep), rules)
+    if rules.frozen != model.free_shapes().keys():
+        model = maximize(model, _statistics(model, packed, sweep), rules)
     return evaluation, (model, sweep.marginals)
 
 
 def _run(model: Any, batch: Batch, plan: Plan) -> MeanField:
-    model, lanes, rules = in_working_precision((model, batch.lanes, plan.rules))
-    sizes = model.chain_sizes
-    even = _stacked([jnp.full((size, lanes.num_slots), 1 / size) for size in sizes], 1, max(sizes)).mT
-    size = jnp.maximum(count_observations(lanes), 1)
-    run = climb(Partial(_advance, lanes, rules), (model, even), plan.max_steps, plan.tol, size, progress=plan.progress)
-    model, last = run.point[0].named_after(lanes.inputs), _sweep(run.point[0], lanes, run.point[1])
+    packed, sizes = batch.packed, model.chain_sizes
+    even = _stacked([jnp.full((size, packed.num_rows), 1 / size) for size in sizes], 1, max(sizes)).mT
+    size = jnp.maximum(count_observations(packed), 1)
+    run = train(
+        Partial(_advance, plan.rules), packed, (model, even), size, plan.max_steps, plan.tol, progress=plan.progress
+    )
+    model, last = run.point[0].named_after(packed.inputs), _sweep(run.point[0], packed, run.point[1])
     gamma = batch.per_step(tuple(last.marginals[m, :, :size] for m, size in enumerate(sizes)))
     return MeanField(model, gamma, batch.per_sequence(last.bounds), run.history, run.num_steps, run.status)
 

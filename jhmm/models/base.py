@@ -11,13 +11,14 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.paths import draw_paths, walk_forward
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.simulation import simulate_path
 from jhmm.chain.views import View
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
-from jhmm.data.lanes import pack
+from jhmm.data.labels import check_labels
 from jhmm.emissions.base import Emission
+from jhmm.engine import draw_paths, pack
 from jhmm.models.starts import Blueprint, Draw, MakeEmission
 from jhmm.parameters.composite import Composite
 from jhmm.parameters.part import Rules
@@ -100,7 +101,7 @@ class Model(Composite):
 
     def check(self, steps: Steps, place: Place) -> None:
         super().check(steps, place)
-        self.view.check_labels(steps.labels, place)
+        check_labels(self.view, steps.labels, place)
 
     def summarize(self, expected: Expected) -> Statistics:
         """Return the statistics of some steps."""
@@ -126,13 +127,12 @@ class Model(Composite):
         path_key, choice_key, emission_key = jax.random.split(key, 3)
         chain, steps = self.dynamics(), Steps(None, None, covariates)
         if chain.log_final is None:
-            path = walk_forward(path_key, chain, steps, num_steps)
+            path = simulate_path(path_key, chain, steps, num_steps)
         else:  # the end bears on every step
             unseen = steps.replace(observations=jnp.zeros(num_steps))
             chain = chain.replace(scorer=Partial(functools.partial(_no_scores, chain.num_states)))
-            path = draw_paths(chain, pack(unseen, unseen.blanks(), np.array([num_steps])), path_key[None])[
-                :num_steps, 0
-            ]
+            packed = pack(unseen, unseen.blanks(), np.array([num_steps])).on_device()
+            path = draw_paths(chain, packed, path_key[None])[:num_steps, 0]
         observations = self.observer.sample(emission_key, self.emitting.states(path, steps, choice_key), covariates)
         return self.view.states(path, steps, choice_key), observations
 

@@ -9,9 +9,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
+from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Matrix
-from jhmm.chain.scores import as_log_weights
-from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.categorical import Categorical
@@ -24,6 +23,7 @@ from jhmm.parameters.checks import read_count, same_states, stored
 from jhmm.parameters.constraints import Constraint, Real
 from jhmm.parameters.part import Rules
 from jhmm.struct import static
+from jhmm.transitions.base import as_log_weights
 
 Move = tuple[int | None, int | None]
 """From one state to the next. None stands for the outside of the sequence."""

@@ -11,8 +11,9 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.network import ROWS, Network, aligned, largest_table
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.network import ROWS, Network, largest_table
+from jhmm.chain.semirings import aligned
 from jhmm.chain.views import View
 from jhmm.data.arrays import to_array
 from jhmm.data.containers import Steps

@@ -8,7 +8,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.numerics import is_traced, nan_unless, safe_log

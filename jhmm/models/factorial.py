@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.paths import walk_forward
-from jhmm.chain.rings import LINEAR, Ring
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import LINEAR, Semiring
+from jhmm.chain.simulation import simulate_path
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
@@ -45,14 +45,14 @@ class _Product(Operator):
             chain.replace(log_weights=weights) for chain, weights in zip(self.chains, self.log_weights, strict=True)
         ]
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        stages: list[tuple[int, Push]] = []
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        stages: list[tuple[int, Step]] = []
         for chain in self._operators():
-            size, push = chain.num_states, chain.pusher(ring, reverse)
-            if ring is LINEAR and stages and stages[-1][0] * size <= MOST_MERGED:
-                matrix = jnp.kron(*(apply(jnp.eye(count), None) for count, apply in (stages.pop(), (size, push))))
-                size, push = len(matrix), functools.partial(_times, matrix)
-            stages.append((size, push))
+            size, move = chain.num_states, chain.step(semiring, reverse)
+            if semiring is LINEAR and stages and stages[-1][0] * size <= MOST_MERGED:
+                matrix = jnp.kron(*(apply(jnp.eye(count), None) for count, apply in (stages.pop(), (size, move))))
+                size, move = len(matrix), functools.partial(_times, matrix)
+            stages.append((size, move))
 
         def push_all(values: Array, inputs: Any) -> Array:
             for size, apply in stages:  # move the leading digit, and rotate it to the end
@@ -192,7 +192,7 @@ class FactorialHMM(SeveralChains):
         """Draw each chain by itself, so that there may be any number."""
         emission_key, *keys = jax.random.split(key, 1 + len(self.initials))
         states = tuple(
-            walk_forward(key, ends.chain_from(initial, moves.operator(), moves.recent(1)), None, num_steps)
+            simulate_path(key, ends.chain_from(initial, moves.operator(), moves.recent(1)), None, num_steps)
             for key, initial, moves in zip(keys, self.initials, self.transitions, strict=True)
         )
         if isinstance(self.emission, ByChain):

@@ -4,8 +4,9 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jhmm import control
 from jhmm.data.arrays import Place, refuse, to_array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, any_by_row, one_array, split_missing
@@ -170,7 +171,7 @@ class SparseFeatures(_Weighted):
             return scores + rows, None
 
         zeros = jnp.zeros((len(x[0]), self.num_states), self.weights.dtype)
-        return lax.scan(add_column, zeros, self._columns(x), unroll=32)[0]  # unrolled columns fuse into one pass
+        return control.scan(add_column, zeros, self._columns(x), unroll=32)[0]  # unrolled columns fuse into one pass
 
     def statistics(self, x: Any, weights: Array) -> dict[str, Array]:
         def add_column(sums: Array, column: tuple[Array, Array | None]) -> tuple[Array, None]:
@@ -178,13 +179,14 @@ class SparseFeatures(_Weighted):
             rows = weights if values is None else weights * values[:, None]
             return sums.at[codes].add(rows, mode="drop", wrap_negative_indices=False), None
 
-        return {"weights": lax.scan(add_column, jnp.zeros_like(self.weights), self._columns(x))[0]}
+        return {"weights": control.scan(add_column, jnp.zeros_like(self.weights), self._columns(x))[0]}
 
 
 class GivenScores(Features):
     """For a CRF: the observations are the scores themselves, [T, K], such as the outputs of a neural network.
 
-    Derivatives flow back into them. A NaN is no gap here: it is refused, or under a trace it gives NaN.
+    Derivatives flow back into them. A score of -inf rules a state out. A NaN is no gap here: it is refused, or
+    under a trace it gives NaN.
     """
 
     size: int = static()
@@ -203,8 +205,12 @@ class GivenScores(Features):
     def constraints(self) -> dict[str, Constraint]:
         return {}
 
-    def violations(self, x: Any) -> dict[str, Any]:
-        return {"but a score must be a number; use 0 for no evidence": namespace(x).isnan(x)}
+    def check(self, steps: Steps, place: Place) -> None:
+        if not is_traced(x := self.read(steps)):
+            refuse(np.isnan(x), x, "observations", "but a score must be a number; use 0 for no evidence", place)
+
+    def invalid(self, x: Array) -> Array:
+        return ~(x < jnp.inf).all(1)
 
     def log_density(self, x: Array) -> Array:
         return split_missing(x)[0]

@@ -2,16 +2,16 @@
 
 from typing import Any, Self
 
-import jax
 import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
+from jhmm.engine import compiled
 from jhmm.models import ends
 from jhmm.models.base import Model, Statistics
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
@@ -23,12 +23,18 @@ from jhmm.parameters.tables import with_pseudo_counts
 from jhmm.transitions.base import Transition
 from jhmm.transitions.dense import Dense, as_transition
 from jhmm.transitions.logistic import Softmax
-from jhmm.transitions.stationary import Stationary, estimate_stationary
+from jhmm.transitions.stationary import MAX_STATES, Stationary, estimate_stationary
 
 
-@jax.jit
+@compiled
 def _stationary(transition: Transition) -> Array:
     return transition.stationary()
+
+
+def _has_every_move(transition: Transition) -> bool:
+    """Return whether it plainly has a stationary distribution, which spares `fit` a program."""
+    is_small_matrix = type(transition) is Dense and transition.num_states <= MAX_STATES
+    return is_small_matrix and not is_traced(transition) and bool(np.all(np.asarray(transition.table()) > 0))
 
 
 class HMM(Model):
@@ -62,7 +68,11 @@ class HMM(Model):
         if not isinstance(initial, Stationary):
             initial = ends.read_initial(initial)
             sizes["initial"] = ends.size_of(initial)
-        elif not is_traced(probs := _stationary(transition)) and np.isnan(probs).any():
+        elif (
+            not _has_every_move(transition)
+            and not is_traced(probs := _stationary(transition))
+            and np.isnan(probs).any()
+        ):
             raise ValueError(
                 "initial is Stationary(), but the transitions have no unique stationary distribution: no state "
                 "can be reached from all the others. Give initial as probabilities."
@@ -124,6 +134,10 @@ class HMM(Model):
     @property
     def emitting(self) -> View:
         return self.transition.recent(self.transition.emission_order)
+
+    @property
+    def observer(self) -> Emission:
+        return self.emission
 
     def members(self) -> dict[str, Part]:
         return {name: as_part(getattr(self, name)) for name in self.learned[isinstance(self.initial, Stationary) :]}

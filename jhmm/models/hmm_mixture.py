@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.chain.views import View
 from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
@@ -32,11 +32,11 @@ class _Blocks(Operator):
     def num_states(self) -> int:
         return self.log_weights[..., 0].size
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        matrices = ring.from_log(self.log_weights if reverse else self.log_weights.mT)
-        return lambda values, inputs: jax.vmap(ring.matvec)(matrices, values.reshape(*matrices.shape[:2], -1)).reshape(
-            values.shape
-        )
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        matrices = semiring.from_log(self.log_weights if reverse else self.log_weights.mT)
+        return lambda values, inputs: jax.vmap(semiring.matvec)(
+            matrices, values.reshape(*matrices.shape[:2], -1)
+        ).reshape(values.shape)
 
 
 class HMMMixture(Model):

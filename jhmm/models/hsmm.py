@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.durations import Durations, Table
@@ -41,22 +41,22 @@ class _Stays(Operator):
     def num_states(self) -> int:
         return self.log_weights[1][0].size
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        jump = self.jumps.replace(log_weights=self.log_weights[0]).pusher(ring, reverse)
-        ending, going_on = ring.from_log(self.log_weights[1])[..., None]
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        jump = self.jumps.replace(log_weights=self.log_weights[0]).step(semiring, reverse)
+        ending, going_on = semiring.from_log(self.log_weights[1])[..., None]
 
-        def push(values: Array, inputs: Any) -> Array:
+        def move(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
-            entered = jump(ring.sum(ring.times(ending, stays).swapaxes(0, 1)), inputs)
-            return jnp.concatenate([entered[:, None], ring.times(going_on, stays)[:, :-1]], 1).reshape(values.shape)
+            entered = jump(semiring.sum(semiring.times(ending, stays).swapaxes(0, 1)), inputs)
+            return jnp.concatenate([entered[:, None], semiring.times(going_on, stays)[:, :-1]], 1).reshape(values.shape)
 
         def pull(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
-            later = jnp.pad(stays[:, 1:], ((0, 0), (0, 1), (0, 0)), constant_values=ring.zero)
-            left = ring.times(ending, jump(stays[:, 0], inputs)[:, None])
-            return ring.add(ring.times(going_on, later), left).reshape(values.shape)
+            later = jnp.pad(stays[:, 1:], ((0, 0), (0, 1), (0, 0)), constant_values=semiring.zero)
+            left = semiring.times(ending, jump(stays[:, 0], inputs)[:, None])
+            return semiring.add(semiring.times(going_on, later), left).reshape(values.shape)
 
-        return pull if reverse else push
+        return pull if reverse else move
 
     def expand(self, counts: Any) -> Array | None:
         jumps = counts[0] if self.jumps.is_dense else self.jumps.expand(counts[0])

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.memoryless import Redraw
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Redraw
 from jhmm.data.levels import Levels, numbers_of, to_column
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.grams import BEFORE_START, Grams

@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.memoryless import Redraw
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Redraw
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission

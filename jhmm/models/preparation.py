@@ -1,6 +1,5 @@
 """Check data against a model, and pack them for it."""
 
-import operator
 import weakref
 from typing import Any
 
@@ -12,14 +11,16 @@ from jhmm.data.channels import to_covariates
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.frames import keep_columns
 from jhmm.data.lags import require_lags
-from jhmm.data.lanes import Lanes, blank_out, from_slots, to_slots
+from jhmm.data.originals import may_be_rounded, originals
 from jhmm.data.reading import read
-from jhmm.data.sharding import Shards, local_parts
+from jhmm.data.shards import local_parts
 from jhmm.data.table import Table, unpack
 from jhmm.emissions.autoregression import condition_after_gaps
-from jhmm.emissions.base import looks_back, remember
+from jhmm.emissions.base import encode_steps, looks_back, remember
+from jhmm.engine import Packed, Shards, compiled, mapped
 from jhmm.models.base import Model, require_model
 from jhmm.models.encoding import encode, is_encoded
+from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.linear import covariate_readers
 
@@ -38,30 +39,23 @@ def _in_terms_of(model: Model, table: Table, num_earlier: Array | None = None) -
     """Return a table encoded for a model, and checked against it. For `num_earlier`, see `prepare`."""
 
     def starts() -> Any:
-        return (
-            table.starts()
-            if num_earlier is None
-            else table.starts() & (namespace(num_earlier).asarray(num_earlier) == 0)
-        )
+        return table.starts() & (num_earlier is None or namespace(num_earlier).asarray(num_earlier) == 0)
 
     encoded = table.encoded(lambda steps, place: encode(model, steps, starts, place))
     encoded.check_with(model.check)
     return encoded
 
 
-def _is_encoded(model: Model, inputs: Steps, leading: int = 0) -> bool:
-    """As `is_encoded`, for inputs in lanes, after some `leading` axes."""
-    shapes = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[leading:-1], values.dtype), inputs)
-    return is_encoded(model, shapes)
-
-
-@jax.jit
-def _encode_lanes(model: Model, lanes: Lanes) -> Lanes:
+@compiled
+def _encode_packed(model: Model, packed: Packed) -> Packed:
     """Encode data that the host cannot see."""
-    marks = lanes.marks()
-    steps = encode(model, jax.tree.map(to_slots, lanes.inputs), lambda: to_slots(marks.starts), None)
-    inputs = jax.tree.map(lambda values: from_slots(values, lanes.shape), steps)
-    return lanes.replace(inputs=blank_out(inputs, inputs.blanks(), marks.real))
+    steps = encode(model, packed.rows(), lambda: packed.marks().starts, None)
+    return packed.with_rows(steps).cleared(steps.blanks())
+
+
+@compiled
+def _encode_each(model: Model, stacked: Packed) -> Packed:
+    return mapped(_encode_packed, (None, 0))(model, stacked)
 
 
 def _check_packed(model: Model, data: Batch | Shards) -> None:
@@ -69,12 +63,10 @@ def _check_packed(model: Model, data: Batch | Shards) -> None:
     kind = _kind_of(model)
     if is_traced(data) or kind in _passed.setdefault(data, set()):
         return
-    for lanes, make_table in local_parts(data):
-        inputs, count = jax.tree.map(np.asarray, lanes.inputs), max(1, (1 << 20) // lanes.shape[1])
+    for packed, make_table in local_parts(data):
         try:
-            for first in range(0, lanes.shape[0], count):
-                part = jax.tree.map(operator.itemgetter(slice(first, first + count)), inputs)
-                model.check(jax.tree.map(to_slots, part), lambda index: "")
+            for part in packed.on_host().parts(1 << 20):
+                model.check(part, lambda index: "")
         except ValueError:
             table = make_table()  # again, for a message that names the place
             model.check(table.steps, table.place)
@@ -85,15 +77,15 @@ def _check_packed(model: Model, data: Batch | Shards) -> None:
 def _encode_batch(model: Model, batch: Batch) -> Batch:
     """Return a batch encoded for a model, and checked against it if it is concrete."""
     if is_traced(batch):
-        return (
-            batch if _is_encoded(model, batch.lanes.inputs) else batch.replace(lanes=_encode_lanes(model, batch.lanes))
-        )
+        if is_encoded(model, batch.packed.row_shapes()):
+            return batch
+        return batch.replace(packed=_encode_packed(model, batch.packed))
     kind, (last_kind, last) = _kind_of(model), _encoded.get(batch, (None, batch))
     if kind in _passed.setdefault(batch, set()):
         return batch
     if kind == last_kind:
         return last
-    if _is_encoded(model, batch.lanes.inputs):
+    if is_encoded(model, batch.packed.row_shapes()):
         _check_packed(model, batch)
         return batch
     table = unpack(batch)
@@ -101,8 +93,26 @@ def _encode_batch(model: Model, batch: Batch) -> Batch:
     if encoded is table:
         _passed[batch].add(kind)
         return batch
-    _encoded[batch] = kind, batch.replace(lanes=encoded.pack().lanes)
+    _encoded[batch] = kind, batch.replace(packed=encoded.pack().packed.on_device())
     return _encoded[batch][1]
+
+
+def _prepare(model: Model, data: Any, earlier: Any = None, num_earlier: Array | None = None) -> Batch:
+    require_model(model)
+    observer = model.observer
+    if isinstance(data, Batch):
+        batch, given = _encode_batch(model, data), originals.get(data)
+        given = given if given is None or batch is data else encode_steps(observer, [], given, None)
+    else:
+        table = data if isinstance(data, Table) else read(keep_columns(data, observer.feature_names))
+        table = _in_terms_of(model, table, num_earlier)
+        batch, given = table.pack(), table.steps if table.lengths is None and may_be_rounded(table.steps) else None
+    packed = remember(observer, batch.packed, earlier)
+    if packed is not batch.packed:
+        batch = require_lags(batch.replace(packed=packed), observer.is_discrete)
+    if given is not None:
+        originals[batch] = given
+    return batch
 
 
 def prepare(model: Model, data: Any, earlier: Any = None, num_earlier: Array | None = None) -> Batch:
@@ -113,39 +123,42 @@ def prepare(model: Model, data: Any, earlier: Any = None, num_earlier: Array | N
         earlier: The lags of a first step; see `with_lags`.
         num_earlier: For a part of a stream, how many steps came before it.
     """
+    batch = _prepare(model, data, earlier, num_earlier)
+    require_fine_precision(model, batch)
+    return batch
+
+
+def prepare_as_trained(model: Model, data: Any, is_start: bool = False) -> Batch:
+    """As `prepare`, for the objective of training, in which an autoregression conditions on the steps after a gap.
+
+    Args:
+        is_start: The model is only a start, so rounding is to be judged against the fit instead.
+    """
     require_model(model)
-    observer = model.observer
-    if isinstance(data, Batch):
-        batch = _encode_batch(model, data)
-    else:
-        table = data if isinstance(data, Table) else read(keep_columns(data, observer.feature_names))
-        batch = _in_terms_of(model, table, num_earlier).pack()
-    lanes = remember(observer, batch.lanes, earlier)
-    return require_lags(batch if lanes is batch.lanes else batch.replace(lanes=lanes), observer.is_discrete)
+    return (_prepare if is_start else prepare)(
+        condition_after_gaps(model) if looks_back(model.observer) else model, data
+    )
 
 
-def prepare_as_trained(model: Model, data: Any) -> Batch:
-    """As `prepare`, for the objective of training, in which an autoregression conditions on the steps after a gap."""
-    require_model(model)
-    return prepare(condition_after_gaps(model) if looks_back(model.observer) else model, data)
+_remember_each = compiled(mapped(remember, (None, 0)))
 
 
-def prepare_training(model: Model, data: Any) -> Batch | Shards:
+def prepare_training(model: Model, data: Any, is_start: bool = False) -> Batch | Shards:
     """As `prepare_as_trained`, but sharded data are welcome."""
     if not isinstance(data, Shards):
-        return prepare_as_trained(model, data)
+        return prepare_as_trained(model, data, is_start)
     require_model(model)
-    if _is_encoded(model, data.inputs, leading=1):
+    if is_encoded(model, data.row_shapes()):
         _check_packed(model, data)
     else:
         if not is_traced(data) and (kind := _kind_of(model)) not in _passed.setdefault(data, set()):
             for _, make_table in local_parts(data):
                 _in_terms_of(model, make_table())
             _passed[data].add(kind)
-        data = data.replace(stacked=jax.vmap(_encode_lanes, (None, 0))(model, data.stacked))
+        data = data.replace(stacked=_encode_each(model, data.stacked))
     if not looks_back(model.observer):
         return data
-    return data.replace(stacked=jax.vmap(remember, (None, 0))(condition_after_gaps(model.observer), data.stacked))
+    return data.replace(stacked=_remember_each(condition_after_gaps(model.observer), data.stacked))
 
 
 def read_covariates(model: Model, covariates: Any, begins: bool = True) -> Any:

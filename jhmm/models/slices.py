@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.chain.network import ROWS, Scope, choose, contract
-from jhmm.chain.rings import LINEAR, LOG, MAX, Ring
+from jhmm.chain.semirings import LINEAR, LOG, MAX, Semiring
 from jhmm.chain.views import View, label_scores
 from jhmm.data.containers import Steps
 from jhmm.emissions.independent import Channels
@@ -55,9 +55,9 @@ class Slice(Struct):
         """Return factors, or their scopes, in one order."""
         return [by_factor[kind][name] for kind in sorted(by_factor) for name in sorted(by_factor[kind])]
 
-    def _total(self, ring: Ring, factors: Factors) -> Array:
+    def _total(self, semiring: Semiring, factors: Factors) -> Array:
         scopes = self.flat(self.scopes(factors["labels"]))
-        total = contract(ring, self.flat(factors), scopes, (*self.linking, ROWS), dict(self.sizes))
+        total = contract(semiring, self.flat(factors), scopes, (*self.linking, ROWS), dict(self.sizes))
         return jax.lax.collapse(total, 0, -1).T
 
     def scores(self, steps: Steps) -> Array:
@@ -92,13 +92,13 @@ class Hidden(View):
         linking = super().states(path, inputs)
         return self.inside.complete(linking, inputs, key) if self.inside.log_tables else linking
 
-    def marginals(self, values: Array, inputs: Any, ring: Ring = LINEAR) -> Any:
-        linking = super().marginals(values, inputs, ring)
+    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
+        linking = super().marginals(values, inputs, semiring)
         if not self.inside.log_tables:
             return linking
-        local = self.inside.posterior(values if ring is LINEAR else jnp.exp(values), inputs)["labels"]
+        local = self.inside.posterior(values if semiring is LINEAR else jnp.exp(values), inputs)["labels"]
         return linking | {
-            name: local[name].T if ring is LINEAR else safe_log(local[name].T) for name in self.inside.log_tables
+            name: local[name].T if semiring is LINEAR else safe_log(local[name].T) for name in self.inside.log_tables
         }
 
 
@@ -116,9 +116,9 @@ class Parents(Hidden):
                 joint[name] = joint[name] * sizes[parent] + hidden[parent]
         return joint
 
-    def marginals(self, values: Array, inputs: Any, ring: Ring = LINEAR) -> Any:
-        weights = leaf_weights(self.inside.posterior(values if ring is LINEAR else jnp.exp(values), inputs))
-        return weights if ring is LINEAR else jax.tree.map(safe_log, weights)
+    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
+        weights = leaf_weights(self.inside.posterior(values if semiring is LINEAR else jnp.exp(values), inputs))
+        return weights if semiring is LINEAR else jax.tree.map(safe_log, weights)
 
 
 def leaf_weights(posterior: Factors) -> dict[str, Array]:

@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jhmm.clustering import cluster, memberships, moving_average, standardize
 from jhmm.data.containers import Steps
-from jhmm.data.lanes import Lanes
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels
+from jhmm.engine import Packed
 from jhmm.numerics import safe_divide
 from jhmm.parameters.composite import by_name, like
 from jhmm.parameters.part import Part, Spec
@@ -52,22 +52,22 @@ class Excerpt(NamedTuple):
     progress: Array  # how far into its sequence each row lies, from 0 to 1
 
 
-def excerpt(lanes: Lanes, num_states: int) -> Excerpt:
+def excerpt(packed: Packed, num_states: int) -> Excerpt:
     """Return all rows, or of large data 32 stretches, so that a start costs less than a step of EM."""
-    width = sum(leaf.size for leaf in jax.tree.leaves(lanes.inputs)) // lanes.num_slots
+    width = sum(leaf.size for leaf in jax.tree.leaves(packed.inputs)) // packed.num_rows
     stretch = max(min(num_states // 2, 4096), 128, min(4096, (1 << 17) // (num_states * width)))
-    slots = jnp.arange(min(32 * stretch, lanes.num_slots))
-    if len(slots) < lanes.num_slots:
+    steps, marks, positions = packed.rows(), packed.marks(), packed.positions()
+    if 32 * stretch < packed.num_rows:
         # Stretches begin at real steps, evenly spaced among those that count.
-        sizes = lanes.lengths if lanes.weights is None else jnp.where(lanes.weights > 0, lanes.lengths, 0)
-        ends = jnp.cumsum(sizes)
-        rows = (slots // stretch * jnp.maximum(ends[-1] // 32, stretch) + slots % stretch) % jnp.maximum(ends[-1], 1)
-        owners = jnp.searchsorted(ends, rows, side="right")
-        slots = lanes.offsets[owners] + rows - (ends - sizes)[owners]
-    lane, step = jnp.divmod(slots, lanes.shape[0])
-    steps, marks = jax.tree.map(lambda values: values[step, ..., lane], (lanes.inputs, lanes.marks()))
-    progress = (slots - lanes.offsets[marks.owners] + 0.5) / jnp.maximum(lanes.lengths[marks.owners], 1)
-    return Excerpt(steps, marks.spread(lanes.weights), marks.owners, progress.clip(0, 1))
+        sizes = packed.lengths if packed.weights is None else jnp.where(packed.weights > 0, packed.lengths, 0)
+        ends, (which, within) = jnp.cumsum(sizes), jnp.divmod(jnp.arange(32 * stretch), stretch)
+        counted = (which * jnp.maximum(ends[-1] // 32, stretch) + within) % jnp.maximum(ends[-1], 1)
+        owners = jnp.searchsorted(ends, counted, side="right")
+        positions = counted - (ends - sizes)[owners]
+        rows = packed.offsets[owners] + positions
+        steps, marks = packed.take(rows), jax.tree.map(lambda values: values[rows], marks)
+    progress = (positions + 0.5) / jnp.maximum(packed.lengths[marks.owners], 1)
+    return Excerpt(steps, marks.spread(packed.weights), marks.owners, progress.clip(0, 1))
 
 
 class Draw(NamedTuple):
@@ -103,7 +103,7 @@ class Draw(NamedTuple):
             most_reach = jnp.maximum(jnp.minimum(jnp.sum(weights > 0) / num_states, self.longest) / 8, 2).clip(max=512)
             reach = (most_reach ** uniforms[0]).astype(jnp.int32)
             stretches = moving_average(jnp.concatenate([points, abs(points)], 1), weights, reach)
-            points = jnp.where(kind == 2, stretches, jnp.concatenate([points, 0 * points], 1))
+            points = jnp.where(kind == 2, stretches, jnp.concatenate([points, jnp.zeros_like(points)], 1))
         rounds = jnp.where(kind == 1, 0, 8)  # seeds left as drawn vary more
         clusters = cluster(uniforms[2:].reshape(num_states, 2), points, weights, labels, rounds)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import refuse, to_array, to_float
-from jhmm.numerics import float_dtype, is_traced, limits, namespace, nan_unless, safe_log, to_device
+from jhmm.numerics import carrying_nan, float_dtype, is_traced, limits, namespace, nan_unless, safe_log, to_device
 
 SUM_TOLERANCE = 1e-5
 USE_FLOAT64 = "enable float64 with jax.config.update('jax_enable_x64', True)"
@@ -110,7 +110,7 @@ def read_covariances(value: Any, name: str, axes: str | None) -> Any:
     smallest = require(
         smallest, smallest > 4 * limits().eps, f"The least correlation eigenvalue of {name}", NOT_DEFINITE
     )
-    return values + 0 * smallest[..., None, None]
+    return carrying_nan(values, smallest[..., None, None])
 
 
 def same_shape(**arrays: Any) -> None:

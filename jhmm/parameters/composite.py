@@ -106,14 +106,10 @@ class Composite(Part):
 
     def with_fields(self, values: Mapping[str, Any]) -> Self:
         def changed(name: str, member: Part) -> Part:
-            paths = {path: f"{name}.{path}" if path else name for path in member.constraints()}
-            return member.with_fields({path: values[full] for path, full in paths.items() if full in values})
+            own = {path[len(name) + 1 :]: value for path, value in values.items() if f"{path}.".startswith(f"{name}.")}
+            return member.with_fields(own) if own else member
 
-        return (
-            self.with_members({name: changed(name, member) for name, member in self.members().items()})
-            if values
-            else self
-        )
+        return self.with_members({name: changed(name, member) for name, member in self.members().items()})
 
     def update(self, statistics: Any, rules: Rules) -> Self:
         return self.update_members(by_name(statistics), rules)

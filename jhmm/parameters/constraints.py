@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.numerics import einsum, safe_log
+from jhmm.numerics import cholesky, einsum, safe_log
 from jhmm.struct import Struct, static
 
 
@@ -109,5 +109,5 @@ class Covariance(Constraint):
         entries = jnp.where((rows == columns)[None], jnp.exp(free), free)
         current = self.current.reshape(-1, *self.current.shape[-2:])
         change = jnp.zeros_like(current).at[:, rows, columns].set(entries)
-        factor = einsum("kij,kjl->kil", jnp.linalg.cholesky(current), change)
+        factor = einsum("kij,kjl->kil", cholesky(current), change)
         return einsum("kij,klj->kil", factor, factor).reshape(self.current.shape)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jhmm.numerics import einsum, limits
+from jhmm import control
+from jhmm.numerics import carrying_nan, eigh, einsum, limits
 from jhmm.parameters.tables import visited
 
 MAX_STEPS = 60
@@ -46,7 +47,7 @@ def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
     def improve(state: _Search) -> _Search:
         point = state.point
         hessian, (gradient, values) = jax.jacfwd(slopes, has_aux=True)(point)
-        curvatures, directions = jnp.linalg.eigh(-jnp.where(jnp.isfinite(hessian), hessian, 0))
+        curvatures, directions = eigh(-jnp.where(jnp.isfinite(hessian), hessian, 0))
         along = einsum("p,pv->v", gradient, directions)[None] / (abs(curvatures)[None] + jnp.array(DAMPINGS)[:, None])
         steps = einsum("sv,pv->sp", along, directions)
         lengths = abs(steps).max(1)
@@ -61,9 +62,9 @@ def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
         step = jnp.where(last, steps[0], jnp.where(gains.max() > 0, steps[gains.argmax()], 0))
         rose = gains.max() > rounding / 4
         reach = jnp.where(rose, jnp.minimum(2 * state.reach, REACH), jnp.minimum(state.reach, lengths.max()) / 4)
-        flaw = jnp.where(visited(total), 0 * gradient.sum(), 0)  # a NaN must show in the result
-        return _Search(point + step + flaw, reach, ~last & (rose | (promised.max() > 16 * rounding)), state.number + 1)
+        point = carrying_nan(point + step, jnp.where(visited(total), gradient.sum(), 0))
+        return _Search(point, reach, ~last & (rose | (promised.max() > 16 * rounding)), state.number + 1)
 
     first = _Search(flat, jnp.array(REACH, flat.dtype), jnp.array(True), jnp.array(0))
-    best = lax.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first)
-    return unravel(best.point + 0 * total)
+    best = control.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first)
+    return unravel(carrying_nan(best.point, total))

@@ -2,16 +2,20 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
+from jhmm.engine import compiled, is_outermost
 from jhmm.parameters.constraints import Constraint
 from jhmm.struct import Struct, static
 
@@ -104,6 +108,13 @@ class Part(Struct, abc.ABC):
         """Return a copy with valid values set by their dotted paths."""
         return self.replace_unchecked(**values)
 
+    def free_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each trainable field's unconstrained numbers, by its path. It computes nothing."""
+        leaves, structure = jax.tree.flatten(self)
+        return _free_shapes(
+            structure, *(jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
+        )
+
     def values_of(self, paths: frozenset[str]) -> dict[str, Array]:
         """Return some trainable fields, as `with_fields` takes them."""
         return {path: each.current for path, each in self.constraints().items() if path in paths} if paths else {}
@@ -114,9 +125,9 @@ class Part(Struct, abc.ABC):
 
     def read_frozen(self, freeze: Any) -> frozenset[str]:
         """Return the trainable fields that the names in `freeze` cover."""
-        paths = list(self.constraints())
         frozen: set[str] = set()
         for name in (freeze,) if isinstance(freeze, str) else freeze or ():
+            paths = self.free_shapes()
             prefix = f"{name}.".replace(".parts.", ".")  # a channel may be named with or without its dict
             covered = [path for path in paths if f"{path}.".startswith(prefix)]
             if not covered and name not in vars(self):
@@ -124,3 +135,26 @@ class Part(Struct, abc.ABC):
                 raise ValueError(f"freeze names {name!r}, which is no field; choose from {choices}.")
             frozen.update(covered)
         return frozenset(frozen)
+
+
+@functools.lru_cache(256)
+def _free_shapes(structure: PyTreeDef, *leaves: jax.ShapeDtypeStruct) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+
+    def note(part: Part) -> None:
+        found.update({path: each.shape() for path, each in part.constraints().items()})
+
+    jax.eval_shape(compiled(note), jax.tree.unflatten(structure, leaves))
+    return found
+
+
+@functools.partial(compiled, runs=1)
+def _listed_constraints(part: Part) -> list[Constraint]:
+    return list(part.constraints().values())
+
+
+def constraints_of(part: Part) -> dict[str, Constraint]:
+    """Return `part.constraints()` from one program, where the method would compile each of its operations."""
+    if not is_outermost():
+        return part.constraints()
+    return dict(zip(part.free_shapes(), jax.device_get(_listed_constraints(part)), strict=True))

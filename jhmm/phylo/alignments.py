@@ -11,8 +11,8 @@ from jax import Array
 
 from jhmm.data import arrays
 from jhmm.data.reading import read
-from jhmm.data.sizes import shared_size
 from jhmm.emissions.base import not_whole
+from jhmm.engine import shared_size
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import require, stored
 from jhmm.phylo.trees import read_names

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jhmm import control
+from jhmm.engine import compiled
 from jhmm.numerics import add_compensated, finite_max, logsumexp
 from jhmm.phylo.trees import children_of
 from jhmm.struct import Struct, static
@@ -50,7 +52,7 @@ class Process(Struct):
     parents: tuple[int, ...] = static()
 
 
-@jax.jit
+@compiled
 def prune(process: Process, masks: Array, evidence: Array | None = None) -> Array:
     """Return the log-likelihood of columns in each class, [n, K].
 
@@ -70,7 +72,7 @@ def prune(process: Process, masks: Array, evidence: Array | None = None) -> Arra
         return jnp.pad(rows, padding, "edge").reshape(count, width, *rows.shape[1:])
 
     one_chunk = jax.checkpoint(lambda chunk: _prune_chunk(process, *chunk), prevent_cse=False)
-    return lax.collapse(lax.map(one_chunk, jax.tree.map(cut, (masks, evidence))), 0, 2)[:size]
+    return lax.collapse(control.map_rows(one_chunk, jax.tree.map(cut, (masks, evidence))), 0, 2)[:size]
 
 
 def _prune_chunk(process: Process, masks: Array, evidence: Array | None) -> Array:
@@ -82,7 +84,7 @@ def _prune_chunk(process: Process, masks: Array, evidence: Array | None) -> Arra
     )
     extra = None if evidence is None else jnp.moveaxis(evidence, 0, -1)[:, :, None]
 
-    def climb(carry: Any, branch: Any) -> tuple[Any, None]:
+    def prune_branch(carry: Any, branch: Any) -> tuple[Any, None]:
         (stack, log_scale, error, last_seen), (turn, step, log_moves, mask, own_evidence) = carry, branch
         below = stack[step.places] + jnp.where(mask[None] & bits, 0, -jnp.inf)[:, None]  # [4, K, n]
         message = logsumexp(log_moves[..., None] + (below if extra is None else below + own_evidence)[None], 1)
@@ -100,7 +102,7 @@ def _prune_chunk(process: Process, masks: Array, evidence: Array | None) -> Arra
     log_moves = jnp.moveaxis(process.log_moves, 2, 0)[schedule.nodes]
     turns = np.arange(len(schedule.nodes), dtype=np.int32)
     branches = (turns, schedule, log_moves, by_node, None if extra is None else extra[schedule.nodes])
-    stack, log_scale, _, last_seen = lax.scan(climb, first, branches)[0]
+    stack, log_scale, _, last_seen = control.scan(prune_branch, first, branches)[0]
     at_root = stack[0] + process.log_root[:, None, None]
     if extra is not None:
         return (logsumexp(at_root + extra[-1]) + log_scale).T
@@ -117,6 +119,6 @@ def draw_bases(key: Array, process: Process, classes: Array) -> Array:
         return bases.at[node].set(jax.random.categorical(jax.random.fold_in(key, node), logits).astype(bases.dtype))
 
     at_root = jax.random.categorical(jax.random.fold_in(key, root), process.log_root, shape=classes.shape)
-    return lax.fori_loop(
+    return control.fori_loop(
         0, root, descend, jnp.zeros((root + 1, len(classes)), jnp.int8).at[root].set(at_root.astype(jnp.int8))
     ).T

@@ -3,11 +3,12 @@
 from statistics import NormalDist
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jhmm import control
+from jhmm.engine import compiled
 from jhmm.numerics import einsum, limits
 from jhmm.parameters.checks import read_count, read_positive, stored
 from jhmm.struct import Struct, static
@@ -48,7 +49,7 @@ def _by_series(shape: Array, num_classes: int) -> Array:
         return log_x - (shape * log_x - jnp.exp(log_x) + jnp.log1p(rest) - target) * (1 + rest) / shape, rest
 
     # log P is concave in log x, and the start lies below the root, so the steps rise to it. Derivatives follow.
-    rest = lax.scan(newton, target / shape, length=NUM_NEWTON_STEPS)[1][-1]
+    rest = control.scan(newton, target / shape, length=NUM_NEWTON_STEPS)[1][-1]
     return num_classes * jnp.diff(levels * rest / (1 + rest), prepend=0.0, append=1.0)
 
 
@@ -64,7 +65,7 @@ def _by_expansion(shape: Array, num_classes: int) -> Array:
     return einsum("i,ik->k", powers, jnp.asarray(EXPANSION @ np.array(moments)))
 
 
-@jax.jit
+@compiled
 def _class_means(rates: "GammaRates") -> Array:
     shape, threshold = rates.shape, LARGE_SHAPE[limits().bits]
     large = shape > threshold

@@ -4,12 +4,13 @@ import abc
 from collections.abc import Mapping
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.numerics import limits, namespace, safe_log
+from jhmm import control
+from jhmm.engine import compiled
+from jhmm.numerics import carrying_nan, limits, namespace, safe_log
 from jhmm.parameters.checks import read_nonnegative, read_positive, read_probabilities, read_real, require, stored
 from jhmm.parameters.constraints import Constraint, Positive, Simplex
 from jhmm.struct import Struct
@@ -74,7 +75,7 @@ class Substitution(Struct, abc.ABC):
         return jnp.moveaxis(jnp.exp(log_transitions(self.matrix, lengths)), (0, 1), (-2, -1))
 
 
-@jax.jit
+@compiled
 def log_transitions(matrix: Array, lengths: Array) -> Array:
     """Return log exp(Q length), [4, 4, ...], by squaring one very short step.
 
@@ -88,7 +89,7 @@ def log_transitions(matrix: Array, lengths: Array) -> Array:
         probs = (probs[:, :, None] * probs[None]).sum(1)
         return probs / probs.sum(1, keepdims=True), None  # or the sums' rounding would double each time
 
-    probs = lax.scan(square, matrix[..., None] * step[None, None] + same, length=num_squarings)[0]
+    probs = control.scan(square, matrix[..., None] * step[None, None] + same, length=num_squarings)[0]
     change = jnp.where(same, 0, probs).sum(1, keepdims=True)
     near_one = same & (change < 0.5)
     logs = jnp.where(near_one, jnp.log1p(-jnp.where(near_one, change, 0)), safe_log(probs))
@@ -133,7 +134,7 @@ class GTR(Substitution):
         ratios = matrix / read_positive(_read_frequencies(frequencies), "frequencies", "4")[None]
         balanced = namespace(ratios).isclose(ratios, ratios.T, rtol=0.01, atol=0)  # printed matrices are rounded
         cause = "but frequencies[i] * matrix[i, j] must equal frequencies[j] * matrix[j, i], with rows the base left"
-        ratios = ratios + 0 * require(matrix, balanced, "matrix", cause)
+        ratios = carrying_nan(ratios, require(matrix, balanced, "matrix", cause))
         return cls((ratios + ratios.T)[PAIRS] / 2, frequencies)
 
     def as_gtr(self) -> Self:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jhmm.analysis.features import each_family, values_of
 from jhmm.data.arrays import Columns
 from jhmm.data.containers import Steps
 from jhmm.data.frames import name_of
 from jhmm.emissions.base import Emission
 from jhmm.emissions.categorical import Symbolic
+from jhmm.emissions.walking import each_family, values_of
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.plot import style
 

@@ -1,5 +1,7 @@
 """The fitted densities over a histogram."""
 
+import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -7,31 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.analysis.features import each_family, values_of
-from jhmm.chain.queries import require_generative
-from jhmm.chain.smoothing import marginals
+from jhmm import control
 from jhmm.data.containers import Steps
-from jhmm.data.lanes import Lanes, to_slots
 from jhmm.emissions.base import Emission
 from jhmm.emissions.multinomial import Multinomial
+from jhmm.emissions.walking import each_family, values_of
 from jhmm.emissions.zero_inflated import ZeroInflated
+from jhmm.engine import Packed, compiled, marginals, rehearse
+from jhmm.inference.queries import require_generative
 from jhmm.learning.setup import require_possible, total_log_likelihood
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
-from jhmm.numerics import einsum, in_working_precision
+from jhmm.numerics import einsum
 from jhmm.plot import style
-from jhmm.plot.choices import Feature, choose_feature
+from jhmm.plot.choices import choose_feature
+from jhmm.struct import Tree
 
 NUM_POINTS = 400
 MOST_BINS = 80
 MOST_ROWS = 512  # of covariates or lags, to average a state's density over
 
 
-@jax.jit
-def _occupancy(model: Model, lanes: Lanes) -> Any:
-    """Return the posterior of the emission's own states, in slot order."""
-    model, lanes = in_working_precision((model, lanes))
-    return marginals(model.chain(lanes.inputs).replace(view=model.emitting), lanes.replace(weights=None))[2]
+@functools.partial(compiled, runs=1)
+def _occupancy(model: Model, packed: Packed) -> Any:
+    """Return the posterior of the emission's own states, by row."""
+    return marginals(model.chain(packed.inputs).replace(view=model.emitting), packed.replace(weights=None))[2]
 
 
 def _of_channel(by_channel: Any, path: tuple[Any, ...]) -> Any:
@@ -39,20 +41,29 @@ def _of_channel(by_channel: Any, path: tuple[Any, ...]) -> Any:
     return by_channel[path[0]] if isinstance(by_channel, dict | tuple) else by_channel
 
 
-def _curves(emission: Emission, steps: Steps, shown: Feature, shares: Any, grid: np.ndarray) -> np.ndarray:
+@functools.partial(compiled, runs=1)
+def _observed(emission: Emission, packed: Packed) -> Tree:
+    """Return the rows at which each family has anything to score."""
+    return each_family(lambda part, its: part.observed(part.read(its)), emission, packed.rows())
+
+
+@functools.partial(compiled, runs=1)
+def _curves(
+    emission: Emission, steps: Steps, shares: Array, grid: Array, *, path: tuple[Hashable, ...], column: int
+) -> Array:
     """Return each state's density, [points, K], summed over some steps by their `shares`, [n, K]."""
     observations = each_family(values_of, emission, steps)
 
     def at(value: Array) -> Array:
         def alone(keys: Any, x: Any) -> Array:  # what is missing is marginalised out
-            own = tuple(key.key if hasattr(key, "key") else key.idx for key in keys) == shown.path
-            return jnp.where(own & (np.arange(x[0].size) == shown.column), value, jnp.nan).reshape(x.shape[1:])
+            own = tuple(key.key if hasattr(key, "key") else key.idx for key in keys) == path
+            return jnp.where(own & (np.arange(x[0].size) == column), value, jnp.nan).reshape(x.shape[1:])
 
         row = jax.tree.map_with_path(alone, observations)
         rows = steps.replace(observations=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(shares), *x.shape)), row))
-        return einsum("nk,nk->k", shares, jnp.exp(_of_channel(emission.for_data(rows).scores(rows), shown.path)))
+        return einsum("nk,nk->k", shares, jnp.exp(_of_channel(emission.for_data(rows).scores(rows), path)))
 
-    return np.asarray(jax.lax.map(at, jnp.asarray(grid, float)))
+    return control.map_rows(at, grid)
 
 
 def _representatives(steps: Steps, weights: np.ndarray) -> tuple[Steps, np.ndarray]:
@@ -93,18 +104,23 @@ def densities(
     """
     style.matplotlib("pyplot")  # a missing extra shows before any work
     batch = prepare(model, data)
-    require_generative(model.dynamics())
-    lanes, emission = batch.lanes, model.observer
-    steps = jax.tree.map(lambda values: to_slots(np.asarray(values)), lanes.inputs)
+    require_generative(jax.eval_shape(type(model).dynamics, model))
+    rehearse(_occupancy, model, batch.packed)
+    packed, emission = batch.packed, model.observer
+    steps = packed.on_host().rows()
     shown = choose_feature(emission, steps, feature)
     family = shown.family
     if isinstance(family, Multinomial) and family.num_trials is None:
         raise ValueError("One count of a Multinomial has no density without the total; give it num_trials=.")
 
-    own = each_family(lambda part, its: part.observed(part.read(its)), emission, steps)
+    own = _observed(emission, packed)
     for key in shown.path:
         own = own[key]
-    counts = to_slots(np.asarray(lanes.marks().spread(lanes.weights), float)) * np.asarray(own)
+    counts = np.zeros(packed.num_rows)
+    counts[packed.real_rows()] = (
+        1 if packed.weights is None else np.repeat(np.asarray(packed.weights), np.asarray(packed.lengths))
+    )
+    counts *= np.asarray(own)
     used = np.flatnonzero((counts > 0) & ~np.isnan(shown.values))
     values, counts = shown.values[used].astype(float), counts[used] / max(counts[used].sum(), 1e-300)
     label = shown.label(data)
@@ -114,14 +130,14 @@ def densities(
         raise ValueError(f"{label} has no values to draw.")
     if not drawn.all():
         label += f" (without the zeros, which are {counts[~drawn].sum():.0%})"
-    weights = np.asarray(_of_channel(_occupancy(model, lanes), shown.path), float)[used] * counts[:, None]
+    weights = np.asarray(_of_channel(_occupancy(model, packed), shown.path), float)[used] * counts[:, None]
     if not np.isclose(weights.sum(), 1):
-        require_possible(total_log_likelihood(model, lanes), model, batch)
+        require_possible(total_log_likelihood(model, packed), model, batch)
 
     grid = np.linspace(values[drawn].min(), values[drawn].max(), NUM_POINTS)
     grid = np.unique(grid.round()) if family.is_discrete else grid[(grid != 0) | drawn.all()]
     steps, shares = _representatives(jax.tree.map(lambda rows: rows[used], steps.replace(labels=None)), weights)
-    curves = _curves(emission, steps, shown, shares, grid)
+    curves = np.asarray(_curves(emission, steps, shares, grid.astype(float), path=shown.path, column=shown.column))
     names, edges = style.state_names(names, curves.shape[1]), _bins(values[drawn], family.is_discrete, bins)
 
     ax = style.one_axes(ax)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jhmm.data.arrays import to_entries
 from jhmm.data.containers import Batch
 from jhmm.data.frames import Native, name_of
 from jhmm.data.indexes import align, indexes_of
-from jhmm.data.lanes import to_slots
+from jhmm.engine import rehearse
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.learning.setup import require_possible
 from jhmm.models.base import Model
@@ -69,16 +68,17 @@ def series(
     dates = style.matplotlib("dates")  # a missing extra shows before any work
     batch = prepare(model, data).replace(single=False)
     number = _choose_sequence(batch, sequence)
-    first, length = int(batch.lanes.offsets[number]), int(batch.lengths[number])
+    first, length = int(batch.packed.offsets[number]), int(batch.lengths[number])
     if not length:
         raise ValueError(f"Sequence {number} is empty, so there is nothing to draw.")
-    steps = jax.tree.map(lambda values: to_slots(np.asarray(values))[first : first + length], batch.lanes.inputs)
+    steps = batch.packed.on_host().take(np.arange(first, first + length))
     shown = choose_feature(model.observer, steps, feature)
     # The index of a table that was split counts the rows of all sequences, so it is no default.
     index = indexes_of(data)(number) if time is not None or not isinstance(data, Batch) else None
     time, time_label = _read_time(time, index, length)
+    rehearse(lambda: (smooth(model, batch), viterbi(model, batch)))
     smoothed = smooth(model, batch)
-    require_possible(smoothed.log_likelihood[number], model, batch)
+    require_possible(np.asarray(smoothed.log_likelihood)[number], model, batch)
     posteriors = np.asarray(choose(smoothed.marginals, chain, "chain")[number])
     path = np.asarray(choose(viterbi(model, batch).states, chain, "chain")[number])
     names, colors = style.state_names(names, posteriors.shape[1]), style.colors(posteriors.shape[1])

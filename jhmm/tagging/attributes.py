@@ -57,7 +57,7 @@ def _append(item: Any, prefix: str, names: list[str], values: list[float]) -> No
                 raise ValueError(f"the feature {name!r} is {value!r}, but must be finite and under 1e19 in size")
             names.append(name)
             values.append(number)
-        elif isinstance(value, str | bytes | Mapping | _MANY) or getattr(value, "ndim", 0):
+        elif isinstance(value, str | bytes | Mapping | _MANY) or getattr(value, "ndim", 0) > 0:
             _append([value] if isinstance(value, str | bytes) else value, f"{name}:", names, values)
         else:
             raise ValueError(

@@ -5,8 +5,8 @@ import numpy as np
 from jax import Array
 
 from jhmm.clustering import cluster
-from jhmm.data.lanes import slots_of
-from jhmm.numerics import float_dtype
+from jhmm.engine import compiled
+from jhmm.numerics import float_dtype, positions_in
 from jhmm.tagging.padding import padded_rows
 
 NUM_NEIGHBOURS, RANK, ROUNDS = 500, 40, 20
@@ -25,14 +25,14 @@ def _positions(words: np.ndarray, neighbours: np.ndarray, num_words: int) -> np.
     return _unit_rows(counts @ vectors[:, -RANK:])
 
 
-_cluster = jax.jit(cluster)
+_cluster = compiled(cluster, runs=1)
 
 
 def cluster_words(key: Array, words: np.ndarray, lengths: np.ndarray, num_clusters: int) -> np.ndarray:
     """Return each word's cluster, [V], by k-means on its left and right neighbours in sentences of words [R]."""
     counts = np.bincount(words)
     ranks = np.minimum(np.argsort(np.argsort(-counts, kind="stable")), NUM_NEIGHBOURS)[words]
-    positions, edge = slots_of(0 * lengths, lengths), NUM_NEIGHBOURS + 1
+    positions, edge = positions_in(lengths), NUM_NEIGHBOURS + 1
     before = np.where(positions == 0, edge, np.roll(ranks, 1))
     after = np.where(np.roll(positions, -1) == 0, edge, np.roll(ranks, -1))
     points = np.concatenate([_positions(words, side, len(counts)) for side in (before, after)], 1)

@@ -8,15 +8,14 @@ from jax import Array
 
 from jhmm.data.builders import split
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.lanes import slots_of
-from jhmm.learning.conditional import Overflow, run_lbfgs
+from jhmm.learning.crf import Overflow, run_lbfgs
 from jhmm.learning.lbfgs import MEMORY
 from jhmm.learning.outcome import Outcome
 from jhmm.learning.setup import MAX_STEPS, read_plan, require_possible
 from jhmm.memory import require_room
 from jhmm.models.crf import CRF
 from jhmm.models.features import GivenScores, SparseFeatures
-from jhmm.numerics import float_dtype
+from jhmm.numerics import float_dtype, ranges
 from jhmm.parameters.checks import read_nonnegative, stored
 from jhmm.struct import static
 from jhmm.tagging.attributes import collect_features, look_up_features
@@ -62,7 +61,7 @@ def _pack(matrix: Any, lengths: np.ndarray, labels: np.ndarray) -> tuple[Batch, 
     width = min(range(1, 257), key=cost)
     num_rows = np.maximum(-(-sizes // width), 1)
     firsts = np.cumsum(num_rows) - num_rows
-    places, further = slots_of(width * firsts, sizes), slots_of(firsts + 1, num_rows - 1)
+    places, further = ranges(width * firsts, sizes), ranges(firsts + 1, num_rows - 1)
 
     def in_rows(entries: np.ndarray, blank: Any) -> np.ndarray:
         rows = np.full((num_rows.sum(), width), blank)
@@ -73,9 +72,9 @@ def _pack(matrix: Any, lengths: np.ndarray, labels: np.ndarray) -> tuple[Batch, 
     if np.any(matrix.data != 1):
         channels["values"] = in_rows(matrix.data, float_dtype().type(0))
     data = split({name: rows[firsts] for name, rows in channels.items()}, lengths, labels=labels)
-    slots: Any = np.repeat(slots_of(np.asarray(data.lanes.offsets), lengths), num_rows - 1)
+    owners: Any = np.repeat(data.packed.real_rows(), num_rows - 1)
     further_rows = {name: padded_rows(rows[further], -1 if name == "indices" else 0) for name, rows in channels.items()}
-    overflow = Overflow(Steps(further_rows), padded_rows(slots))  # type: ignore[arg-type]
+    overflow = Overflow(Steps(further_rows), padded_rows(owners))  # type: ignore[arg-type]
     return data, overflow if len(further) else None
 
 

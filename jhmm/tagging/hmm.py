@@ -6,10 +6,10 @@ import numpy as np
 
 from jhmm.data.builders import split
 from jhmm.data.containers import Batch
-from jhmm.data.lanes import slots_of
 from jhmm.emissions.categorical import Categorical
 from jhmm.memory import require_room
 from jhmm.models.hmm import HMM
+from jhmm.numerics import positions_in
 from jhmm.parameters.checks import read_count
 from jhmm.tagging.base import Tagger
 from jhmm.tagging.text import flat, lengths_of, read_strings, require_aligned, require_words, word_shape
@@ -69,7 +69,7 @@ def _estimate_emission(words: Vocabulary, counts: np.ndarray) -> tuple[Vocabular
 
     # Each rare word has one vote, in each of its forms.
     depths = lengths_of([paths[word] for word in rare])
-    numbers, levels = forms.encode(flat(paths[word] for word in rare)), slots_of(0 * depths, depths)
+    numbers, levels = forms.encode(flat(paths[word] for word in rare)), positions_in(depths)
     votes = np.zeros((len(forms), counts.shape[1]))
     np.add.at(votes, numbers, np.repeat(counts[rare] / totals[rare, None], depths, 0))
     by_form = _backed_off(votes, counts.sum(0) / counts.sum(), 1)
@@ -87,7 +87,7 @@ def _estimate_emission(words: Vocabulary, counts: np.ndarray) -> tuple[Vocabular
 
 def _estimate_moves(labels: np.ndarray, lengths: np.ndarray, size: int, order: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the initial distribution, and that of a tag after `order` others, each backed off to one fewer."""
-    positions, rows = slots_of(0 * lengths, lengths), np.arange(len(labels))
+    positions, rows = positions_in(lengths), np.arange(len(labels))
     probs = _tally((size,), labels) / len(labels)
     initial = _backed_off(_tally((size,), labels[positions == 0]), probs, MOVE_BACK_OFF)
     # `HigherOrder` takes a sentence to have stayed in its first state before it began.

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jhmm.data.sizes import shared_size
 from jhmm.emissions.categorical import Categorical
+from jhmm.engine import shared_size
 from jhmm.models.base import Model
 from jhmm.numerics import to_device
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.parameters.checks import read_count, read_probabilities, require, stored
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.tables import log_probabilities
@@ -29,17 +29,21 @@ class _Band(Operator):
     def num_states(self) -> int:
         return len(self.log_weights)
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         def shift(values: Array, by: int) -> Array:
             by = max(-len(values), min(len(values), by))
-            return lax.pad(values, jnp.array(ring.zero, values.dtype), [(by, -by, 0), (0, 0, 0)])
+            return lax.pad(values, jnp.array(semiring.zero, values.dtype), [(by, -by, 0), (0, 0, 0)])
 
-        diagonals = {self.offset + c: weights[:, None] for c, weights in enumerate(ring.from_log(self.log_weights).T)}
+        diagonals = {
+            self.offset + c: weights[:, None] for c, weights in enumerate(semiring.from_log(self.log_weights).T)
+        }
         if reverse:
             diagonals = {-move: weights for move, weights in diagonals.items()}
         else:
             diagonals = {move: shift(weights, move) for move, weights in diagonals.items()}
-        return lambda values, inputs: ring.add(*(ring.times(shift(values, move), w) for move, w in diagonals.items()))
+        return lambda values, inputs: semiring.add(
+            *(semiring.times(shift(values, move), w) for move, w in diagonals.items())
+        )
 
     def expand(self, counts: Array) -> Array:
         return scatter_rows(jnp.asarray(_targets(counts.shape, self.offset)[0]), counts)

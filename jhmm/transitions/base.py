@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Operator
-from jhmm.chain.smoothing import Expected
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.numerics import safe_log
 from jhmm.parameters.part import Part, Rules
 from jhmm.parameters.tables import estimate_probabilities, read_pseudo_counts, weighted_log
+from jhmm.struct import Tree
 from jhmm.transitions.stationary import stationary_distribution
 
 
@@ -107,3 +108,10 @@ class Transition(Part):
 
     def log_prior(self, prior: Array | None) -> Array:
         return weighted_log(prior, self.table())
+
+
+def as_log_weights(value: Tree) -> Tree:
+    """Return the logarithm of a structure, or of each in a list of them. As an array it would give probabilities."""
+    if isinstance(value, list | tuple):
+        return [each.log_weights() if isinstance(each, Transition) else each for each in value]
+    return value.log_weights() if isinstance(value, Transition) else value

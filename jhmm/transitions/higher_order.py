@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.network import ROWS, contract
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.memory import require_states
@@ -33,20 +33,20 @@ class _Shift(Operator):
     def width(self) -> int:
         return self.size * self.log_weights.shape[1]
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         contexts, base = self.log_weights.shape
         sizes = {"oldest": base, "older": max(self.size // (base * contexts), 1), "next": base}
         sizes["recent"] = self.size // (base * sizes["older"])
         read = ("oldest", "recent", "next") if contexts == self.size else ("recent", "next")
-        weights = ring.from_log(self.log_weights).reshape([sizes[name] for name in read])
+        weights = semiring.from_log(self.log_weights).reshape([sizes[name] for name in read])
         before, after = ("oldest", "older", "recent", ROWS), ("older", "recent", "next", ROWS)
         source, target = (after, before) if reverse else (before, after)
 
-        def push(values: Array, inputs: Any) -> Array:
+        def move(values: Array, inputs: Any) -> Array:
             split = values.reshape(*(sizes[name] for name in source[:-1]), -1)
-            return contract(ring, [split, weights], [source, read], target, sizes).reshape(values.shape)
+            return contract(semiring, [split, weights], [source, read], target, sizes).reshape(values.shape)
 
-        return push
+        return move
 
 
 class HigherOrder(Transition):

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Varying
-from jhmm.chain.rings import LOG
-from jhmm.chain.smoothing import Expected
+from jhmm.chain.semirings import LOG
 from jhmm.data.arrays import Place, to_array, to_float
 from jhmm.data.channels import is_one_row, one_row, to_covariates
 from jhmm.data.containers import Steps
@@ -154,7 +154,7 @@ class Logistic(Softmax, Transition):
         return jax.nn.softmax(self.intercepts)
 
     def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(weights=0 * self.weights, intercepts=safe_log(table))._anchored()
+        return self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=safe_log(table))._anchored()
 
     def operator(self) -> Varying:
         return Varying(jnp.zeros_like(self.intercepts), Partial(Logistic.log_probs, self))
@@ -163,6 +163,7 @@ class Logistic(Softmax, Transition):
         raise ValueError("Logistic transitions change with the covariates, so there is no stationary distribution.")
 
     def statistics(self, expected: Expected) -> Rows:
+        assert expected.pairs is not None
         return Rows(self.select(expected.inputs.covariates), expected.pairs())
 
     def permute(self, order: Array) -> Self:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.memory import require_room
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import read_probabilities, read_real, require, same_shape, stored
@@ -31,12 +31,12 @@ class _Edges(Operator):
     def num_states(self) -> int:
         return len(self.successors)
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        weights, successors = ring.from_log(self.log_weights).T[..., None], self.successors.T
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        weights, successors = semiring.from_log(self.log_weights).T[..., None], self.successors.T
         if reverse:
-            return lambda values, inputs: ring.sum(ring.times(weights, values[successors]))
-        return lambda values, inputs: ring.segment_sum(
-            lax.collapse(ring.times(weights, values[None]), 0, 2), successors.ravel(), self.num_states
+            return lambda values, inputs: semiring.sum(semiring.times(weights, values[successors]))
+        return lambda values, inputs: semiring.segment_sum(
+            lax.collapse(semiring.times(weights, values[None]), 0, 2), successors.ravel(), self.num_states
         )
 
     def expand(self, counts: Array) -> Array:

@@ -6,8 +6,8 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jhmm.chain.operators import Operator, Push
-from jhmm.chain.rings import Ring
+from jhmm.chain.operators import Operator, Step
+from jhmm.chain.semirings import Semiring
 from jhmm.data.containers import Steps
 from jhmm.memory import require_room
 from jhmm.numerics import safe_log
@@ -17,14 +17,14 @@ from jhmm.struct import static
 from jhmm.transitions.base import Transition
 
 
-def _sum_of_others(ring: Ring, values: Array) -> Array:
+def _sum_of_others(semiring: Semiring, values: Array) -> Array:
     """Return, for each entry, the sum of all others in O(K). The total less the entry would cancel."""
     size = len(values)
     if size == 1:
-        return jnp.full_like(values, ring.zero)
-    left, right = jnp.split(jnp.pad(values, ((0, size % 2), (0, 0)), constant_values=ring.zero), 2)
-    beyond_pair = _sum_of_others(ring, ring.add(left, right))
-    return jnp.concatenate([ring.add(beyond_pair, right), ring.add(beyond_pair, left)])[:size]
+        return jnp.full_like(values, semiring.zero)
+    left, right = jnp.split(jnp.pad(values, ((0, size % 2), (0, 0)), constant_values=semiring.zero), 2)
+    beyond_pair = _sum_of_others(semiring, semiring.add(left, right))
+    return jnp.concatenate([semiring.add(beyond_pair, right), semiring.add(beyond_pair, left)])[:size]
 
 
 class _StayOrChange(Operator):
@@ -34,9 +34,11 @@ class _StayOrChange(Operator):
     def num_states(self) -> int:
         return self.size
 
-    def pusher(self, ring: Ring, reverse: bool = False) -> Push:
-        stay, move = ring.from_log(self.log_weights[0] - jnp.array([0, math.log(max(self.size - 1, 1))]))
-        return lambda values, inputs: ring.add(ring.times(values, stay), ring.times(_sum_of_others(ring, values), move))
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        stay, move = semiring.from_log(self.log_weights[0] - jnp.array([0, math.log(max(self.size - 1, 1))]))
+        return lambda values, inputs: semiring.add(
+            semiring.times(values, stay), semiring.times(_sum_of_others(semiring, values), move)
+        )
 
 
 class Switch(Transition):

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import jhmm
 from jhmm import emissions, transitions
-from jhmm.analysis.tails import map_tails, tails_of
+from jhmm.analysis.cdfs import map_tails, tails_of
 from jhmm.data.containers import Steps
 from tests import zoo
 from tests.models import KEY, STICKY, gaussian_pair, simulate, unit

@@ -51,7 +51,6 @@ def test_a_constant_feature_cannot_let_one_class_take_over_another():
     assert jhmm.classify(classifier, xs).classes.tolist() == classes
 
 
-@pytest.mark.optimized
 def test_left_to_right_speaker_models_survive_stretching_in_time(data_dir):
     (train, speakers), (test, truth) = (
         read_utterances(data_dir / "japanese_vowels" / f"{part}.csv.gz") for part in ("train", "test")

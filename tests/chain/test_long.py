@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jhmm
-from jhmm.chain import filtering
-from jhmm.chain.rings import LINEAR, MAX
+from jhmm.chain.semirings import LINEAR, MAX
+from jhmm.engine import filtering, strategy
 from tests import reference
 from tests.models import KEY, assert_log_close, assert_probs_close, simulate, unit
 
@@ -32,7 +32,7 @@ def make(name):
 
 def check(model, xs):
     data = jhmm.batch(xs)
-    assert data.lanes.joined
+    assert data.packed.joined
     smoothed, best, counts = jhmm.smooth(model, data), jhmm.viterbi(model, data), 0
     for i, x in enumerate(xs):
         chain = reference.chain_of(model, x)
@@ -73,13 +73,13 @@ def test_one_long_sequence_among_short_ones(name):
 @pytest.mark.parametrize("name", ["mixing", "absorbing", "unreachable twin"])
 def test_chains_that_forget_stay_on_the_fast_path(name):
     model, x = make(name)
-    for ring in (LINEAR, MAX):
-        assert proved(ring, model, jhmm.batch([x]).lanes)
+    for semiring in (LINEAR, MAX):
+        assert proved(semiring, model, jhmm.batch([x]).packed)
 
 
 @jax.jit(static_argnums=0)
-def proved(ring, model, lanes):
-    return filtering.run_filter(ring, model.chain(lanes.inputs), lanes, "nothing").proved
+def proved(semiring, model, packed):
+    return filtering.run_filter(semiring, model.chain(packed.inputs), packed, "nothing").proved
 
 
 @pytest.mark.parametrize("name", ["mixing", "periodic"])
@@ -101,7 +101,7 @@ def test_filter_gradient_and_draws(name):
 
 @pytest.mark.parametrize("name", ["mixing", "identity"])
 def test_recomputing_from_checkpoints_changes_nothing(name, monkeypatch):
-    monkeypatch.setattr(filtering, "MAX_KEPT", 0)
+    monkeypatch.setattr(strategy, "MAX_KEPT", 0)
     model, x = make(name)
     check(model, [x[:-3], x[3:]])  # a shape that nothing has compiled with the usual limit
 

@@ -8,7 +8,7 @@ import pytest
 
 import jhmm
 from jhmm import emissions
-from jhmm.data.layout import plan_layout
+from jhmm.engine.layout import plan_layout
 from tests.models import BASE, KEY, STICKY, assert_log_close, categorical_pair, gaussian_pair
 
 CLEAN = np.array([0.0, 1, 1, 0, 1])

@@ -10,8 +10,6 @@ from jhmm import emissions
 from tests import reference
 from tests.models import assert_log_close, assert_probs_close, categorical_pair, gaussian_pair, left_to_right, unit
 
-pytestmark = pytest.mark.optimized
-
 NAN = np.nan
 
 

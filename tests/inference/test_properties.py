@@ -104,7 +104,7 @@ def test_sequences_that_share_lanes_get_their_own_answers(harsh):
     model = random_model(rng, harsh=harsh).replace(final=[1, 0.5, 2])
     xs = [misfit(rng, model, length) for length in np.random.default_rng(0).integers(0, 30, 80)]
     data = jhmm.batch(xs)
-    assert data.lanes.packing is not None
+    assert data.packed.packing is not None
     smoothed, best, filtered = jhmm.smooth(model, data), jhmm.viterbi(model, data), jhmm.forward(model, data)
     pairs, beta, ranked = jhmm.pair_marginals(model, data), jhmm.backward(model, data), jhmm.best_paths(model, data, 2)
     counts = 0

@@ -198,7 +198,6 @@ for use in ("plot.series(0, 0)", "interop.HMMEstimator", "interop.to_hmmlearn(0)
     assert re.findall(r'pip install "\.\[(\w+)\]"', output) == ["plot", "sklearn", "hmmlearn"]
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_the_bayesian_example(data_dir, monkeypatch, capsys):
     from examples import bayesian

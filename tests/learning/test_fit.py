@@ -117,7 +117,6 @@ def test_collapse_onto_a_line_is_reported():
     assert jhmm.fit(KEY, emissions.Gaussian, x, num_states=2).status is Status.COLLAPSED
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_rounding_does_not_stop_em_on_a_million_observations():
     x = simulate(np.random.default_rng(0), gaussian_pair().replace(emission=unit(0, 1)), 10**6)[0]

@@ -100,7 +100,6 @@ def test_latent_classes(file, size, total, data_dir):
         assert_probs_close(jhmm.bic(fit.model, table[table.columns[::-1]].assign(note="unread")), 697.1357, atol=2e-3)
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_biofam_s_five_states_from_left_to_right(data_dir):
     table = pd.read_csv(data_dir / "biofam" / "biofam.csv.gz")

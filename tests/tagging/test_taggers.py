@@ -26,7 +26,6 @@ def held_out(data_dir):
     return benchmark.read(data_dir, "test")
 
 
-@pytest.mark.optimized
 def test_the_hmm_reaches_92_percent(train, held_out):
     assert (len(train[0]), sum(map(len, train[0]))) == (12_544, 204_577)
     *found, empty, odd = tagging.tag(tagging.fit_hmm(*train), [*held_out[0], [], ["", "\N{SNOWMAN}", "7,654.3"]])
@@ -92,7 +91,6 @@ def test_a_crf_learns_iob1_from_vectors():
     assert set(tagger.model.forbidden) == {(None, begin), (outside, begin)}
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_unsupervised_states_follow_parts_of_speech(train, held_out):
     found = tagging.tag(tagging.fit_unsupervised(jax.random.key(0), train[0], 50), held_out[0])
@@ -109,7 +107,6 @@ def test_a_dictionary_is_obeyed_and_em_settles_the_rest():
     assert found == [["DET", "NOUN", "VERB"], ["NOUN", "VERB"], ["NOUN", "NOUN"], ["DET", "NOUN", "VERB"]]
 
 
-@pytest.mark.optimized
 @pytest.mark.exhaustive
 def test_the_tagging_example(data_dir, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["tagging", str(data_dir / "ud_english_ewt"), "--sentences", "300"])

@@ -26,7 +26,7 @@ def test_switch_counts_changes_over_transitions():
 @pytest.mark.parametrize(
     "structure",
     [
-        pytest.param("Banded", marks=pytest.mark.optimized),
+        "Banded",
         "Sparse",
         pytest.param("Switch", marks=pytest.mark.exhaustive),
     ],

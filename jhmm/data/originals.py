@@ -1,0 +1,30 @@
+"""Some of a batch's observations as the user gave them, to judge their rounding once a model is at hand."""
+
+import weakref
+
+import jax
+import numpy as np
+
+from jhmm.data.containers import Batch, Steps
+from jhmm.numerics import float_dtype, is_traced
+
+MOST_ROWS = 4096
+
+originals: weakref.WeakKeyDictionary[Batch, Steps] = weakref.WeakKeyDictionary()
+"""They lie beside the batch, as its pytree must not depend on them."""
+
+
+def may_be_rounded(steps: Steps) -> bool:
+    """Return whether observations are concrete, and of a type that the working precision does not hold."""
+    leaves = jax.tree.leaves(steps.observations)
+    return not is_traced(leaves) and not all(np.can_cast(leaf.dtype, float_dtype()) for leaf in leaves)
+
+
+def some_originals(steps: Steps) -> Steps:
+    """Return a copy of a few thousand rows from all over, and of each feature's extremes, which are rounded most."""
+    rows = [np.arange(0, steps.num_rows, 1 + steps.num_rows // MOST_ROWS)]
+    for leaf in jax.tree.leaves(steps.observations) if steps.num_rows >= MOST_ROWS else ():
+        if leaf.dtype.kind == "f" and leaf[0].size <= 64:
+            columns = leaf.reshape(len(leaf), -1).T
+            rows.append(np.array([(column.argmin(), column.argmax()) for column in columns]).ravel())
+    return Steps(jax.tree.map(lambda leaf: leaf[np.concatenate(rows)], steps.observations))

@@ -1,0 +1,30 @@
+"""Data dealt out over several devices."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from jax.sharding import Mesh
+
+from jhmm.data.containers import Batch
+from jhmm.data.reading import read
+from jhmm.data.table import Table, unpack, unpack_part
+from jhmm.engine import Packed, Shards, distribute
+from jhmm.struct import Tree
+
+
+def shard(data: Tree, mesh: Mesh) -> Shards:
+    """Deal whole sequences out over all devices of a mesh, for `e_step`, `em_step`, `fit_em` and `fit_gradient`.
+
+    Only sufficient statistics then cross devices. With several processes, each passes its own sequences.
+    """
+    packed = (data if isinstance(data, Batch) else read(data).pack()).packed
+    return distribute(packed, packed.inputs.blanks(), mesh)
+
+
+def local_parts(data: Batch | Shards) -> Iterator[tuple[Packed, Callable[[], Table]]]:
+    """Yield the concrete data that this process holds, each with a way to make its table, for error messages."""
+    if isinstance(data, Batch):
+        yield data.packed, functools.partial(unpack, data)
+        return
+    for packed, numbers in data.local_parts():
+        yield packed, functools.partial(unpack_part, packed, numbers)

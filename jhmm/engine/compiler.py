@@ -1,0 +1,154 @@
+"""All that is said to the compiler, which is asked for no more effort than a program's work repays."""
+
+import contextlib
+import functools
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.tree_util import PyTreeDef
+
+from jhmm import control
+from jhmm.struct import Tree
+
+R = TypeVar("R")
+Options = dict[str, object]
+
+BREAK_EVEN = 400_000  # numbers for each equation, over all runs, at which optimising saves the time that it takes
+LARGE = 9_000_000  # the same for the newer code generator, which takes twice as long again
+EXPECTED_RUNS = 300  # of a program that does not say
+
+_SIMPLE = {  # the operations that a native loop may hold
+    *("abs", "add", "add_any", "div", "exp", "log", "max", "min", "mul", "neg", "sub"),
+    *("and", "eq", "ge", "gt", "le", "lt", "ne", "not", "or", "select_n"),
+    *("reduce_max", "reduce_min", "reduce_sum"),
+    *("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose"),
+    *("dynamic_slice", "dynamic_update_slice", "gather", "slice"),
+    *("custom_jvp_call", "jit", "scan", "stop_gradient"),
+}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and few cycles, so looking for those would take a quarter of its time in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _is_own(structure: PyTreeDef) -> bool:
+    """Return whether a pytree holds no class from elsewhere, such as a user's family or an optimiser's state."""
+    node = structure.node_data()
+    is_known = node is None or node[0].__module__.partition(".")[0] in ("jhmm", "jax", "builtins")
+    return is_known and all(map(_is_own, structure.children()))
+
+
+def traced_quickly(function: Callable[..., R], args: tuple[Tree, ...]) -> R:
+    """Return `function(*args)` for traced arguments."""
+    with _collector_paused(), control.flat_tracing(_is_own(jax.tree.structure(args))):
+        return function(*args)
+
+
+def _is_simple(jaxpr: Jaxpr) -> bool:
+    """Return whether code holds only operations that are known to compile inside a native loop."""
+    return all(
+        equation.primitive.name in _SIMPLE and all(map(_is_simple, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def native(function: Callable[..., R]) -> Callable[..., R]:
+    """Have a CPU run a whole loop as one function, not as a kernel for each operation of each step, where it can.
+
+    XLA does not document these attributes, and fails on a scatter, a sort or a call to a library inside. So this is
+    only for the engine's own programs, in which `effort_for` keeps XLA from making such calls.
+    """
+    inner = control.subroutine(function)
+
+    def call(*args: Tree) -> R:
+        if not _is_simple(jax.make_jaxpr(inner)(*args).jaxpr):
+            return inner(*args)
+        return set_xla_metadata(inner(*args), xla_cpu_small_call="true", inlineable="false")
+
+    return call
+
+
+def _size(jaxpr: Jaxpr) -> tuple[int, int, bool]:
+    """Return a program's equations, the numbers that one run computes, and whether it has a native loop."""
+    equations, numbers, has_native = 0, 0, False
+    for equation in jaxpr.eqns:
+        has_native |= equation.primitive.name == "xla_metadata_value"
+        inner = list(map(_size, jaxprs_in_params(equation.params)))
+        written = equation.invars[1:2] if equation.primitive.name == "dynamic_update_slice" else equation.outvars
+        own = sum(math.prod(getattr(each.aval, "shape", ())) for each in written)
+        trips = equation.params["length"] if equation.primitive.name == "scan" else 1
+        equations += sum(each[0] for each in inner) or 1
+        numbers += trips * sum(each[1] for each in inner) or own
+        has_native |= any(each[2] for each in inner)
+    return equations, numbers, has_native
+
+
+class Effort(NamedTuple):
+    """Two ways to compile a program. The quick one takes about a third of the time, and runs five times as slowly."""
+
+    quick: Options
+    optimised: Options
+    break_even: int  # the runs after which optimising has paid
+
+
+def effort_for(function: Callable[..., Tree], args: Sequence[Tree], runs: int = EXPECTED_RUNS) -> Effort:
+    """Trace a function, and choose the compiler's options from the size of its work."""
+    if jax.default_backend() != "cpu":
+        return Effort({}, {}, 0)
+    equations, numbers, has_native = _size(jax.jit(function).trace(*args).jaxpr.jaxpr)
+    work = max(numbers // max(equations, 1), 1)
+    small: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    if jax.__version_info__ < (0, 11):
+        small["xla_cpu_use_fusion_emitters"] = False
+    quick = small | {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+    return Effort(quick, small if runs * work < LARGE or has_native else {}, BREAK_EVEN // work)
+
+
+@functools.cache
+def _compiling_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="jhmm-compiler")
+
+
+class Build:
+    """A function with the compiler's options for it. Dropping it frees the compiled code."""
+
+    def __init__(
+        self, function: Callable[..., Tree], args: Sequence[Tree], options: Options, donated: Sequence[int] = ()
+    ) -> None:
+        self._jitted = jax.jit(function, donate_argnums=donated, compiler_options=options)
+        with _collector_paused():
+            self._lowered: jax.stages.Lowered | None = self._jitted.trace(*args).lower()
+        self._results = self._lowered.out_info
+        self._compiling: Future[object] | None = None
+
+    def start_compiling(self) -> Tree:
+        """Compile on another thread, and meanwhile return zeros in the shape of the results."""
+        if self._lowered is not None and self._compiling is None:
+            self._compiling = _compiling_threads().submit(self._lowered.compile)
+        return jax.tree.map(_stand_in, self._results)
+
+    def __call__(self, *args: Tree) -> Tree:
+        if self._compiling is not None:
+            self._compiling.result()  # `jit` then finds the code in JAX's own cache
+        results = self._jitted(*args)
+        self._lowered = self._compiling = None
+        return results
+
+
+def _stand_in(result: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), result.dtype), result.shape)

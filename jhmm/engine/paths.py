@@ -1,0 +1,87 @@
+"""Run Viterbi's step back through a forward pass, for the best path or a random one."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm import control
+from jhmm.chain.definition import Chain
+from jhmm.chain.semirings import MAX
+from jhmm.chain.viterbi import argmax
+from jhmm.chain.viterbi import step as viterbi_step
+from jhmm.engine import proof, strategy
+from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
+from jhmm.engine.exact import exactly, guarded
+from jhmm.engine.filtering import Filter, run_filter
+from jhmm.engine.mapping import as_lanes_if_mapped
+from jhmm.engine.packing import Packed, block_marks, unjoined
+from jhmm.engine.program import own_program
+from jhmm.numerics import any_mapped, with_derivatives_of
+from jhmm.struct import Tree
+
+
+def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) -> tuple[Array, Array, Tree]:
+    """Return the path by row, the state before each lane, and whether the lanes' paths meet. With a key, draw it."""
+    how = filter_.strategy
+
+    def log_weights(values: Array, number: Array | int) -> Array:
+        logs = how.semiring.to_log(values)
+        return logs if key is None else logs + jax.random.gumbel(jax.random.fold_in(key, number), values.shape)
+
+    def step(states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
+        log_delta, is_last, inputs = values
+        return viterbi_step(log_delta, chain.transition.columns(states, inputs), is_last), states
+
+    def visit(states: Array, block: Block, stored: Tree) -> tuple[Array, None, Array]:
+        previous, marks = log_weights(filter_.previous(chain, block, stored), block.number), block.marks
+        inputs = block.inputs if chain.moves_read_inputs else None
+        states, path = how.scan(step, states, (previous, marks.starts, inputs), reverse=True)
+        return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
+
+    last = argmax(log_weights(filter_.last, data.shape[0]))
+    join = Join(
+        lambda blocks: argmax(filter_.after(blocks)),
+        lambda earliest: from_next_lane(data, earliest, last),
+        lambda first, earliest: first == from_next_lane(data, earliest, last),
+        lambda: proof.MAX_PASSES if key is None else data.shape[1],
+    )
+    stored = (filter_.checkpoints, filter_.kept)
+    earliest, _, path, agreed = walk(visit, last, data, how.block_steps, stored, True, join)
+    return blocks_to_rows(path), earliest, agreed
+
+
+def _best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
+    program = own_program()
+    if program is not None and not program.optimistic:
+        data = unjoined(data)
+    filter_ = run_filter(MAX, chain, data, "previous")
+    path, earliest, agreed = _trace_back(filter_, chain, data, None)
+    if not data.joined:
+        return path, filter_.log_partitions
+    # The guessed boundary scores are upper bounds, so the path is optimal if the ones that it uses are exact.
+    overrated = jnp.take_along_axis(proof.overrated(filter_.after(0), filter_.last), earliest[None], 0)
+    proved = filter_.proved & agreed & ~jnp.any(overrated & ~block_marks(data, 0, 1).starts)
+    if program is not None:
+        program.proofs.append(proved)
+        return path, filter_.log_partitions
+    return control.cond(
+        any_mapped(~proved), lambda: _best_path(chain, unjoined(data)), lambda: (path, filter_.log_partitions)
+    )
+
+
+def best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
+    """Return the Viterbi path, [R], which is -1 where there is none, and its log weight, [N]."""
+    program = own_program()
+    if program is not None and (program.copies == 1 or strategy.choose(MAX, chain, data).is_plain):
+        return _best_path(chain, data)
+    fast = as_lanes_if_mapped(_best_path)
+    return with_derivatives_of(lambda chain, data: _best_path(chain, unjoined(data)), fast)(chain, data)
+
+
+def draw_paths(chain: Chain, data: Packed, keys: Array) -> Array:
+    """Return one path from the posterior for each key, [R, number of keys]."""
+
+    def draw(filter_: Filter, chain: Chain, data: Packed) -> Array:
+        return jax.vmap(lambda key: _trace_back(filter_, chain, data, key)[0], out_axes=1)(keys)
+
+    return (exactly if own_program() else guarded)(draw, "previous", *lax.stop_gradient((chain, data)))

@@ -1,0 +1,199 @@
+"""Run the smoothing step back through a forward pass, and sum expectations along the way."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain.backward import smoothing_step
+from jhmm.chain.definition import Chain
+from jhmm.chain.expectations import Expected, Summarize
+from jhmm.chain.operators import Operator, Redraw
+from jhmm.chain.pairs import pair_posteriors
+from jhmm.chain.semirings import LINEAR
+from jhmm.engine import proof, strategy
+from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
+from jhmm.engine.exact import exactly, guarded, in_logs
+from jhmm.engine.filtering import Filter, run_filter
+from jhmm.engine.mapping import ByLane, as_lanes_if_mapped, by_member
+from jhmm.engine.memoryless import independent_expectations
+from jhmm.engine.packing import Packed
+from jhmm.engine.program import own_program
+from jhmm.engine.strategy import Strategy, from_columns, to_columns
+from jhmm.memory import require_room
+from jhmm.numerics import safe_divide, with_derivatives_of
+from jhmm.struct import Tree
+from jhmm.summaries import swap_pieces
+
+
+class Posterior(NamedTuple):
+    """The posterior over one block, [K, B, L]."""
+
+    how: Strategy
+    block: Block
+    previous: Array  # the filter before each step
+    marginals: Array
+    ratios: Array  # the derivative of the log-partition by each predicted value
+    weights: Array  # [1, B, L], each sequence's weight, and 0 on padding
+
+    def rows(self, inputs: Tree) -> tuple[Tree, Array]:
+        """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
+        return self.how.to_rows((inputs, self.marginals * self.weights))
+
+    def moves(self, operator: Operator, inputs: Tree) -> Array:
+        """Return a number whose derivatives by the operator's log weights are their expected counts."""
+        ratios = jnp.where(self.how.stored(self.block.marks.starts)[None], 0, self.ratios * self.weights)
+        if isinstance(operator, ByLane) and self.how.can_underflow:
+            return operator.moves(self.previous, ratios)
+        return jnp.sum(operator.step(self.how.semiring)(*to_columns((self.previous, inputs))) * to_columns(ratios))
+
+    def counts(self, operator: Operator) -> Tree:
+        """Return the expected moves, shaped like the operator's `log_weights`."""
+
+        def moves(log_weights: Tree) -> Array:
+            return self.moves(operator.replace(log_weights=log_weights), self.block.inputs)
+
+        return jax.grad(moves)(operator.log_weights)
+
+    def pairs(self, chain: Chain) -> Tree:
+        """Return xi for the shown states, [K, K, B, L], which is 0 at a first step."""
+        starts, log_previous = self.block.marks.starts, self.how.semiring.to_log(self.previous)
+        columns = to_columns((log_previous, jnp.where(starts[None], 0, self.marginals), self.block.inputs))
+        return from_columns(pair_posteriors(chain, *columns), starts.shape)
+
+
+Collect = Callable[[Posterior], tuple[Tree, Tree]]
+"""Gives, for one block, a pytree to be summed and a pytree of per-step arrays [..., B, L]."""
+
+
+def sweep(filter_: Filter, chain: Chain, data: Packed, weights: Array | None, collect: Collect) -> tuple[Tree, Tree]:
+    """Go back through all blocks. Return the sums that `collect` gives, and its per-step arrays by row."""
+    how, semiring = filter_.strategy, filter_.strategy.semiring
+    forwards, backwards = chain.transition.step(semiring), chain.transition.step(semiring, reverse=True)
+
+    def step(gamma: Array, values: tuple[Array, Array | None, Array, Tree]) -> tuple[Array, Array]:
+        alpha, predicted, is_last, inputs = values
+        move_back = semiring.adjoint(lambda v: forwards(v, inputs), lambda v: backwards(v, inputs), alpha)
+        return smoothing_step(
+            semiring, move_back, gamma, alpha, alpha if predicted is None else predicted, is_last
+        ), gamma
+
+    def visit(later: Array, block: Block, stored: Tree) -> tuple[Array, Tree, Tree]:
+        previous, inputs = filter_.previous(chain, block, stored), block.inputs if chain.moves_read_inputs else None
+        # No step waits for another here, so the whole block is predicted at once. In logs, its slope is 1 anyway.
+        predicted = None
+        if how.can_underflow:
+            predicted = from_columns(forwards(*to_columns((previous, inputs))), previous.shape[1:])
+        # Rounding lets the sum drift from 1. The step is linear, so that can be corrected before a block or after.
+        later = later if how.is_plain else _normalized(later)
+        later, marginals = how.scan(step, later, (previous, predicted, block.marks.starts, inputs), reverse=True)
+        marginals = _normalized(marginals) if how.is_plain else marginals
+        ratios = marginals if predicted is None else safe_divide(marginals, predicted)
+        spread = how.stored(block.marks.spread(weights))[None]
+        return later, *collect(Posterior(how, block, previous, marginals, ratios, spread))
+
+    # This recursion never amplifies an error, and each pass makes at least one more lane right.
+    last, stored = semiring.probabilities(filter_.last), (filter_.checkpoints, filter_.kept)
+    join = Join(
+        filter_.after,
+        lambda earliest: from_next_lane(data, earliest, last),
+        lambda first, earliest: ~(abs(from_next_lane(data, earliest, last) - first) > proof.rounding()).any(0),
+        lambda: jnp.where(filter_.proved, data.shape[1], 0),
+    )
+    _, sums, per_step, _ = walk(visit, last, data, how.block_steps, stored, True, join)
+    return sums, blocks_to_rows(per_step)
+
+
+def _normalized(marginals: Array) -> Array:
+    return safe_divide(marginals, marginals.sum(0, keepdims=True))
+
+
+def _summaries(filter_: Filter, chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
+    def collect(posterior: Posterior) -> tuple[Tree, None]:
+        def pairs() -> Array:
+            return posterior.how.to_rows(posterior.pairs(chain) * posterior.weights[None])
+
+        block = posterior.block
+        rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
+        return summarize(Expected(*rows, posterior.counts(chain.transition), pairs)), None
+
+    return filter_.log_partitions, sweep(filter_, chain, data, data.weights, collect)[0]
+
+
+def _summarize_each(summarizers: Summarize, expected: Expected) -> Tree:
+    """Summarise lanes that are problems of their own. The statistics gain a leading axis, and pieces a second one."""
+    rows = by_member((expected.inputs, expected.marginals, expected.starts), expected.transition.shape[-1])
+
+    def one(summarize: Summarize, rows: Tree, counts: Tree) -> Tree:
+        return summarize(Expected._make((*rows, counts, None)))
+
+    return swap_pieces(jax.vmap(one, (0, 1, -1))(summarizers, rows, expected.transition))
+
+
+def _mappable(run: Callable[..., tuple[Array, Tree]]) -> Callable[..., tuple[Array, Tree]]:
+    """Let `run(chain, data, summarize)`, which gives arrays [N, ...] and statistics, take models as lanes."""
+
+    def run_merged(chain: Chain, data: Packed, summarizers: Summarize) -> tuple[Array, Tree]:
+        by_sequence, statistics = run(chain, data, Partial(_summarize_each, summarizers))
+        return jax.tree.map(lambda values: values[:, None], by_sequence), swap_pieces(statistics)
+
+    return as_lanes_if_mapped(run, run_merged)
+
+
+def _unguarded(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Tree, Tree]:
+    attempt = run_filter(LINEAR, chain, data, "previous")
+    totals, statistics = _summaries(attempt, chain, data, summarize)
+    return (totals, jnp.broadcast_to(attempt.proved, totals.shape)), statistics
+
+
+def expectations(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
+    """Return the log-partitions, [N], and the statistics of all steps."""
+    if isinstance(chain.transition, Redraw):
+        return independent_expectations(chain, data, summarize)
+    program = own_program()
+    if program is None and not data.in_logs:
+        fast, slow = (functools.partial(each, _summaries, "previous") for each in (guarded, in_logs))
+        return with_derivatives_of(slow, _mappable(fast))(chain, data, summarize)
+    if program and program.optimistic and program.copies > 1 and not strategy.choose(LINEAR, chain, data).is_plain:
+        (totals, proved), statistics = _mappable(_unguarded)(chain, data, summarize)
+        program.proofs.append(proved.all())
+        return totals, statistics
+    return exactly(_summaries, "previous", chain, data, summarize)
+
+
+def _marginals(filter_: Filter, chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
+    def collect(posterior: Posterior) -> tuple[Tree, Tree]:
+        real = posterior.block.marks.real
+        values = jnp.where(real[None], posterior.marginals, 0)
+        if not chain.view.is_plain:
+            shown = chain.view.marginals(*posterior.how.to_rows((values, posterior.block.inputs)))
+            values = from_columns(jax.tree.map(jnp.transpose, shown), real.shape)
+        return posterior.counts(chain.transition), values
+
+    return filter_.log_partitions, *sweep(filter_, chain, data, data.weights, collect)
+
+
+def marginals(chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
+    """Return the log-partitions, [N], the operator's expected counts, and gamma for the shown states, [R, K]."""
+    return exactly(_marginals, "previous", chain, data)
+
+
+def pair_marginals(chain: Chain, data: Packed, summed: bool = False) -> Tree:
+    """Return xi for the shown states before and at each step, [R, K, K], or its weighted sum."""
+
+    def collect(posterior: Posterior, chain: Chain) -> tuple[Tree, Tree]:
+        values = posterior.pairs(chain)
+        if summed:
+            return jax.tree.map(lambda xi: jnp.sum(xi * posterior.weights[None], (2, 3)), values), None
+        return None, values
+
+    def finish(filter_: Filter, chain: Chain, data: Packed) -> Tree:
+        return sweep(filter_, chain, data, data.weights, functools.partial(collect, chain=chain))[0 if summed else 1]
+
+    for size in () if summed else jax.tree.leaves(chain.view.sizes()):
+        require_room((data.num_rows, size, size), "The pair marginals, which smooth sums,")
+    return exactly(finish, "previous", chain, data)

@@ -1,0 +1,153 @@
+"""The chain's queries for scores from anywhere, such as a neural network."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain.definition import Chain
+from jhmm.chain.operators import Matrix, Varying
+from jhmm.chain.views import View
+from jhmm.data.arrays import to_array
+from jhmm.data.containers import Batch
+from jhmm.data.labels import check_labels
+from jhmm.data.reading import read_lengths
+from jhmm.data.table import cast_labels
+from jhmm.engine import compiled, pack
+from jhmm.inference import queries
+from jhmm.inference.results import Backward, Filtered, Path, Smoothed
+from jhmm.numerics import finite_max, float_dtype
+from jhmm.transitions.base import as_log_weights
+
+
+class _Inputs(NamedTuple):
+    scores: Any
+    labels: Any
+    log_transition: Any  # into this step, where it varies
+
+
+def _score(inputs: _Inputs) -> Array:
+    return View(inputs.scores.shape[1:]).restrict(inputs.scores, inputs.labels)
+
+
+def _transition(inputs: _Inputs) -> Array:
+    return inputs.log_transition
+
+
+@compiled
+def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., Any]) -> Any:
+    log_initial, log_transition, scores, log_final = jax.tree.map(lambda x: x.astype(float_dtype()), weights)
+    num_steps, num_states = scores.shape
+
+    # The recursions take weights of at most 1, so any excess moves into the scores.
+    initial_shift, transition_shift = finite_max(log_initial), finite_max(log_transition, (-2, -1))
+    log_initial, log_transition = log_initial - initial_shift, log_transition - transition_shift
+    shifts = jnp.concatenate([initial_shift, jnp.broadcast_to(transition_shift.ravel(), max(num_steps - 1, 0))])
+    scores += shifts[:num_steps, None]
+
+    if length is not None:
+        valid = (length >= 0) & (length <= num_steps) & (length == jnp.floor(length))
+        scores, length = jnp.where(valid, scores, jnp.nan), jnp.where(valid, length, num_steps)[None]
+    inputs = _Inputs(scores, cast_labels(labels), None)
+    chain = Chain(log_initial, Matrix(log_transition), Partial(_score), View((num_states,)), log_final)
+    if log_transition.ndim == 3:
+        inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
+        chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
+    packed = pack(inputs, jax.tree.map(lambda values: values.dtype.type(0), inputs), np.array([num_steps]), length)
+    return query(chain, Batch(packed, None, jnp.array(False), num_steps, single=True))
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Check shapes, and concrete labels and lengths, then run a query."""
+
+    def convert(value: Any, name: str) -> Any:
+        value = as_log_weights(value) if name == "log_transition" else value
+        return value if value is None or isinstance(value, jax.Array) else to_array(value, name)
+
+    names = ("log_initial", "log_transition", "scores", "log_final", "length", "labels")
+    arrays = {name: convert(value, name) for name, value in zip(names, arguments, strict=True)}
+    *weights, length, labels = arrays.values()
+    if arrays["scores"].ndim != 2 or arrays["scores"].shape[1] == 0:
+        raise ValueError(f"scores has shape {arrays['scores'].shape}, but must be [T, K]; use jax.vmap for a batch.")
+    steps, states = arrays["scores"].shape
+    shapes: dict[str, list[tuple[int, ...]]] = {
+        "log_initial": [(states,)],
+        "log_transition": [(states, states), (max(steps - 1, 0), states, states)],
+        "log_final": [(states,)],
+        "labels": [(steps,)],
+        "length": [()],
+    }
+    for name, allowed in shapes.items():
+        if arrays[name] is not None and arrays[name].shape not in allowed:
+            raise ValueError(
+                f"{name} has shape {arrays[name].shape}, but scores of shape {(steps, states)} "
+                f"need {' or '.join(map(str, allowed))}."
+            )
+    real = steps if length is None else read_lengths([length], 1, steps)[0]
+    if labels is not None and not isinstance(real, jax.core.Tracer):
+        check_labels(View((states,)), to_array(labels, "labels")[:real], lambda index: f"step {index[0]}")
+    return _run(weights, length, labels, query=query)
+
+
+def log_partition(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Array:
+    """Return the log of the total weight of all paths.
+
+    Its derivative by `scores` is the marginals, and by `log_transition` the expected counts. Nothing
+    need be normalised, -inf forbids, and a NaN gives NaN. Use `jax.vmap` for a batch.
+
+    Args:
+        log_initial: [K].
+        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left. A structure from
+            `jhmm.transitions` stands for the logarithm of its matrix.
+        scores: [T, K].
+        length: The number of real steps, where the rest is padding. It may be traced.
+        labels: Known states, [T], with -1 where unknown. Only paths through them count.
+        log_final: A log weight on the last state, [K].
+
+    >>> import jhmm, numpy as np
+    >>> total = jhmm.chain.log_partition(np.zeros(2), np.zeros((2, 2)), np.zeros((3, 2)))
+    >>> round(float(np.exp(total)))
+    8
+    """
+    return _ask(queries.log_partition, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def forward(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Filtered:
+    """Return the filtered distributions, [T, K], which ignore `log_final`. Arguments as for `log_partition`."""
+    return _ask(queries.forward, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def backward(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Backward:
+    """Return beta, [T, K], normalised at each step. Arguments as for `log_partition`."""
+    return _ask(queries.backward, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def smooth(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Smoothed:
+    """Return marginals [T, K], expected counts [K, K] and the log-partition. Arguments as for `log_partition`."""
+    return _ask(queries.smooth, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def pair_marginals(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Array:
+    """Return xi, the posterior of each pair of steps, [T - 1, K, K]. Arguments as for `log_partition`."""
+    return _ask(queries.pair_marginals, log_initial, log_transition, scores, log_final, length, labels)
+
+
+def viterbi(
+    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+) -> Path:
+    """Return the best path, [T], and its unnormalised log weight. Arguments as for `log_partition`."""
+    return _ask(queries.viterbi, log_initial, log_transition, scores, log_final, length, labels)

@@ -1,0 +1,215 @@
+"""From raw data to the best model."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jhmm.data.containers import Batch, Steps, observations_per_sequence
+from jhmm.emissions.base import Emission
+from jhmm.engine import Packed, compiled, mapped, rehearse
+from jhmm.learning.em import run_em, to_fit
+from jhmm.learning.identification import require_distinct_covariates
+from jhmm.learning.loop import RESTARTS, Run
+from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    Plan,
+    count_observations,
+    judged_by_precision,
+    read_plan,
+    require_observations,
+    require_possible,
+)
+from jhmm.learning.starts import draw_start, read_blueprint
+from jhmm.models.base import Model
+from jhmm.models.mixture import Mixture
+from jhmm.models.preparation import prepare_as_trained
+from jhmm.models.starts import Blueprint
+from jhmm.numerics import limits
+from jhmm.parameters.checks import read_count
+
+NUM_RESTARTS = 10
+
+
+def _read_training_options(
+    model: Model,
+    num_restarts: int = NUM_RESTARTS,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    hard: bool = False,
+    freeze: Any = (),
+    prior: Any = None,
+    progress: bool = False,
+) -> Plan:
+    return read_plan(model, freeze, prior, hard, max_steps, tol, progress).replace(
+        num_restarts=read_count(num_restarts, "num_restarts")
+    )
+
+
+def read_fit(family: Any, data: Any, num_states: Any, **options: Any) -> tuple[Blueprint, Batch, Plan]:
+    """Check the arguments of `fit`."""
+    training = {
+        name: options.pop(name)
+        for name in list(inspect.signature(_read_training_options).parameters)[1:]
+        if name in options
+    }
+    blueprint, batch = read_blueprint(family, data, num_states, **options)
+    plan = _read_training_options(blueprint.model, **training)
+    require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
+    # Frozen moves keep their even spread, not a random draw.
+    kept = frozenset(path for path in plan.rules.frozen if not path.startswith(blueprint.model.learned[-1]))
+    return blueprint.replace(kept=kept), batch, plan
+
+
+def _in_order(model: Model, prior: Any, steps: Steps) -> Model:
+    """Order states by the mean of the first feature in which they differ, unless the prior tells them apart."""
+    levels = model.observer.levels(model.observer.read(steps))
+    means = levels.reshape(-1, model.num_states, levels.shape[1]).mean(0)  # over the states before, if those matter
+    ordered = model.permute(jnp.argsort(means[:, jnp.argmax(jnp.ptp(means, 0) > 0)]))
+    if prior is None:
+        return ordered
+    same = jnp.isclose(ordered.log_prior(prior), model.log_prior(prior), rtol=64 * limits().eps, atol=1e-5)
+    return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
+
+
+def _each(function: Callable[..., Any], stacked: bool) -> Callable[..., Any]:
+    return mapped(function) if stacked else function
+
+
+@functools.partial(compiled, runs=1)
+def _draw_starts(key: Array, blueprint: Blueprint, packed: Packed, *, count: int, stacked: bool) -> Model:
+    def draw(key: Array, packed: Packed) -> Model:
+        return mapped(draw_start, (0, 0, None, None))(
+            jax.random.split(key, count), jnp.arange(count), blueprint, packed
+        )
+
+    return _each(draw, stacked)(key, packed)
+
+
+@functools.partial(compiled, runs=1)
+def _choose(runs: Run, packed: Packed, size: Array, prior: Any, *, hard: bool, ordered: bool, stacked: bool) -> Fit:
+    """Return the best of the runs that neither failed nor collapsed."""
+
+    def choose(runs: Run, packed: Packed, size: Array) -> Fit:
+        trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
+        best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
+        run = jax.tree.map(
+            lambda values: lax.dynamic_index_in_dim(values, best, 0, False, allow_negative_indices=False), runs
+        )
+        # Too few observations could not be refused if traced.
+        most = size if packed.weights is None else jnp.maximum(size, observations_per_sequence(packed).sum())
+        too_few = most < max(jax.tree.leaves(run.point.view.sizes()))
+        run = run._replace(status=jnp.where(too_few, Status.FAILED.value, run.status))
+        if ordered:
+            run = run._replace(point=_in_order(run.point, prior, packed.some_rows()))
+        return to_fit(run, packed, size, hard)
+
+    return _each(choose, stacked)(runs, packed, size)
+
+
+def fit_packed(key: Array, blueprint: Blueprint, packed: Packed, plan: Plan, stacked: bool = False) -> Fit:
+    """Run all restarts side by side, and keep the best. If `stacked`, keys and data have an axis of problems."""
+    starts = _draw_starts(key, blueprint, packed, count=plan.num_restarts, stacked=stacked)
+    size = count_observations(packed, stacked)
+    runs = run_em(starts, packed, size, plan, ("problems", RESTARTS) if stacked else (RESTARTS,))
+    return _choose(
+        runs, packed, size, plan.rules.prior, hard=plan.hard, ordered=blueprint.exchangeable, stacked=stacked
+    )
+
+
+def rehearse_fit(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> None:
+    """Start compiling what `fit_checked` runs."""
+    rehearse(fit_packed, key, blueprint, batch.packed, plan.replace(progress=False))
+
+
+def fit_checked(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> Fit:
+    """Run `fit` on what `read_fit` returned."""
+    rehearse_fit(key, blueprint, batch, plan)
+    result = fit_packed(key, blueprint, batch.packed, plan)
+    require_possible(result.log_likelihood, result.model, batch)
+    return judged_by_precision(result, batch)
+
+
+def fit(
+    key: Array,
+    family: Any,
+    data: Any,
+    num_states: Any = None,
+    *,
+    model: type[Model] | None = None,
+    initial: Any = None,
+    transition: Any = None,
+    final: Any = None,
+    num_restarts: int = NUM_RESTARTS,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
+    hard: bool = False,
+    freeze: Any = (),
+    prior: Any = None,
+    progress: bool = False,
+    **options: Any,
+) -> Fit:
+    """Fit an HMM to data: draw starts from the data, run EM from all of them at once, and keep the best.
+
+    States come in ascending order of the mean of the first feature, unless labels, a structure or given
+    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `prior` and `progress`, see `fit_em`.
+
+    Args:
+        key: A JAX random key.
+        family: An emission class, a `Family.spec(...)`, a dict of those by channel, or an instance to start from.
+        data: One sequence or many.
+        num_states: K. It may be left out if an instance shows it. A tuple, one for each chain, fits a
+            `FactorialHMM`, or with a tuple of families a `CoupledHMM`.
+        model: The class to fit, where the other arguments do not show it, such as `jhmm.Mixture`.
+        initial: Probabilities [K] to start from, `jhmm.Stationary()`, or the class `jhmm.Softmax`.
+        transition: A structure to learn (`Dense`, the default, `Switch`, `Logistic` or `HigherOrder`, or a
+            `.spec(...)` of one), or an instance to start from.
+        final: Fixed weights on the last state, [K].
+        num_restarts: The number of starts. Time and memory grow with it.
+        options: The family's own, such as `num_symbols=` or `tied=`, and the model's: `longest=` and `durations=`
+            for an `HSMM`, `num_clusters=` for an `HMMMixture`, and `parents=` for a `CoupledHMM`.
+
+    >>> import jax, jhmm
+    >>> fit = jhmm.fit(jax.random.key(0), jhmm.emissions.Poisson, [30, 32, 31, 1, 2, 0], num_states=2)
+    >>> fit.status, [round(rate) for rate in fit.model.emission.rates.tolist()]
+    (Status.CONVERGED, [1, 31])
+    """
+    options |= {"model": model, "initial": initial, "transition": transition, "final": final}
+    options |= {"num_restarts": num_restarts, "max_steps": max_steps, "tol": tol, "hard": hard, "progress": progress}
+    return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, prior=prior, **options))
+
+
+def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None = None, **options: Any) -> Fit:
+    """Fit a `jhmm.Mixture` to rows, as `fit` fits an HMM, and with its options.
+
+    With labels on some or all rows and a dict of families, this is naive Bayes. `weights=` gives probabilities
+    [K] to start from, or the class `jhmm.Softmax` for weights that depend on covariates.
+
+    >>> import jax, jhmm
+    >>> fit = jhmm.fit_mixture(jax.random.key(0), jhmm.emissions.Poisson, [30, 1, 32, 31], num_components=2)
+    >>> fit.model.weights.round(2).tolist()
+    [0.25, 0.75]
+    """
+    if num_components is not None or not isinstance(family, Emission):
+        num_components = read_count(num_components, "num_components")
+    return fit(key, family, data, num_components, model=Mixture, **options)
+
+
+def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
+    """Fit a model of the same shape from random starts, as `fit` does. It takes `num_restarts` and `fit_em`'s options.
+
+    Zeros in tables and frozen fields stay as they are. States keep no particular order.
+    """
+    batch = prepare_as_trained(model, data, is_start=True)
+    plan = _read_training_options(model, **options)
+    require_observations(batch)
+    require_distinct_covariates(model, batch, plan.rules.frozen)
+    return fit_checked(
+        key, Blueprint(model, frozenset({*model.learned, "emission"}), False, plan.rules.frozen), batch, plan
+    )
