@@ -8,17 +8,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold, phylo, relatives, scaling, table, tagging, workloads
+from benchmarks import cold, first_answers, phylo, relatives, scaling, small, table, tagging, workloads
 
-SELF_CONTAINED = {"scaling": scaling.run, "cold": cold.run, "relatives": relatives.run}
+SELF_CONTAINED = {"small": small.run, "scaling": scaling.run, "cold": cold.run, "relatives": relatives.run}
 ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
-PARTS = (*workloads.NAMES, *SELF_CONTAINED, *ON_DATA)
+PARTS = ("first", *workloads.NAMES, *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="the folder of public data")
+    parser.add_argument("--release", type=Path, help="another checkout, to compare first answers with")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
@@ -30,6 +31,8 @@ def main() -> None:
     if options.data is None and (needy := parts & {"text", *ON_DATA}):
         print(f"Left out, as neither --data nor JHMM_DATA gives their data: {', '.join(sorted(needy))}.\n")
         parts -= needy
+    if "first" in parts:
+        first_answers.run(options.data, options.release)
     if names := [name for name in workloads.NAMES if name in parts]:
         table.run(names, options.data)
     for name, run in (SELF_CONTAINED | ON_DATA).items():
