@@ -12,6 +12,30 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and cached programs make each collection long
 
+# Suites in which nearly every case compiles a model of its own. CI runs them after the README's quick command.
+LONG_SUITES = (
+    "analysis/test_residuals.py",
+    "analysis/test_uses.py",
+    "chain/test_long.py",
+    "emissions/test_conformance.py",
+    "interop/",
+    "kinds/",
+    "learning/test_published_models.py",
+    "phylo/test_columns.py",
+    "phylo/test_published.py",
+    "test_every_model.py",
+    "test_examples.py",
+    "test_transforms.py",
+    "transitions/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(LONG_SUITES):
+            item.add_marker(pytest.mark.exhaustive)
+
 
 @pytest.fixture(scope="session")
 def data_dir():

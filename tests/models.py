@@ -22,7 +22,7 @@ BASE = 5 * BASE_STATES + BASE_NOISE
 
 
 def by_default(cases, *chosen):
-    """Return parameters of which only the chosen run without `-m ""`, since each case compiles anew."""
+    """Return parameters of which only the chosen are quick tests, since each case compiles anew."""
     assert set(chosen) <= set(cases)
     return [
         pytest.param(

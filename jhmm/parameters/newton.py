@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -65,6 +66,7 @@ def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
         point = carrying_nan(point + step, jnp.where(visited(total), gradient.sum(), 0))
         return _Search(point, reach, ~last & (rose | (promised.max() > 16 * rounding)), state.number + 1)
 
-    first = _Search(flat, jnp.array(REACH, flat.dtype), jnp.array(True), jnp.array(0))
-    best = control.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first)
-    return unravel(carrying_nan(best.point, total))
+    # Every field depends on the weights from the start, so that each enclosing `vmap` rewrites the loop only once.
+    going = visited(total)
+    first = _Search(carrying_nan(flat, total), jnp.where(going, flat.dtype.type(REACH), 0), going, going * np.int32(0))
+    return unravel(control.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first).point)
