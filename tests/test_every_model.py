@@ -8,7 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jhmm
-from tests.models import KEY, assert_log_close, by_default
+from tests.models import KEY, assert_log_close
 from tests.zoo import CASES, draw, head, solve
 
 LENGTH = 64  # of what is drawn, so that all tests share one compiled sampler
@@ -53,7 +53,7 @@ def test_posteriors_and_best_paths(name):
     close(smoothed.transition_counts, linking(counts))
 
 
-@pytest.mark.parametrize("name", by_default(DISTINCT, "covariates", "HSMM", "coupled", "network"))
+@pytest.mark.parametrize("name", DISTINCT)
 def test_streams_forecasts_and_other_paths(name):
     case = CASES[name]
     x, covariates, _ = short(case)
@@ -95,7 +95,7 @@ def test_streams_forecasts_and_other_paths(name):
         assert_log_close(jhmm.best_paths(model, data, 3).log_prob, -np.sort(-whole.weights)[:3])
 
 
-@pytest.mark.parametrize("name", by_default([*DISTINCT, "HSMM by formula"], "HSMM by formula", "experts", "factorial"))
+@pytest.mark.parametrize("name", [*DISTINCT, "HSMM by formula"])
 def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
     case, rng = CASES[name], np.random.default_rng(1)
     free, rebuild = jhmm.unconstrain(case.model)
@@ -131,7 +131,7 @@ def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
     fit.model.replace()
 
 
-@pytest.mark.parametrize("name", by_default(DISTINCT, "covariates", "factorial", "network"))
+@pytest.mark.parametrize("name", DISTINCT)
 def test_every_query_and_trainer_traces_under_vmap(name):
     """Values are tested above. Tracing shows that nothing needs concrete ones, and costs no compiling."""
     model = CASES[name].model

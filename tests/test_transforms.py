@@ -18,7 +18,6 @@ from tests.models import (
     KEY,
     assert_log_close,
     assert_probs_close,
-    by_default,
     categorical_pair,
     count_compilations,
     gaussian_pair,
@@ -90,7 +89,7 @@ def test_derivatives_of_every_order_on_hard_cases(model, x):
         assert_log_close(jacobian[:, means], slopes[2:], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("structure", "family"), by_default(DIAGONAL, *DIAGONAL[::2]))
+@pytest.mark.parametrize(("structure", "family"), DIAGONAL)
 def test_gradients_of_ragged_gappy_data_match_finite_differences(family, structure, float64):
     rng = np.random.default_rng(0)
     model = random_model(rng, family, structure)
