@@ -53,10 +53,11 @@ def _is_own(structure: PyTreeDef) -> bool:
     return is_known and all(map(_is_own, structure.children()))
 
 
-def traced_quickly(function: Callable[..., R], args: tuple[Tree, ...]) -> R:
-    """Return `function(*args)` for traced arguments."""
+@contextlib.contextmanager
+def quick_tracing(args: Tree) -> Iterator[None]:
+    """Trace a function of these arguments in less time. Foreign code may hold loops, so it is not traced flat."""
     with _collector_paused(), control.flat_tracing(_is_own(jax.tree.structure(args))):
-        return function(*args)
+        yield
 
 
 def _is_simple(jaxpr: Jaxpr) -> bool:

@@ -8,9 +8,10 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 
 from jhmm.control import varying
-from jhmm.engine.compiler import traced_quickly
+from jhmm.engine.compiler import quick_tracing
 from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
 
@@ -36,20 +37,14 @@ def _in_working_precision(leaf: Array) -> Array:
     return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
-def _with_automatic_sharding(function: Callable[..., R], *args: Tree) -> R:
+def _with_automatic_sharding(function: Callable[..., R], mesh: AbstractMesh, *args: Tree) -> R:
     """On a mesh with explicit axes, as `jax.make_mesh` gives, leave it to the compiler where arrays lie."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*args)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=jax.P())(*args)
 
 
 def _varying_throughout(function: Callable[..., R], *args: Tree) -> R:
     """Inside `shard_map`, let results vary only along the axes that the arguments do, despite `control.varying`."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return function(*args)
     own = frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(args)))
 
     def from_first_device(leaf: Array) -> Array:
@@ -61,9 +56,10 @@ def _varying_throughout(function: Callable[..., R], *args: Tree) -> R:
 
 def isolated(function: Callable[..., R], args: tuple[Tree, ...]) -> R:
     """Call a function of traced arguments in the working precision, whatever the promotion of types and the mesh."""
-
-    def run(*args: Tree) -> R:
-        return _varying_throughout(function, *jax.tree.map(_in_working_precision, args))
-
-    with usual_promotion():
-        return traced_quickly(functools.partial(_with_automatic_sharding, run), args)
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
+    if meshes[0].manual_axes:
+        function = functools.partial(_varying_throughout, function)
+    if explicit := [mesh for mesh in meshes if mesh.explicit_axes]:
+        function = functools.partial(_with_automatic_sharding, function, explicit[0])
+    with usual_promotion(), quick_tracing(args):
+        return function(*jax.tree.map(_in_working_precision, args))
