@@ -224,6 +224,62 @@ def test_a_fit_of_rounded_values_is_refused_but_a_poor_start_is_not():
     np.testing.assert_allclose(fit.model.emission.scales, [wide[:100].std(), wide[100:].std()], rtol=1e-3)
 
 
+def test_every_way_in_judges_rounding():
+    model, mesh = _pair(NARROW["Normal"]), jax.make_mesh((2,), ("data",))
+    times = list(1.7e9 + 1e6 * np.arange(4)[:, None] % 2e6 + 20 * np.random.default_rng(0).normal(size=(4, 9)))
+    for call in (
+        lambda: jhmm.em_step(model, jhmm.shard([FAR, FAR], mesh)),
+        lambda: jhmm.forecast(model, [0.0]).log_prob([1e7 + 0.49, 1e7]),
+        lambda: jhmm.fit_classifier(jax.random.key(0), emissions.Normal, times, list("abab"), 1),
+    ):
+        with pytest.raises(ValueError, match="in float32"):
+            call()
+
+
+def test_a_regression_on_unix_times_is_refused_until_they_are_centred():
+    rng = np.random.default_rng(0)
+    seconds = 600 * np.arange(60) + 100 * rng.random(60)
+    y = seconds / 64 + 0.2 * rng.normal(size=60)
+
+    def fit(times):
+        return jhmm.fit(jax.random.key(0), emissions.LinearRegression, jhmm.sequence(y, covariates=times), 1)
+
+    with pytest.raises(ValueError, match=r"intercept -2\.6.*Centre the covariates"):
+        fit(1.7e9 + seconds)
+    expected = np.std(y - np.polyval(np.polyfit(seconds, y, 1), seconds))
+    assert fit(seconds).model.emission.scales[0] == pytest.approx(expected, rel=1e-3)
+
+
+HALVES, NOISE = np.repeat([False, True, False, True], 15), np.random.default_rng(0).normal(size=60)
+
+
+@pytest.mark.parametrize(
+    ("family", "data", "status"),
+    [
+        (emissions.Gamma, np.where(HALVES, 4 + NOISE, 0.1), jhmm.Status.COLLAPSED),
+        (emissions.LogNormal, np.where(HALVES, 4 + NOISE, 1.1), jhmm.Status.COLLAPSED),
+        (emissions.Autoregression, np.stack([4 * HALVES + NOISE, np.full(60, 0.1)], 1), jhmm.Status.CONVERGED),
+        (
+            emissions.LinearRegression,
+            jhmm.sequence(np.where(HALVES, 1.8 * NOISE + 32, 0.3 * NOISE), covariates=NOISE),
+            jhmm.Status.COLLAPSED,
+        ),
+    ],
+    ids=["Gamma", "LogNormal", "a constant column", "exact lines"],
+)
+def test_repeated_values_are_not_taken_for_rounding(family, data, status):
+    fit = jhmm.fit(jax.random.key(0), family, data, 2)
+    assert fit.status == status
+    assert np.isfinite(jhmm.log_likelihood(fit.model, data))
+
+
+def test_a_float64_model_does_not_lose_a_move_in_float32():
+    with jax.enable_x64():
+        model = jhmm.HMM([1, 0], [[1, 1e-60], [0, 1]], unit(0, 100))
+    with pytest.raises(ValueError, match="holds 1e-60"):
+        jhmm.log_likelihood(model, [0, 100, 100])
+
+
 def test_minus_infinity_in_given_scores_rules_a_state_out():
     model, scores = jhmm.CRF.zeros(jhmm.GivenScores(3)), np.array([[-np.inf, 1, 0], [2, 0, 0]])
     for viterbi in (jhmm.viterbi, jax.jit(jhmm.viterbi)):

@@ -1,6 +1,7 @@
 """Classify sequences with one HMM for each class."""
 
 import contextlib
+import operator
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,14 +12,16 @@ from jax import Array
 
 from jhmm.chain.semirings import LOG
 from jhmm.data.builders import number_in_order
-from jhmm.data.containers import observations_per_sequence
+from jhmm.data.containers import Batch, observations_per_sequence
 from jhmm.data.indexes import by_id
+from jhmm.data.originals import originals
 from jhmm.engine import Packed, compiled, log_partitions, mapped
 from jhmm.learning.fitting import fit_packed, read_fit
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import require_possible
 from jhmm.models.preparation import prepare
-from jhmm.numerics import finite_max, logsumexp, safe_log
+from jhmm.models.rounding import require_fine_precision
+from jhmm.numerics import finite_max, is_traced, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
 from jhmm.struct import Struct, static
 
@@ -108,8 +111,18 @@ def fit_classifier(
         if total == -np.inf:
             own = batch.packed.replace(weights=weights * np.isin(np.arange(len(batch)), group))
             require_possible(total, classifier.model_of(name), batch.replace(packed=own))
+    _require_fine_precision(classifier, batch)
     _refuse_takeover(classifier, batch.packed, [group[observations[group] > 0] for group in groups], observations)
     return classifier
+
+
+def _require_fine_precision(classifier: Classifier, batch: Batch) -> None:
+    """Judge the rounding against every class. Any of them may have collapsed, or be far from another's data."""
+    if batch in originals and not is_traced(classifier):
+        stacked = jax.device_get(classifier.fits.model)
+        for number in range(len(classifier.classes)):
+            model = jax.tree.map(operator.itemgetter(number), stacked)
+            require_fine_precision(model.observer, originals[batch], collapsed=True)
 
 
 def _refuse_takeover(classifier: Classifier, packed: Packed, groups: list[np.ndarray], counts: np.ndarray) -> None:
@@ -144,5 +157,6 @@ def _classify(classifier: Classifier, packed: Packed) -> tuple[Array, Array]:
 def classify(classifier: Classifier, data: Any) -> Classification:
     """Return `.classes`, the most probable class of each sequence, and `.log_posterior`, [N, C]."""
     batch = prepare(classifier.model_of(classifier.classes[0]), data)
+    _require_fine_precision(classifier, batch)
     log_posterior, index = map(batch.per_sequence, _classify(classifier, batch.packed))
     return Classification(log_posterior, index, classifier.classes)

@@ -54,9 +54,7 @@ def _replicate(key: Array, model: Model, rows: Steps, groups: list[Array], place
     def with_gaps(new: Array, old: Array) -> Array:
         return jnp.where(jnp.isnan(old), jnp.nan, new.reshape(old.shape))
 
-    observations = jax.tree.map(
-        with_gaps, model.observer.decode(observations), each_family(values_of, model.observer, rows)
-    )
+    observations = jax.tree.map(with_gaps, observations, each_family(values_of, model.observer, rows))
     if rows.labels is None:
         return Steps(observations, None, rows.covariates)
     states = {name: states[name] for name in rows.labels} if isinstance(states, dict) else states

@@ -88,9 +88,14 @@ def to_covariates(covariates: object, name: str) -> Channels:
     return {key: entry(key, part) for key, part in covariates.items()}
 
 
+def fields_of(row: Native) -> Native:
+    """Return a named tuple, such as pandas' `itertuples` yields, as a dict, and anything else as it is."""
+    return row._asdict() if isinstance(row, tuple) and hasattr(row, "_asdict") else row
+
+
 def is_one_row(covariates: Native, size: int) -> bool:
     """Return whether covariates are those of one step: a pandas row, a dict of values, or `size` plain numbers."""
-    if isinstance(covariates, Mapping):
+    if isinstance(covariates := fields_of(covariates), Mapping):
         return all(map(is_number, covariates.values()))
     if is_row(covariates):
         return True
@@ -108,7 +113,7 @@ def one_row(value: Native, name: str) -> object:
         return value
     if index_of(value) is not None:
         return row_as_frame(value)
-    if isinstance(value, Mapping):
+    if isinstance(value := fields_of(value), Mapping):
         return {key: one_row(part, f"{name}[{key!r}]") for key, part in value.items()}
     if is_number(value) and not hasattr(value, "dtype"):
         return [value]

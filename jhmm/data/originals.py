@@ -6,11 +6,12 @@ import jax
 import numpy as np
 
 from jhmm.data.containers import Batch, Steps
+from jhmm.engine import Shards
 from jhmm.numerics import float_dtype, is_traced
 
 MOST_ROWS = 4096
 
-originals: weakref.WeakKeyDictionary[Batch, Steps] = weakref.WeakKeyDictionary()
+originals: weakref.WeakKeyDictionary[Batch | Shards, Steps] = weakref.WeakKeyDictionary()
 """They lie beside the batch, as its pytree must not depend on them."""
 
 
@@ -20,7 +21,13 @@ def may_be_rounded(steps: Steps) -> bool:
     return not is_traced(leaves) and not all(np.can_cast(leaf.dtype, float_dtype()) for leaf in leaves)
 
 
-def some_originals(steps: Steps) -> Steps:
+def keep_originals(data: Batch | Shards, steps: Steps) -> None:
+    """Note some of the rows that data were packed from, if packing may have rounded them."""
+    if may_be_rounded(steps):
+        originals[data] = _some_rows(steps)
+
+
+def _some_rows(steps: Steps) -> Steps:
     """Return a copy of a few thousand rows from all over, and of each feature's extremes, which are rounded most."""
     rows = [np.arange(0, steps.num_rows, 1 + steps.num_rows // MOST_ROWS)]
     for leaf in jax.tree.leaves(steps.observations) if steps.num_rows >= MOST_ROWS else ():

@@ -132,7 +132,7 @@ def without_labels(steps: Steps, names: object) -> Steps:
     given = jax.tree.leaves(names)
     for labels, name in zip(each, given if len(given) == len(each) else [""] * len(each), strict=True):
         known = labels >= 0
-        if not name:
+        if not name and len(np.unique(labels)) > 1:  # a constant feature could equal constant labels by chance
             coded = (label for label, kind in _kinds(table).items() if isinstance(kind, tuple))
             dropped += _copies(table, np.where(known, labels, -1), labels, coded)
         elif name in table.names:  # it may be a column with some states hidden, or only derived from one

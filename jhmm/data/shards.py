@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from jax.sharding import Mesh
 
 from jhmm.data.containers import Batch
+from jhmm.data.originals import originals
 from jhmm.data.reading import read
 from jhmm.data.table import Table, unpack, unpack_part
 from jhmm.engine import Packed, Shards, distribute
@@ -17,8 +18,11 @@ def shard(data: Tree, mesh: Mesh) -> Shards:
 
     Only sufficient statistics then cross devices. With several processes, each passes its own sequences.
     """
-    packed = (data if isinstance(data, Batch) else read(data).pack()).packed
-    return distribute(packed, packed.inputs.blanks(), mesh)
+    batch = data if isinstance(data, Batch) else read(data).pack_to_keep()
+    shards = distribute(batch.packed, batch.packed.inputs.blanks(), mesh)
+    if batch in originals and not mesh.is_multi_process:  # or one process could refuse while the others wait for it
+        originals[shards] = originals[batch]
+    return shards
 
 
 def local_parts(data: Batch | Shards) -> Iterator[tuple[Packed, Callable[[], Table]]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jhmm.data.arrays import Place, check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.originals import may_be_rounded, originals, some_originals
+from jhmm.data.originals import keep_originals
 from jhmm.engine import Packed, pack
 from jhmm.numerics import float_dtype, is_traced, namespace, positions_in
 
@@ -91,8 +91,8 @@ class Table:
     def pack_to_keep(self) -> Batch:
         """As `pack`, for a batch that a user holds, and may use in many calls."""
         batch = self.pack().on_device()
-        if self.lengths is None and may_be_rounded(self.steps):
-            originals[batch] = some_originals(self.steps)
+        if self.lengths is None:
+            keep_originals(batch, self.steps)
         return batch
 
 

@@ -19,7 +19,7 @@ from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, regress
-from jhmm.emissions.spread import Moments, deviations, read_features
+from jhmm.emissions.spread import Moments, Widths, deviations, read_features
 from jhmm.numerics import any_mapped, cholesky, einsum, safe_divide
 from jhmm.parameters.checks import read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
@@ -70,8 +70,9 @@ class AdditiveGaussian(ByChain):
     def event_shape(self) -> tuple[int, ...]:
         return self.covariance.shape[-1:]
 
-    def centres_and_scales(self) -> tuple[None, np.ndarray]:
-        return None, deviations(self.covariance)[None]
+    def state_widths(self) -> Widths:
+        scales = deviations(self.covariance)[None]
+        return Widths(np.zeros_like(scales), scales, is_regression=True)
 
     def scales(self) -> Array:
         """Return the standard deviations, [D], as constants."""

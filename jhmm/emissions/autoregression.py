@@ -15,7 +15,7 @@ from jhmm.emissions.base import Emission, count_features, split_missing
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
 from jhmm.emissions.regression import Given, regression_coordinates
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.numerics import diagonal, einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_covariances, read_real, stored
 from jhmm.parameters.constraints import Constraint, Covariance, Real
@@ -119,8 +119,8 @@ class Autoregression(Emission):
     def _scales(self) -> Array:
         return jnp.sqrt(diagonal(self.covariances))
 
-    def centres_and_scales(self) -> tuple[None, np.ndarray]:
-        return None, spread.deviations(self.covariances)
+    def state_widths(self) -> Widths:
+        return Widths(np.asarray(self.intercepts), spread.deviations(self.covariances), is_regression=True)
 
     def _means(self, lags: Array) -> Array:
         """Return [K, n, D]."""

@@ -15,6 +15,7 @@ from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, not_whole, parameter_shape, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
+from jhmm.emissions.spread import Widths
 from jhmm.numerics import einsum, limits
 from jhmm.parameters.checks import read_chances, read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Probability, Real
@@ -214,9 +215,9 @@ class Density(Emission):
         locations = self._named("location")
         return getattr(self, locations[0]) if locations else jnp.zeros_like(jax.tree.leaves(self)[0])
 
-    def centres_and_scales(self) -> tuple[np.ndarray | None, np.ndarray] | None:
+    def state_widths(self) -> Widths | None:
         locations, scales = self._named("location"), self._named("scale")
-        return (self._on_host(locations[0]) if locations else None, self._on_host(scales[0])) if scales else None
+        return Widths(self._on_host(locations[0]), self._on_host(scales[0])) if locations and scales else None
 
     def _on_host(self, name: str) -> np.ndarray:
         """Return a concrete parameter as [K, D], in float64."""

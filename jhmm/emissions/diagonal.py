@@ -13,7 +13,7 @@ from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, split_missing
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Real
@@ -72,9 +72,9 @@ class _Diagonal(Emission):
     def _columns(self) -> tuple[Array, Array]:
         return self.means.reshape(self.num_states, -1), self.scales.reshape(self.num_states, -1)
 
-    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+    def state_widths(self) -> Widths:
         means, scales = np.asarray(self.means), np.asarray(self.scales)
-        return means.reshape(len(means), -1), scales.reshape(len(means), -1)
+        return Widths(means.reshape(len(means), -1), scales.reshape(len(means), -1))
 
     def _with_columns(self, means: Array, scales: Array) -> Self:
         return self.replace_unchecked(means=means.reshape(self.means.shape), scales=scales.reshape(self.means.shape))

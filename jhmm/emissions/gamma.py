@@ -10,7 +10,7 @@ from jax import Array
 from jhmm.emissions import spread
 from jhmm.emissions.density import Density, parameter
 from jhmm.emissions.special import log_fall, log_peak
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.numerics import einsum, limits, safe_divide
 from jhmm.parameters.newton import ascend
 from jhmm.parameters.part import Rules
@@ -67,8 +67,8 @@ class Gamma(Density):
         flat = spread.on_floor(statistics.count, one.means, scales / 2) | spread.on_one_value(x, one.means, scales)
         return flat & ("shapes" not in rules.frozen)
 
-    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._on_host("means"), self._on_host("means") / np.sqrt(self._on_host("shapes"))
+    def state_widths(self) -> Widths:
+        return Widths(self._on_host("means"), self._on_host("means") / np.sqrt(self._on_host("shapes")))
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.cbrt(x).reshape(len(x), -1)  # nearly normal, whatever the shape

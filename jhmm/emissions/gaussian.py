@@ -16,7 +16,7 @@ from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.engine import compiled
 from jhmm.numerics import (
     any_mapped,
@@ -141,8 +141,8 @@ class Gaussian(Emission):
     def event_shape(self) -> tuple[int, ...]:
         return self.means.shape[-1:]
 
-    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(self.means), spread.deviations(self.covariances)
+    def state_widths(self) -> Widths:
+        return Widths(np.asarray(self.means), spread.deviations(self.covariances))
 
     def _identity(self) -> Array:
         return jnp.broadcast_to(jnp.eye(self.means.shape[1]), self.covariances.shape)

@@ -10,7 +10,7 @@ from jax import Array
 from jhmm.emissions.base import split_missing
 from jhmm.emissions.density import Density, parameter
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.parameters.part import Rules
 
 
@@ -66,9 +66,9 @@ class LogNormal(Density):
     def log_prior(self, prior: Any) -> Array:
         return self._normal().log_prior(prior)
 
-    def centres_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+    def state_widths(self) -> Widths:
         medians = np.exp(self._on_host("log_means").clip(max=700))
-        return medians, medians * self._on_host("log_scales")
+        return Widths(medians, medians * self._on_host("log_scales"))
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return _logs(x)

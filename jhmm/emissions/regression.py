@@ -18,7 +18,7 @@ from jhmm.emissions.binomial import not_binary
 from jhmm.emissions.diagonal import Normal
 from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
 from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.spread import Moments, Widths
 from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive
@@ -119,8 +119,8 @@ class LinearRegression(Linear, Regression):
     def means(self, covariates: Array) -> Array:
         return self.predictors(covariates)
 
-    def centres_and_scales(self) -> tuple[None, np.ndarray]:
-        return None, np.asarray(self.scales)[:, None]
+    def state_widths(self) -> Widths:
+        return Widths(np.asarray(self.intercepts)[:, None], np.asarray(self.scales)[:, None], is_regression=True)
 
     def _standardized(self, x: Given) -> Array:
         """Return the residuals in units of the scales, [K, n], which are 0 at a gap."""

@@ -1,6 +1,6 @@
 """How small a Gaussian's spread may get. Every limit is relative to the data, so units never show through."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +21,14 @@ class Moments(Struct):
     count: Array  # [K, D], or [K, 1] where it is the same for every feature
     first: Array  # [K, D]
     second: Array  # [K, D], or [K, D, D] for a full covariance
+
+
+class Widths(NamedTuple):
+    """Where each state lies and how wide it is, [K, D] in NumPy, to judge rounding by."""
+
+    centres: np.ndarray  # or a regression's intercepts
+    scales: np.ndarray
+    is_regression: bool = False
 
 
 def variance_about(shift: Array, count: Array, first: Array, second: Array) -> Array:

@@ -19,6 +19,7 @@ from jhmm.data.containers import Steps
 from jhmm.data.frames import keep_columns
 from jhmm.data.indexes import by_id
 from jhmm.data.lags import GAP, following_lags
+from jhmm.data.originals import may_be_rounded
 from jhmm.data.reading import read
 from jhmm.data.table import cast
 from jhmm.emissions.base import as_observations, encode_steps, looks_back
@@ -27,6 +28,7 @@ from jhmm.inference.queries import require_generative, run_filter
 from jhmm.inference.results import Deferred
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare, read_covariates
+from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import einsum, is_traced, logsumexp, namespace, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, describe
@@ -173,6 +175,7 @@ class Forecast(Struct):
             lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
         )
         model.check(table.steps.replace(covariates=stand_ins), table.place)
+        require_fine_precision(model.observer, table.steps if may_be_rounded(table.steps) else None)
         return outlook.require_lags(_for_each(model, outlook, cast(table.steps), function=_log_probs))
 
     def __repr__(self) -> str:

@@ -11,7 +11,7 @@ from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.semirings import LOG
 from jhmm.data.builders import sequence
-from jhmm.data.channels import one_row
+from jhmm.data.channels import fields_of, one_row
 from jhmm.data.frames import keep_columns
 from jhmm.engine import Packed, compiled
 from jhmm.inference.prediction import lags_after, log_predicted
@@ -137,10 +137,12 @@ def filter_step(
 ) -> tuple[FilterState, Update]:
     """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`.
 
-    The observation and the covariates may each be a row of a table: a pandas Series, a dict, or a table of one row.
+    The observation and the covariates may each be a row of a table: a pandas Series, a named tuple, a dict, or a table
+    of one row.
     """
     require_model(model)
     by_chain = isinstance(getattr(model.observer, "parts", None), tuple)
+    observation = observation if by_chain else fields_of(observation)
     if isinstance(observation, Mapping) and (names := model.observer.feature_names):  # a whole row may be passed
         observation = {key: value for key, value in observation.items() if str(key) in names}
     x = tuple(one_row(part, "observation") for part in observation) if by_chain else one_row(observation, "observation")

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.containers import Batch, is_small, observations_per_sequence
+from jhmm.data.originals import originals
 from jhmm.data.shards import local_parts
 from jhmm.engine import Packed, Shards, compiled, is_outermost, log_normalizers, summed
 from jhmm.inference.queries import log_probs
@@ -113,7 +114,7 @@ def require_observations(data: Batch | Shards) -> None:
 def judged_by_precision(fit: Fit, data: Batch | Shards) -> Fit:
     """Return a fit, unless it is concrete, and so narrow that it is one of rounded values."""
     if not is_traced(fit.status):
-        require_fine_precision(fit.model, data, regressions=int(fit.status) < Status.COLLAPSED)
+        require_fine_precision(fit.model.observer, originals.get(data), int(fit.status) >= Status.COLLAPSED)
     return fit
 
 

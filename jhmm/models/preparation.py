@@ -20,7 +20,7 @@ from jhmm.emissions.base import encode_steps, looks_back, remember
 from jhmm.engine import Packed, Shards, compiled, mapped
 from jhmm.models.base import Model, require_model
 from jhmm.models.encoding import encode, is_encoded
-from jhmm.models.rounding import require_fine_precision
+from jhmm.models.rounding import require_fine_precision, require_held
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.linear import covariate_readers
 
@@ -99,6 +99,7 @@ def _encode_batch(model: Model, batch: Batch) -> Batch:
 
 def _prepare(model: Model, data: Any, earlier: Any = None, num_earlier: Array | None = None) -> Batch:
     require_model(model)
+    require_held(model)
     observer = model.observer
     if isinstance(data, Batch):
         batch, given = _encode_batch(model, data), originals.get(data)
@@ -124,7 +125,7 @@ def prepare(model: Model, data: Any, earlier: Any = None, num_earlier: Array | N
         num_earlier: For a part of a stream, how many steps came before it.
     """
     batch = _prepare(model, data, earlier, num_earlier)
-    require_fine_precision(model, batch)
+    require_fine_precision(model.observer, originals.get(batch))
     return batch
 
 
@@ -148,6 +149,8 @@ def prepare_training(model: Model, data: Any, is_start: bool = False) -> Batch |
     if not isinstance(data, Shards):
         return prepare_as_trained(model, data, is_start)
     require_model(model)
+    require_held(model)
+    given = originals.get(data)
     if is_encoded(model, data.row_shapes()):
         _check_packed(model, data)
     else:
@@ -156,9 +159,13 @@ def prepare_training(model: Model, data: Any, is_start: bool = False) -> Batch |
                 _in_terms_of(model, make_table())
             _passed[data].add(kind)
         data = data.replace(stacked=_encode_each(model, data.stacked))
-    if not looks_back(model.observer):
-        return data
-    return data.replace(stacked=_remember_each(condition_after_gaps(model.observer), data.stacked))
+        given = given and encode_steps(model.observer, [], given, None)
+    if looks_back(model.observer):
+        data = data.replace(stacked=_remember_each(condition_after_gaps(model.observer), data.stacked))
+    if given is not None:
+        originals[data] = given
+    require_fine_precision(model.observer, None if is_start else given)
+    return data
 
 
 def read_covariates(model: Model, covariates: Any, begins: bool = True) -> Any:

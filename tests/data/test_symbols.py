@@ -114,3 +114,10 @@ def test_a_markov_chain_of_text(tmp_path):
     assert_log_close(jhmm.log_likelihood(chain, list("bc")), np.log(1 / 2 * 1 / 3))
     assert "P(c | b)" in jhmm.summary(chain)
     assert set(jhmm.sample(KEY, chain, 4).observations) <= set("abc")
+
+
+def test_the_bootstrap_keeps_the_order_of_numeric_symbols():
+    rolls = pd.Series(pd.Categorical([2] * 80 + [1] * 15 + [3] * 5, categories=[2, 1, 3]))
+    model = jhmm.HMM([1], [[1]], emissions.Categorical([[0.8, 0.15, 0.05]], symbols=[2, 1, 3]))
+    fits = jhmm.bootstrap(KEY, model, rolls, 20)
+    np.testing.assert_allclose(np.mean(fits.model.emission.probs, 0), [[0.8, 0.15, 0.05]], atol=0.03)

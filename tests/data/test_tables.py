@@ -290,3 +290,13 @@ def test_arrays_do_not_load_narwhals():
         "jhmm.split(x, by=list('aab'), covariates=x); print('narwhals' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
+
+
+def test_a_named_tuple_is_a_row_of_a_table():
+    row = next(pd.DataFrame(SWAPPED).itertuples())
+    assert_log_close(jhmm.filter_step(NAMED, jhmm.filter_start(NAMED), row)[1].log_likelihood, 2 * AT_THE_MEAN)
+
+
+def test_a_constant_feature_is_not_taken_for_constant_labels():
+    data = jhmm.sequence(pd.DataFrame(SWAPPED), labels=np.zeros(2, int))
+    assert_log_close(jhmm.log_likelihood(NAMED, data), 4 * AT_THE_MEAN)
