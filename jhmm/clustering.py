@@ -70,7 +70,10 @@ def cluster(draws: Array, points: Array, weights: Array, known: Array | None, ro
         return centres_of(assignment, state[0])[0], assignment
 
     far = jnp.full(len(points), jnp.inf)
-    centres, sizes = centres_of(labels, jnp.zeros(()))
-    order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
-    seeds = control.scan(seed, far, (draws, centres[order], sizes[order]))[1]
-    return control.fori_loop(0, rounds + 1, lloyd, (seeds[jnp.argsort(order)], labels))[1]
+    if known is None:
+        seeds = control.scan(seed, far, (draws, jnp.zeros((num_clusters, points.shape[1])), jnp.zeros(num_clusters)))[1]
+    else:
+        centres, sizes = centres_of(labels, jnp.zeros(()))
+        order = jnp.argsort(sizes == 0)  # labelled clusters first, so that the other seeds keep away from them
+        seeds = control.scan(seed, far, (draws, centres[order], sizes[order]))[1][jnp.argsort(order)]
+    return control.fori_loop(0, rounds + 1, lloyd, (seeds, labels))[1]

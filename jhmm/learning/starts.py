@@ -134,7 +134,9 @@ def draw_start(key: Array, attempt: Array, blueprint: Blueprint, packed: Packed,
     """Return a starting model on packed data. `labelled` says that every state is known."""
     model = blueprint.model
     rows = excerpt(packed, max(jax.tree.leaves(model.view.sizes())))
-    started = model.start(Draw(key, attempt, rows, packed.lengths.max(), blueprint.drawn, labelled))
+    started = model.start(
+        Draw(key, attempt, rows, packed.lengths.max(), blueprint.drawn, labelled, blueprint.exchangeable)
+    )
     return started.with_fields(model.values_of(blueprint.kept))
 
 

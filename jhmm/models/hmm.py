@@ -105,7 +105,8 @@ class HMM(Model):
     def start(self, draw: Draw) -> Self:
         stay, noise, uniforms = draw.uniforms(1, self.transition.table().size, 2 + 2 * self.num_states)
         transition = self.transition.start(0.9 * stay[0], noise) if "transition" in draw.drawn else self.transition
-        emission = draw.emission(self.emission, uniforms, left_to_right=transition.is_left_to_right())
+        left_to_right = not draw.exchangeable and transition.is_left_to_right()  # a plain False is less to compile
+        emission = draw.emission(self.emission, uniforms, left_to_right=left_to_right)
         return self.replace_unchecked(transition=transition, emission=emission)
 
     @property

@@ -79,6 +79,7 @@ class Draw(NamedTuple):
     longest: Array  # sequence
     drawn: frozenset[str]  # the members to draw
     labelled: bool  # whether every row's state is known
+    exchangeable: bool  # as in the blueprint
 
     def uniforms(self, *sizes: int) -> list[Array]:
         """Return arrays of random numbers from one call, as each call adds a good part of a second to compiling."""
