@@ -14,7 +14,7 @@ from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, count_features, split_missing
 from jhmm.emissions.spread import Moments, Widths
-from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
+from jhmm.numerics import any_mapped, einsum, safe_divide
 from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Positive, Real
 from jhmm.parameters.part import Rules
@@ -93,11 +93,8 @@ class _Diagonal(Emission):
             lambda: einsum("kn,dn->kd", weights, seen.astype(weights.dtype)),
             lambda: jnp.broadcast_to(weights.sum(1, keepdims=True), z.shape[:2]),
         )
-        if len(seen) == 1:
-            return Moments(count, einsum("kdn,kn->kd", z, weights), einsum("kdn,kn->kd", z * z, weights))
-        roots = safe_sqrt(weights)  # so that one array serves both sums
-        z *= roots[:, None]
-        return Moments(count, einsum("kdn,kn->kd", z, roots), einsum("kdn,kdn->kd", z, z))
+        weighted = z * weights[:, None]  # as contractions, these sums are slow on one version of JAX or another
+        return Moments(count, weighted.sum(2), (weighted * z).sum(2))
 
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array]:
         """Return the best means and scales, before any floor."""
