@@ -15,11 +15,13 @@ nav:
   - Using them:
       - queries.md
       - training.md
+      - constraints.md
       - checking.md
       - uses.md
       - saving.md
       - transforms.md
       - switching.md
+      - extending.md
   - How it works:
       - equations.md
       - guarantees.md

@@ -26,17 +26,20 @@ from jhmm.inference.prediction import Forecast, forecast, surprise
 from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.inference.sampling import Sample, sample, sample_posterior
 from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals
+from jhmm.initials.softmax import Softmax
+from jhmm.initials.stationary import Stationary
 from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
+from jhmm.learning.criteria import aic, bic, num_parameters
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
 from jhmm.learning.fitting import fit, fit_mixture, refit
 from jhmm.learning.gradients import fit_gradient, unconstrain
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.selection import Selection, aic, bic, num_parameters, select
+from jhmm.learning.selection import Selection, select
 from jhmm.learning.starts import initialize
 from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
 from jhmm.learning.supervised import fit_supervised
 from jhmm.learning.variational import MeanField, fit_mean_field, mean_field
-from jhmm.models.base import Statistics
+from jhmm.models.base import Generative, Model, Statistics
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.crf import CRF
 from jhmm.models.dbn import DBN
@@ -49,8 +52,7 @@ from jhmm.models.markov import MarkovChain
 from jhmm.models.mixture import Mixture
 from jhmm.models.mother import mother_model
 from jhmm.parameters.checks import normalize
-from jhmm.transitions.logistic import Softmax
-from jhmm.transitions.stationary import Stationary
+from jhmm.parameters.fields import parameter
 
 if TYPE_CHECKING:
     from jhmm import interop, phylo, plot, tagging, testing
@@ -79,12 +81,14 @@ __all__ = [
     "Filtered",
     "Fit",
     "Forecast",
+    "Generative",
     "GivenScores",
     "HMMMixture",
     "Intervals",
     "MarkovChain",
     "MeanField",
     "Mixture",
+    "Model",
     "OnlineEM",
     "Path",
     "Ragged",
@@ -149,6 +153,7 @@ __all__ = [
     "online_em_start",
     "online_em_step",
     "pair_marginals",
+    "parameter",
     "path_log_prob",
     "permute",
     "phylo",

@@ -16,6 +16,8 @@ from jhmm import control
 Tree = TypeVar("Tree")
 Values = TypeVar("Values", Array, np.ndarray)
 
+Mask = Array | np.ndarray
+
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -127,6 +129,20 @@ def diagonal(matrices: Array) -> Array:
 def eigh(matrices: Array) -> tuple[Array, Array]:
     """As `jnp.linalg.eigh`, but a matrix of one number, which is common, calls no library."""
     return (matrices[..., 0], jnp.ones_like(matrices)) if matrices.shape[-1] == 1 else jnp.linalg.eigh(matrices)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def pseudo_inverse(matrices: Array, least: float) -> Array:
+    """Invert symmetric matrices on their eigenvalues above `least`. Equal eigenvalues do its derivative no harm."""
+    values, vectors = eigh(matrices)
+    inverses = jnp.where(values > least, safe_divide(jnp.ones(()), values), 0)
+    return einsum("...iv,...jv->...ij", vectors * inverses[..., None, :], vectors)
+
+
+@pseudo_inverse.defjvp
+def _pseudo_inverse_slope(least: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = pseudo_inverse(*primals, least)
+    return inverse, -einsum("...ij,...jk,...kl->...il", inverse, *tangents, inverse)
 
 
 def cholesky(matrices: Array) -> Array:

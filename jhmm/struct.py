@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import jax
 import numpy as np
@@ -24,11 +24,14 @@ def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
     return (lambda node: (getattr(node, names[0]),)) if names else lambda node: ()
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
-class Struct:
+class Node:
     """A frozen dataclass that is a pytree. Subclassing is all it takes."""
 
     _defaults: ClassVar[dict[str, object]]  # of every field
+
+    if TYPE_CHECKING:  # a constructor converts what it is given, such as a list to an array
+
+        def __init__(self, *values: Any, **fields: Any) -> None: ...
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
@@ -39,14 +42,14 @@ class Struct:
         children_of, structure_of = _getter(traced), _getter(fixed)
         names = fixed + traced
 
-        def flatten(node: Struct) -> tuple[Iterable[Any], tuple[Any, ...]]:
+        def flatten(node: Node) -> tuple[Iterable[Any], tuple[Any, ...]]:
             return children_of(node), structure_of(node)
 
-        def flatten_with_keys(node: Struct) -> tuple[Iterable[Any], tuple[Any, ...]]:
+        def flatten_with_keys(node: Node) -> tuple[Iterable[Any], tuple[Any, ...]]:
             children, structure = flatten(node)
             return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), structure
 
-        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Struct:
+        def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Node:
             # JAX passes placeholders and batched leaves, which a constructor would refuse.
             node = object.__new__(cls)
             node.__dict__.update(zip(names, (*structure, *children), strict=True))
@@ -78,6 +81,11 @@ class Struct:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         shown = [field.name for field in fields if getattr(self, field.name) is not field.default]
         return describe(type(self).__name__, {name: getattr(self, name) for name in shown})
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
+class Struct(Node):
+    """A `Node` whose constructor takes its fields as they are, which type checkers can then hold callers to."""
 
 
 def describe(title: str, fields: dict[str, Any]) -> str:

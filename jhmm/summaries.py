@@ -1,13 +1,14 @@
-"""Statistics that combine. An array adds; `Pieces` are joined."""
+"""Statistics that combine. An array adds, `Pieces` are joined, and what is `Centred` is first moved to one centre."""
 
 import abc
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax import Array
 
-from jhmm.numerics import namespace
+from jhmm.numerics import is_traced, namespace
 from jhmm.struct import Struct
 
 
@@ -33,6 +34,54 @@ class Rows(Pieces):
         return self.replace_unchecked(weights=factor * self.weights)
 
 
+class KeptRows(Rows):
+    """The rows, in place of the statistics that a part's closed form takes."""
+
+
+class Frame(Pieces):
+    """The parameters that some sums were taken about. All pieces are the same."""
+
+    pieces: tuple[Array, ...]
+
+    @classmethod
+    def at(cls, *values: Array) -> Self:
+        """Return the frame of these parameters."""
+        return cls(tuple(each[None] for each in values))
+
+    @property
+    def values(self) -> tuple[Array, ...]:
+        """The parameters."""
+        return tuple(each[0] for each in self.pieces)
+
+    def pooled(self) -> Self:
+        return jax.tree.map(lambda each: each[:1], self)
+
+    def scaled(self, factor: Array) -> Self:
+        return self
+
+
+class Centred(Struct, abc.ABC):
+    """Sums that are taken about a part's own parameters, so that nothing cancels."""
+
+    frame: Frame
+
+    @abc.abstractmethod
+    def about(self, *values: Array) -> Self:
+        """Return the statistics of the same weighted rows about other parameters."""
+
+
+def _aligned(left: Any, right: Any) -> Any:
+    """Return `left` about the centres of `right`."""
+
+    def align(own: Any, other: Any) -> Any:
+        if not isinstance(own, Centred):
+            return own
+        same = not is_traced(own.frame, other.frame) and all(map(np.array_equal, own.frame.pieces, other.frame.pieces))
+        return own if same else own.about(*other.frame.values)
+
+    return jax.tree.map(align, left, right, is_leaf=lambda node: node is None or isinstance(node, Centred | Pieces))
+
+
 def _map(on_pieces: Callable[..., Any], on_arrays: Callable[..., Any], *trees: Any) -> Any:
     def either(*nodes: Any) -> Any:
         if any(isinstance(node, Pieces) for node in nodes):
@@ -43,12 +92,12 @@ def _map(on_pieces: Callable[..., Any], on_arrays: Callable[..., Any], *trees: A
 
 
 def add(left: Any, right: Any) -> Any:
-    """Return the statistics of two sets of rows together."""
+    """Return the statistics of two sets of rows together, even if different models gathered them."""
 
     def join(*pieces: Pieces) -> Pieces:
         return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *pieces).pooled()
 
-    return _map(join, lambda a, b: a + b, left, right)
+    return _map(join, lambda a, b: a + b, _aligned(left, right), right)
 
 
 def scale(statistics: Any, factor: Array) -> Any:

@@ -1,6 +1,7 @@
-"""The conformance check that every built-in family passes, for you to run on yours."""
+"""The conformance checks that the built-in families, transitions and models pass, for you to run on yours."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import jax
@@ -9,19 +10,30 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jhmm.chain.semirings import LINEAR, LOG, MAX
 from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.density import Density
+from jhmm.emissions.diagonal import Normal
 from jhmm.engine import compiled
+from jhmm.inference.posterior import log_likelihood
+from jhmm.inference.sampling import sample
+from jhmm.learning.em import fit_em
 from jhmm.learning.gradients import unconstrain
+from jhmm.models.base import Generative, as_generative
+from jhmm.models.hmm import HMM
 from jhmm.models.mixture import Mixture
-from jhmm.models.preparation import prepare_as_trained
-from jhmm.parameters.part import Rules
+from jhmm.models.preparation import prepare_as_trained, read_covariates
+from jhmm.numerics import safe_log
+from jhmm.parameters.maximizing import maximized
+from jhmm.parameters.reading import read_rules
+from jhmm.struct import Tree
 from jhmm.summaries import add
+from jhmm.transitions.base import Transition, by_column
 
-__all__ = ["check_family"]
+__all__ = ["check_family", "check_model", "check_transition"]
 
 NUM_DRAWS = 512
 
@@ -59,7 +71,7 @@ def _measure(emission: Emission, steps: Steps, weights: Array) -> tuple[Array, A
 def _update(emission: Emission, steps: Steps, weights: Array, share: Array) -> Emission:
     """Take the M-step from the sum of two sets of statistics, between which `share` [n] divides each row."""
     parts = (emission.statistics(emission.read(steps), weights * part[:, None]) for part in (share, 1 - share))
-    return emission.update(add(*parts), Rules())
+    return maximized(emission, add(*parts), read_rules(emission))
 
 
 def _check_total(emission: Density, x: np.ndarray) -> None:
@@ -127,7 +139,11 @@ def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -
         _, after, slopes = _measure(fitted, steps, weights)
         _require(np.sum(after - before) > -1e-5 * np.sum(abs(before)), "The M-step lowers the objective.")
         # At a kink, such as a median, the gradient jumps by one row's share.
-        kink = 2 * abs(slopes).max(0) if turn == 499 and type(emission).update is Density.update else 0
+        kink = (
+            2 * abs(slopes).max(0)
+            if turn == 499 and getattr(type(emission), "update", Density.update) is Density.update
+            else 0
+        )
         if np.all(abs(slopes.sum(0)) < 1e-4 * count + kink):
             break
         fitted, before = _update(fitted, steps, weights, whole), after
@@ -143,3 +159,72 @@ def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -
         order = np.roll(np.arange(size), 1)
         permuted = _measure(emission.permute(jnp.asarray(order)), steps, weights)[0]
         _require(np.allclose(permuted, scores[:, order], rtol=1e-4, atol=1e-4), "permute does not reorder the states.")
+
+
+@compiled
+def _as_matrices(model: Generative, covariates: Tree) -> tuple[Array, list[Array]]:
+    """Return a first step's probabilities, [S], and the matrix [S, S] as each way of applying the operator gives it."""
+    chain = model.dynamics()
+    inputs = by_column(jax.tree.map(lambda values: jnp.repeat(values[:1], chain.num_states, 0), covariates))
+    matrices = []
+    for semiring, reverse in itertools.product((LINEAR, LOG, MAX), (False, True)):
+        moved = chain.transition.step(semiring, reverse)(semiring.from_log(safe_log(jnp.eye(chain.num_states))), inputs)
+        matrices.append(jnp.exp(semiring.to_log(moved if reverse else moved.T)))
+    return jnp.exp(chain.log_start(inputs)[:, 0]), matrices
+
+
+def check_model(model: Generative, *, covariates: Any = None) -> None:
+    """Raise an `AssertionError` that says what is wrong, unless a model will serve every query and trainer.
+
+    It checks that its probabilities add up to 1, that its operator means the same in every semiring and direction,
+    derivatives, that EM climbs and stops only where the gradient is 0, and `vmap`.
+
+    Args:
+        model: An instance of at most a few hundred inner states, which can be sampled.
+        covariates: Some hundred rows of them, if it reads any.
+    """
+    first, (matrix, *others) = _as_matrices(as_generative(model), read_covariates(model, covariates))
+    _require(abs(first.sum() - 1) < 1e-4, f"The initial probabilities must add up to 1, but they give {first.sum()}.")
+    totals = np.asarray(matrix).sum(1)
+    is_reached = (np.asarray(matrix).sum(0) > 0) | (np.asarray(first) > 0)
+    _require(abs(totals - 1)[is_reached] < 1e-4, f"Each row of moves must add up to 1, but they give {totals}.")
+    for other in others:
+        _require(np.allclose(other, matrix, atol=1e-5), "The operator's step differs between semirings or directions.")
+
+    drawn = sample(jax.random.key(0), model, None if covariates is not None else NUM_DRAWS, covariates=covariates)
+    data = sequence(drawn.observations, covariates=covariates)
+
+    def slopes_at(model: Generative) -> Array:
+        free, rebuild = unconstrain(model)
+        return ravel_pytree(jax.jit(jax.grad(lambda free: log_likelihood(rebuild(free), data)))(free))[0]
+
+    _require(np.isfinite(slopes_at(model)), "A derivative is NaN or infinite; take logarithms with Matrix.of.")
+    fit = fit_em(model, data)
+    history = np.asarray(fit.history)[: int(fit.num_steps) + 1]
+    _require(np.diff(history) > -1e-5 * abs(history[1:]) - 1e-4, "An EM step lowers the likelihood.")
+    fit.model.replace()  # the constructor must accept the result
+    if fit.converged:
+        _require(
+            abs(slopes_at(fit.model)) < 2e-3 * float(fit.num_observations), "EM stops where the gradient is not 0."
+        )
+    both = jax.tree.map(lambda *leaves: jnp.stack(leaves), model.named_after(data.steps), fit.model)
+    totals = jax.jit(jax.vmap(log_likelihood, (0, None)))(both, data)
+    _require(np.allclose(totals, history[[0, -1]], rtol=1e-4), "Likelihoods under vmap differ from those without.")
+
+
+def check_transition(transition: Transition, *, covariates: Any = None) -> None:
+    """As `check_model`, for an HMM with this structure. It checks `permute` too."""
+    size, runs = transition.num_states, transition.inner.emitting.sizes()
+    model = HMM(np.full(size, 1 / size), transition, Normal(3.0 * np.arange(runs), np.ones(runs)))
+    check_model(model, covariates=covariates)
+    try:
+        permuted = model.permute(jnp.array([1, 0, *range(2, size)]))
+    except ValueError:  # its states have an order of their own
+        return
+    drawn = sample(jax.random.key(1), model, None if covariates is not None else NUM_DRAWS, covariates=covariates)
+    data = sequence(drawn.observations, covariates=covariates)
+    totals = [log_likelihood(each, data) for each in (model, permuted)]
+    _require(
+        np.isclose(totals[0], totals[1], rtol=1e-4),
+        "permute does not renumber the states; define it, or have it raise.",
+    )

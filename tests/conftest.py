@@ -18,6 +18,7 @@ LONG_SUITES = (
     "analysis/test_uses.py",
     "chain/test_long.py",
     "emissions/test_conformance.py",
+    "extending/",
     "interop/",
     "kinds/",
     "learning/test_published_models.py",

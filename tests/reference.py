@@ -56,6 +56,12 @@ TERMS = {
     "LogNormal": lambda e, x: stats.lognorm.logpdf(x, e.log_scales, scale=np.exp(e.log_means)),
     "VonMises": lambda e, x: stats.vonmises.logpdf(x, e.concentrations, e.means),
     "StudentT": lambda e, x: stats.t.logpdf(x, e.degrees, e.means, e.scales),
+    "Weibull": lambda e, x: stats.weibull_min.logpdf(x, e.shapes, scale=e.scales),
+    "Beta": lambda e, x: stats.beta.logpdf(x, e.alphas, e.betas),
+    "WrappedCauchy": lambda e, x: stats.wrapcauchy.logpdf(
+        (x - e.means) % (2 * np.pi), np.maximum(e.concentrations, 1e-300)
+    ),
+    "Poisson": lambda e, x: stats.poisson.logpmf(x, e.rates),
     "Laplace": lambda e, x: stats.laplace.logpdf(x, e.centres, e.widths),
 }
 
@@ -150,8 +156,6 @@ def scores(emission, x, covariates=None):
     x = np.nan_to_num(x)
     if isinstance(emission, emissions.Categorical):
         terms = log(emission.probs).T[x.astype(int)]
-    elif isinstance(emission, emissions.Poisson):
-        terms = stats.poisson.logpmf(x[:, None], f64(emission.rates))
     else:
         terms = TERMS[type(emission).__name__](as_float64(emission), np.where(missing, 1, x[:, None]))
     terms = np.where(missing, 0, terms)

@@ -9,7 +9,7 @@ import jhmm
 
 PACKAGE = Path(jhmm.__file__).parent
 LAYERS = """struct extras control numerics memory summaries clustering chain engine data parameters priors transitions
-    emissions durations models inference learning analysis tagging phylo plot interop storage testing"""
+    initials emissions durations models inference learning analysis tagging phylo plot interop storage testing"""
 FACADES = {PACKAGE / "__init__.py", PACKAGE / "chain" / "__init__.py"}  # which only gather public names
 SOURCES = {file: file.read_text(encoding="utf-8") for file in sorted(set(PACKAGE.rglob("*.py")) - FACADES)}
 

@@ -143,7 +143,7 @@ def test_every_query_and_trainer_traces_under_vmap(name):
         return (
             [query(model, data) for query in queries],
             (ahead.mean, jhmm.sample(KEY, model, covariates=covariates), jhmm.fixed_lag_marginals(model, data, 1)),
-            jhmm.em_step(model, data, hard=True, prior=0.1 if model.takes_pseudo_counts else None)[0],
+            jhmm.em_step(model, data, hard=True, prior=0.1 if name not in ("covariates", "experts") else None)[0],
         )
 
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)

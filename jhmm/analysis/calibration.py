@@ -1,13 +1,17 @@
 """Pseudo-residuals: where each observation falls in its own forecast."""
 
 import functools
+import importlib
 from typing import Any
 
 import jax
 import numpy as np
+import scipy
 from jax import Array
 
 from jhmm.chain.semirings import LOG
+from jhmm.emissions.tails import map_tails, tails_of
+from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, rehearse
 from jhmm.inference.queries import run_filter
 from jhmm.models.base import Model
@@ -27,15 +31,13 @@ def _log_predicted(model: Model, packed: Packed) -> Any:
 
 def _normal_scores(tails: Any, generator: np.random.Generator | None) -> np.ndarray:
     """Return the normal quantile of each value, from whichever tail is smaller."""
-    from scipy.special import ndtri_exp
-
     below, equal, above = tails
     if np.any(equal > -np.inf):
         if generator is None:
             raise ValueError("Residuals of discrete values are randomised, so pass key=, such as jax.random.key(0).")
         shares = generator.random(equal.shape)
         below, above = np.logaddexp(below, equal + np.log(shares)), np.logaddexp(above, equal + np.log1p(-shares))
-    size = -ndtri_exp(np.minimum(below, above) - np.logaddexp(below, above))
+    size = -scipy.special.ndtri_exp(np.minimum(below, above) - np.logaddexp(below, above))
     return np.where(below < above, -size, size)
 
 
@@ -56,7 +58,7 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
     batch = prepare_as_trained(model, data)
     packed = batch.packed
     rehearse(_log_predicted, model, packed)
-    from jhmm.analysis.cdfs import map_tails, tails_of  # SciPy is slow to import, and meanwhile that compiles
+    importlib.import_module("scipy.special")  # which is slow, and meanwhile that compiles
 
     log_predicted = _log_predicted(model, packed)
     if is_traced(log_predicted, key):
@@ -72,7 +74,8 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
         def scores(own: np.ndarray, tails: Any) -> Any:
             return map_tails(lambda each: _normal_scores(each.mixed(own.astype(float)), generator), tails)
 
-        return jax.tree.map(scores, log_weights, tails_of(model.observer, steps))
+        found = jax.tree.map(scores, log_weights, tails_of(model.observer, model.observer.read(steps)))
+        return jax.tree.map(lambda z, x: z.reshape(x.shape), found, each_family(values_of, model.observer, steps))
 
     def joined(*parts: np.ndarray) -> Array:
         values, real = np.concatenate(parts), packed.real_rows()

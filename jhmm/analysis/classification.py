@@ -19,10 +19,13 @@ from jhmm.engine import Packed, compiled, log_partitions, mapped
 from jhmm.learning.fitting import fit_packed, read_fit
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import require_possible
+from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
 from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import finite_max, is_traced, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
+from jhmm.parameters.priors import NormalInverseGamma, NormalInverseWishart
+from jhmm.parameters.rules import within
 from jhmm.struct import Struct, static
 
 MOST_DEFICIT, MOST_DEFICIT_A_STEP = 10, 2  # nats; classes that merely overlap differ by far less
@@ -125,6 +128,17 @@ def _require_fine_precision(classifier: Classifier, batch: Batch) -> None:
             require_fine_precision(model.observer, originals[batch], collapsed=True)
 
 
+def _advice(model: Model) -> str:
+    """Return a prior that the model's emission takes, and that keeps its spread from collapsing."""
+    fields = {path: field for path, field in model.fields() if within(path, model.observed) is not None}
+    kinds = {field.declared.kind.prior for field in fields.values()}
+    if NormalInverseGamma in kinds:
+        return f"{model.observed!r}: jhmm.priors.NormalInverseGamma(0, 0, 1, a typical variance)"
+    if NormalInverseWishart in kinds:
+        return f"{model.observed!r}: jhmm.priors.NormalInverseWishart(0, 0, 1, a typical covariance)"
+    return f"{list(fields)[-1]!r}: jhmm.priors.Normal(a typical logarithm, 0.1)"
+
+
 def _refuse_takeover(classifier: Classifier, packed: Packed, groups: list[np.ndarray], counts: np.ndarray) -> None:
     """Refuse a model that far outscores another class's on most of that class's own training sequences.
 
@@ -141,7 +155,7 @@ def _refuse_takeover(classifier: Classifier, packed: Packed, groups: list[np.nda
                 f"{len(lost)} of the {len(group)} training sequences of class {classifier.classes[own]!r} are far "
                 f"likelier under another model, such as that of {rival!r}. A variance has collapsed onto a repeated "
                 "value, or outliers have blown one up. For the first, give a prior, such as "
-                "prior={'emission': jhmm.priors.NormalInverseGamma(0, 0, 1, a typical variance)}."
+                f"prior={{{_advice(classifier.model_of(rival))}}}."
             )
 
 

@@ -7,19 +7,16 @@ import numpy as np
 
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, Uncertainty, count_coordinates, measure
 from jhmm.data.levels import Levels
-from jhmm.emissions.categorical import Symbolic
 from jhmm.emissions.grams import BEFORE_START
+from jhmm.learning.criteria import Fitted, count_parameters, read_fitted
 from jhmm.learning.outcome import Fit
-from jhmm.learning.selection import num_parameters
 from jhmm.learning.setup import count_observations, total_log_likelihood
-from jhmm.models.base import Model, require_model
+from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
-from jhmm.parameters.composite import Composite
-from jhmm.parameters.linear import OnCovariates
-from jhmm.parameters.part import Part, constraints_of
+from jhmm.parameters.part import Field
 
 
 class _Text(str):
@@ -43,20 +40,14 @@ def _uncertainty_cells(spread: Spread | None, index: tuple[int, ...]) -> list[st
     return [f"{spread.error[index]:.3g}", f"{spread.lower[index]:.5g}", f"{spread.upper[index]:.5g}"]
 
 
-def _last_axis_names(part: Part, path: str) -> Levels | None:
+def _last_axis_names(field: Field) -> Levels | None:
     """Return the covariates or the symbols that the last axis of a field runs over, if they have names."""
-    if path == "weights" and isinstance(part, OnCovariates):
-        return part.columns
-    if path == "probs" and isinstance(part, Symbolic):
-        return part.symbols
-    members = part.members() if isinstance(part, Composite) else {}
-    name = next((name for name in members if path.startswith(f"{name}.")), None)
-    return None if name is None else _last_axis_names(members[name], path.removeprefix(f"{name}."))
+    return vars(field.owner).get({"P": "columns", "V": "symbols"}.get(field.axes[-1], "")) if field.axes else None
 
 
-def _entry_name(model: Model, path: str, index: tuple[int, ...]) -> str:
+def _entry_name(model: Model, path: str, field: Field, index: tuple[int, ...]) -> str:
     if not isinstance(model, MarkovChain):
-        names = _last_axis_names(model, path)
+        names = _last_axis_names(field)
         return f"{path}{list(index) or ''}" + (f" {names[index[-1]]}" if names else "")
     symbols = model.symbols or range(model.num_symbols)
     *context, symbol = np.asarray(model.emission.grams)[index].tolist()
@@ -66,20 +57,20 @@ def _entry_name(model: Model, path: str, index: tuple[int, ...]) -> str:
 
 def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: int) -> list[list[str]]:
     rows = []
-    for path, constraint in constraints_of(model).items():
-        values, spread = np.asarray(constraint.current), (spreads or {}).get(path)
+    for path, field in model.fields():
+        values, spread = np.asarray(field.value), (spreads or {}).get(path)
         spread = None if spread is None else Spread._make(map(np.asarray, spread))
         for index in itertools.islice(np.ndindex(values.shape), max_rows):
             cells = [] if spreads is None else _uncertainty_cells(spread, index)
-            rows.append([_entry_name(model, path, index), f"{values[index]:.5g}", *cells])
+            rows.append([_entry_name(model, path, field, index), f"{values[index]:.5g}", *cells])
         if values.size > max_rows:
             rows.append([f"... and {values.size - max_rows:,} more"])
     return rows
 
 
-def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any, found: Uncertainty | None) -> list[list[str]]:
+def _facts(fit: Fit | Model, fitted: Fitted, data: Any, found: Uncertainty | None) -> list[list[str]]:
     """Return the rows that judge the model as a whole."""
-    count, size = num_parameters(model, freeze), None
+    model, count, size = fitted.model, count_parameters(fitted), None
     rows = [["Parameters", str(count)]]
     if data is not None:
         packed = prepare_as_trained(model, data).packed
@@ -96,18 +87,24 @@ def _facts(fit: Fit | Model, model: Model, data: Any, freeze: Any, found: Uncert
 
 
 def summary(
-    fit: Fit | Model, data: Any = None, *, level: float = 0.95, freeze: Any = (), prior: Any = None, max_rows: int = 30
+    fit: Fit | Model,
+    data: Any = None,
+    *,
+    level: float = 0.95,
+    freeze: Any = (),
+    tie: Any = (),
+    prior: Any = None,
+    max_rows: int = 30,
 ) -> str:
     """Return a table of a fit's status, log-likelihood, AIC, BIC and parameters. A bare model will do for `fit`.
 
     Args:
         data: What it was fitted to, which adds standard errors and confidence intervals at `level`.
-        freeze: The fields that the fit held, which count as no parameters.
-        prior: The prior that the fit had.
+        freeze: For a bare model, what its fit held; likewise `tie` and `prior`. A `Fit` knows its own.
         max_rows: The most entries to list of any one field.
     """
-    model, max_rows = fit.model if isinstance(fit, Fit) else fit, read_count(max_rows, "max_rows")
-    require_model(model)
+    fitted, max_rows = read_fitted(fit, freeze, tie, prior), read_count(max_rows, "max_rows")
+    model = fitted.model
     if is_traced(fit):
         raise ValueError("summary makes text, so call it outside jit, vmap and grad.")
     title = f"{type(model).__name__} with {model.num_states} state{'s' * (model.num_states != 1)}"
@@ -117,18 +114,18 @@ def summary(
         title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
 
     heads, found, note = ["Parameter", "Estimate"], None, ""
-    if data is not None and count_coordinates(model, freeze) > MAX_COORDINATES:
+    if data is not None and count_coordinates(fitted) > MAX_COORDINATES:
         note = f"Standard errors are limited to {MAX_COORDINATES:,} parameters; use freeze= or jhmm.bootstrap."
     elif data is not None:
-        found = measure(model, data, level, freeze, prior)
+        found = measure(fitted, data, level)
         heads += ["Std. error", f"{50 * (1 - level):g}%", f"{50 * (1 + level):g}%"]
         if not found.at_maximum:
-            note = "n/a: the model is at no maximum for these data. Train it further, or pass its freeze= and prior=."
+            note = "n/a: the model is at no maximum for these data. Train it further, or pass the Fit itself."
         elif any(np.isnan(spread.error).any() for spread in found.spreads.values()):
             note = "n/a: on a boundary, or not identified."
     blocks = (
         [title],
-        _aligned(_facts(fit, model, data, freeze, found)),
+        _aligned(_facts(fit, fitted, data, found)),
         _aligned([heads, *_parameter_rows(model, None if found is None else found.spreads, max_rows)]),
         [note],
     )

@@ -9,18 +9,26 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.containers import Steps
-from jhmm.emissions.base import remember
+from jhmm.emissions.scoring import remember
 from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, mapped, pack, rehearse
+from jhmm.learning.criteria import read_fitted
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
 from jhmm.learning.outcome import Fit
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_observations
+from jhmm.learning.setup import (
+    EM_OPTIONS,
+    Plan,
+    count_observations,
+    require_observations,
+    with_ties_met,
+)
 from jhmm.memory import require_room
-from jhmm.models.base import Model
+from jhmm.models.base import Generative, Model, as_generative
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import is_traced, ranges
 from jhmm.parameters.checks import read_count
+from jhmm.parameters.part import refuse_unknown
 
 
 def _groups(sizes: np.ndarray, exact: bool) -> tuple[list[np.ndarray], np.ndarray]:
@@ -39,7 +47,7 @@ def _groups(sizes: np.ndarray, exact: bool) -> tuple[list[np.ndarray], np.ndarra
     return groups, ranges(places, sizes)
 
 
-def _replicate(key: Array, model: Model, rows: Steps, groups: list[Array], places: Array) -> Steps:
+def _replicate(key: Array, model: Generative, rows: Steps, groups: list[Array], places: Array) -> Steps:
     """Draw rows like the data's: with their covariates, their gaps, and labels where they have some."""
 
     def draw(key: Array, members: Array) -> tuple[Any, Any]:
@@ -65,7 +73,7 @@ def _replicate(key: Array, model: Model, rows: Steps, groups: list[Array], place
 @functools.partial(compiled, runs=1)
 def _replicates(
     key: Array,
-    model: Model,
+    model: Generative,
     rows: Steps,
     groups: list[Array],
     places: Array,
@@ -73,10 +81,10 @@ def _replicates(
     *,
     count: int,
     sizes: tuple[int, ...],
-) -> tuple[Model, Packed, Array]:
+) -> tuple[Generative, Packed, Array]:
     """Return the model, the data drawn and their number of observations, each along a leading axis."""
 
-    def draw(key: Array) -> tuple[Model, Packed, Array]:
+    def draw(key: Array) -> tuple[Generative, Packed, Array]:
         drawn = _replicate(key, model, rows, groups, places)
         packed = remember(model.observer, pack(drawn, drawn.blanks(), np.array(sizes), None, weights))
         return model, packed, count_observations(packed)
@@ -85,28 +93,29 @@ def _replicates(
 
 
 @functools.partial(compiled, runs=1)
-def _to_fits(runs: Run, packed: Packed, sizes: Array, *, hard: bool) -> Fit:
-    return mapped(functools.partial(to_fit, hard=hard))(runs, packed, sizes)
+def _to_fits(runs: Run, starts: Generative, packed: Packed, sizes: Array, plan: Plan) -> Fit:
+    return mapped(to_fit, (0, 0, 0, 0, None))(runs, starts, packed, sizes, plan)
 
 
-def bootstrap(key: Array, model: Model, data: Any, num_samples: int = 200, **options: Any) -> Fit:
+def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200, **options: Any) -> Fit:
     """Draw data sets like `data` from a fitted model, and run EM on each from that model, all in one `vmap`.
 
     Each has the data's lengths, gaps and covariates, and labels at the same steps. A sequence of weight 3 is
-    drawn three times. It takes the options of `fit_em`.
+    drawn three times. It takes the options of `fit_em`, and a `Fit` brings its own `freeze`, `tie` and `prior`.
 
     Returns:
         A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.
     """
+    refuse_unknown(options, EM_OPTIONS, "bootstrap")
+    given, plan, _ = read_fitted(model, **options)
+    model = with_ties_met(
+        as_generative(given, "A {} is conditional on its observations, so it cannot draw new ones to bootstrap."), plan
+    )
     batch, num_samples = prepare_as_trained(model, data), read_count(num_samples, "num_samples")
     packed = batch.packed
     if is_traced(packed.lengths, packed.offsets, packed.weights):
         raise ValueError("bootstrap lays its data sets out by the lengths and weights, so those cannot be traced.")
     dynamics = jax.eval_shape(type(model).dynamics, model)
-    if dynamics.conditional:
-        raise ValueError("This model is conditional on its observations, so it cannot draw new ones to bootstrap.")
-    options = {"freeze": (), "prior": None, "max_steps": MAX_STEPS, "tol": TOL, **options}
-    plan = read_plan(model, **options)
     require_observations(batch)
 
     lengths = np.asarray(packed.lengths, int)
@@ -123,7 +132,9 @@ def bootstrap(key: Array, model: Model, data: Any, num_samples: int = 200, **opt
         models, drawn, size = _replicates(
             key, model, rows, *layout, shares, count=num_samples, sizes=tuple(sizes.tolist())
         )
-        return _to_fits(run_em(models, drawn, size, plan, ("samples",)), drawn, size, hard=plan.hard)
+        return _to_fits(
+            run_em(models, drawn, size, plan, ("samples",)), models, drawn, size, plan.replace(progress=False)
+        )
 
     rehearse(refit, plan.replace(progress=False))
     return refit(plan)

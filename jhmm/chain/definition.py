@@ -1,6 +1,7 @@
 """The chain: all that the recursions know of a model."""
 
 from collections.abc import Callable
+from typing import Self
 
 from jax import Array
 
@@ -24,6 +25,11 @@ class Chain(Struct):
     opening: Callable[[Tree], Array] | None = None  # from a first step's inputs [..., n], added to `log_initial`
     best_scorer: Callable[[Tree], Array] | None = None  # where `scorer` sums over something that Viterbi must choose
     conditional: bool = static(default=False)  # a path's probability is its share of the weight of all paths
+
+    @classmethod
+    def of(cls, log_initial: Array, transition: Operator, log_final: Array | None = None) -> Self:
+        """Return a chain whose states are the ones shown, as `Model.dynamics` gives it."""
+        return cls(log_initial, transition, None, View((len(log_initial),)), log_final)
 
     @property
     def num_states(self) -> int:

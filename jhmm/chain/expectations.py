@@ -16,12 +16,17 @@ class Expected(NamedTuple):
     marginals: Array  # [n, K]
     starts: Array  # [n], whether a step is the first of its sequence
     transition: Tree  # expected moves, shaped like the operator's `log_weights`
-    pairs: Callable[[], Array] | None  # gives xi, [n, K, K], for the move into each step
+    by_step: Callable[[], Tree] | None  # gives those of the move into each step, with a leading axis [n]
 
     @property
     def initial(self) -> Array:
         """The expected starts, [K]."""
         return sum_where(self.starts, self.marginals)
+
+    def of_moves(self, select: Callable[[Tree], Tree]) -> "Expected":
+        """Return what it expects of a part of the operator, which `select` picks from the log weights."""
+        by_step = self.by_step
+        return self._replace(transition=select(self.transition), by_step=by_step and (lambda: select(by_step())))
 
 
 Summarize = Callable[[Expected], Tree]

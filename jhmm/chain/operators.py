@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array
 
 from jhmm.chain.semirings import MAX, Semiring
 from jhmm.memory import require_room
+from jhmm.numerics import safe_log
 from jhmm.struct import Struct, Tree
 
 Step = Callable[[Array, Tree], Array]
@@ -78,6 +79,11 @@ class Matrix(Operator):
     """Log weights [K, K], the same at every step."""
 
     is_dense = True
+
+    @classmethod
+    def of(cls, matrix: Array) -> Self:
+        """Return the operator of a matrix of probabilities. Zeros are welcome, in derivatives too."""
+        return cls(safe_log(matrix))
 
     @property
     def num_states(self) -> int:

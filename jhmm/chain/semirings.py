@@ -30,9 +30,6 @@ class Semiring(abc.ABC):
     def probabilities(self, values: Array) -> Array: ...
 
     @abc.abstractmethod
-    def from_probabilities(self, probabilities: Array) -> Array: ...
-
-    @abc.abstractmethod
     def times(self, left: Array, right: Array) -> Array: ...
 
     @abc.abstractmethod
@@ -85,9 +82,6 @@ class Linear(Semiring):
     def probabilities(self, values: Array) -> Array:
         return values
 
-    def from_probabilities(self, probabilities: Array) -> Array:
-        return probabilities
-
     def times(self, left: Array, right: Array) -> Array:
         return left * right
 
@@ -129,9 +123,6 @@ class Log(Semiring):
 
     def probabilities(self, values: Array) -> Array:
         return jnp.exp(values)
-
-    def from_probabilities(self, probabilities: Array) -> Array:
-        return safe_log(probabilities)
 
     def times(self, left: Array, right: Array) -> Array:
         return left + right

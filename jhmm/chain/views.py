@@ -91,6 +91,28 @@ class View(Struct):
         return scores + self.spread(jax.tree.map(label_scores, labels, self.label_sizes(labels)))
 
 
+class Lookup(View):
+    """Shows inner state s as the state `targets[s]`."""
+
+    targets: tuple[int, ...] = static(default=())
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def sizes(self) -> int:
+        return max(self.targets) + 1
+
+    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Array:
+        return jnp.where(path < 0, -1, jnp.array(self.targets, jnp.int32)[path])
+
+    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Array:
+        return semiring.segment_sum(values.T, jnp.array(self.targets, jnp.int32), self.sizes()).T
+
+    def spread(self, scores: Array) -> Array:
+        return scores[:, jnp.array(self.targets, jnp.int32)]
+
+
 def label_scores(labels: Array, num_states: int) -> Array:
     """Return [n, K]: -inf where labels [n] rule a state out, NaN for a label that is no state, and otherwise 0."""
     labels = labels[:, None]

@@ -12,7 +12,7 @@ import numpy as np
 
 from jhmm.data.frames import columns_of, entries_of, index_of, is_frame, is_row
 from jhmm.numerics import float_dtype, limits, namespace, replicated
-from jhmm.struct import Struct, static
+from jhmm.struct import Node, Struct, static
 
 Place = Callable[[tuple[int, ...]], str]
 """Says in words where an index into an array lies, such as "sequence 2, step 5"."""
@@ -49,7 +49,7 @@ def is_number(value: Any) -> bool:
     """Return whether a value is a single entry (perhaps text or a gap), as opposed to a container of them."""
     if isinstance(value, int | float | str | bytes):
         return True
-    return not isinstance(value, Struct) and getattr(value, "ndim", hasattr(value, "__len__")) == 0
+    return not isinstance(value, Node) and getattr(value, "ndim", hasattr(value, "__len__")) == 0
 
 
 def is_gap(entry: object) -> bool:

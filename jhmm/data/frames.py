@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import jax
 import numpy as np
 
-from jhmm.struct import Struct
+from jhmm.struct import Node
 
 if TYPE_CHECKING:
     import narwhals.stable.v2 as nw
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Native: TypeAlias = Any
 """A table, a column or an index, in whatever type its own library gives it."""
 
-_OWN = (np.ndarray, list, tuple, dict, NoneType, int, float, str, range, np.generic, Struct, jax.Array)
+_OWN = (np.ndarray, list, tuple, dict, NoneType, int, float, str, range, np.generic, Node, jax.Array)
 
 
 def _narwhals() -> ModuleType:

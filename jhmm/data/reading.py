@@ -15,7 +15,7 @@ from jhmm.data.joining import join
 from jhmm.data.roles import label_names, without_labels
 from jhmm.data.table import Table
 from jhmm.numerics import is_traced, namespace
-from jhmm.struct import Struct
+from jhmm.struct import Node
 
 DICT_OF_SEQUENCES = "A dict holds the channels of one sequence; if it holds sequences by id, pass list(data.values())."
 
@@ -121,7 +121,7 @@ def read(data: Any) -> Table:
         return Table(Steps(data), np.array(data.shape[:1]), len(data), single=True).checked()
     if isinstance(data, Sequence):
         return from_sequence(data).checked()
-    if isinstance(data, Struct) and not isinstance(data, Channel):
+    if isinstance(data, Node) and not isinstance(data, Channel):
         raise ValueError(
             f"data is a {type(data).__name__}, which this function does not take. Pass the observations themselves; "
             "sharded data serve e_step, em_step, fit_em and fit_gradient only."

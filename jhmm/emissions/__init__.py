@@ -3,9 +3,10 @@
 from jhmm.emissions.additive import AdditiveGaussian
 from jhmm.emissions.autoregression import Autoregression
 from jhmm.emissions.base import Emission
+from jhmm.emissions.beta import Beta
 from jhmm.emissions.binomial import Bernoulli, Binomial
 from jhmm.emissions.categorical import Categorical
-from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.density import Density
 from jhmm.emissions.diagonal import DiagonalGaussian, Normal
 from jhmm.emissions.gamma import Gamma
 from jhmm.emissions.gaussian import Gaussian
@@ -18,13 +19,18 @@ from jhmm.emissions.noisy_or import NoisyOr, NoisyOrRegression
 from jhmm.emissions.poisson import Poisson
 from jhmm.emissions.regression import LinearRegression, LogisticRegression, PoissonRegression
 from jhmm.emissions.student import StudentT
+from jhmm.emissions.switching_mean import SwitchingMean
 from jhmm.emissions.von_mises import VonMises
+from jhmm.emissions.weibull import Weibull
+from jhmm.emissions.wrapped_cauchy import WrappedCauchy
 from jhmm.emissions.zero_inflated import ZeroInflated
+from jhmm.parameters.fields import parameter
 
 __all__ = [
     "AdditiveGaussian",
     "Autoregression",
     "Bernoulli",
+    "Beta",
     "Binomial",
     "Categorical",
     "Density",
@@ -45,7 +51,10 @@ __all__ = [
     "Poisson",
     "PoissonRegression",
     "StudentT",
+    "SwitchingMean",
     "VonMises",
+    "Weibull",
+    "WrappedCauchy",
     "ZeroInflated",
     "parameter",
 ]

@@ -1,7 +1,7 @@
 """A Gaussian whose mean is a sum over chains."""
 
+import functools
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,42 +9,77 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from jhmm import control
 from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
+from jhmm.data.covariates import read_names
 from jhmm.emissions.base import any_by_row, split_missing
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.diagonal import DiagonalGaussian
+from jhmm.emissions.gaps import Marginal
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, regress
-from jhmm.emissions.spread import Moments, Widths, deviations, read_features
+from jhmm.emissions.spread import Moments, Widths, deviations, outer
+from jhmm.emissions.tails import Norm
 from jhmm.numerics import any_mapped, cholesky, einsum, safe_divide
 from jhmm.parameters.checks import read_covariances, read_real, stored
-from jhmm.parameters.constraints import Constraint, Covariance, Real
-from jhmm.parameters.part import Rules
-from jhmm.struct import Struct, static
+from jhmm.parameters.composite import Bare, Kept
+from jhmm.parameters.constraints import Constraint, Real
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Part, Terms
+from jhmm.parameters.rules import Rules, whole_field
+from jhmm.struct import static
+from jhmm.summaries import Centred, Frame
 
 
-class Products(Struct):
+class Products(Centred):
     """Expected sums of products of the standardised residual z [D] and the chains' one-hot states s, [F] together."""
 
     states: Array  # [F, F]
     mixed: Array  # [D, F]
     residuals: Array  # [D, D]
 
+    def about(self, *values: Array) -> Self:
+        (weights, scales), (new_weights, new_scales) = self.frame.values, values
+        shifts, ratios = (new_weights - weights) / scales[None], scales / new_scales
+        mixed = self.mixed - einsum("fd,fg->dg", shifts, self.states)
+        residuals = self.residuals - einsum("if,fj->ij", self.mixed, shifts) - einsum("fi,jf->ij", shifts, mixed)
+        return type(self)(Frame.at(*values), self.states, mixed * ratios[:, None], residuals * outer(ratios, ratios))
+
     def joined(self) -> Array:
         """Return them as one matrix, [F + D, F + D]."""
         return jnp.block([[self.states, self.mixed.T], [self.mixed, self.residuals]])
+
+
+class _Rows(Bare):
+    """One chain's weights."""
+
+    probs: Array = parameter("real", axes="K D")
+
+
+class _Joint(Centred):
+    """The count [S] and the sum of z [S, D] in each joint state, and the squares of z over all, [D, D]."""
+
+    count: Array
+    first: Array
+    second: Array
+
+    def about(self, *values: Array) -> Self:
+        (means, scales), (new_means, new_scales) = self.frame.values, values
+        shifts, ratios = (new_means - means) / scales[None], scales / new_scales
+        first = self.first - self.count[:, None] * shifts
+        second = self.second - einsum("si,sj->ij", shifts, self.first) - einsum("si,sj->ij", first, shifts)
+        return type(self)(Frame.at(*values), self.count, first * ratios[None], second * outer(ratios, ratios))
 
 
 class AdditiveGaussian(ByChain):
     """A Gaussian with one `covariance` [D, D], about a sum of rows of `weights`, a [K_m, D] array a chain."""
 
     weights: tuple[Array, ...]
-    covariance: Array
+    covariance: Array = parameter("covariance", axes="D D")
     features: tuple[str, ...] | None = static(default=None)
+    closed_form = {"weights": whole_field, "covariance": whole_field}
 
     def __init__(self, weights: Any, covariance: Any, features: Any = None) -> None:
         weights = [read_real(each, f"weights[{m}]", "K, D") for m, each in enumerate(weights)]
@@ -52,11 +87,11 @@ class AdditiveGaussian(ByChain):
         if {each.shape[1] for each in weights} != {len(covariance)}:
             shapes = [each.shape for each in weights]
             raise ValueError(f"weights has the shapes {shapes} and covariance {covariance.shape}; D must agree.")
-        features = read_features(features, len(covariance))
+        features = read_names(features, len(covariance), "features")
         self._assign(weights=tuple(map(stored, weights)), covariance=stored(covariance), features=features)
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
         (covariance,) = Gaussian.template(steps, 1).covariances
         return cls(
             [np.zeros((size, len(covariance))) for size in getattr(num_states, "chains", [num_states])], covariance
@@ -66,9 +101,12 @@ class AdditiveGaussian(ByChain):
     def chain_sizes(self) -> tuple[int, ...]:
         return tuple(each.shape[-2] for each in self.weights)
 
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.covariance.shape[-1:]
+    def members(self) -> dict[str, Part]:
+        return {"weights": Kept.unchecked(parts=tuple(_Rows.unchecked(probs=each) for each in self.weights))}
+
+    def with_members(self, members: Mapping[str, Part]) -> Self:
+        rows = (members or self.members())["weights"].members().values()
+        return self.replace_unchecked(weights=tuple(each.as_field() for each in rows))
 
     def state_widths(self) -> Widths:
         scales = deviations(self.covariance)[None]
@@ -95,23 +133,17 @@ class AdditiveGaussian(ByChain):
 
         return control.cond(any_mapped(jnp.any(seen != seen[:, :1])), lambda: self._whiteners(seen), shared)
 
+    def _marginal(self, seen: Array) -> Marginal:
+        scales = self.scales()
+        return Marginal.of((self.covariance / scales[:, None] / scales[None])[None], seen)
+
     def _whiteners(self, seen: Array) -> tuple[Array, Array]:
-        scales, identity = self.scales(), jnp.eye(len(self.covariance))[None]
-        correlations = (self.covariance / scales[:, None] / scales[None])[None]
-        factors = cholesky(jnp.where(seen[:, None] & seen[..., None], correlations, identity))
-        terms = jnp.log(jnp.diagonal(factors, axis1=1, axis2=2) * scales[None]) + 0.5 * math.log(2 * math.pi)
-        return solve_triangular(factors, identity * seen[:, None], lower=True), jnp.where(seen, terms, 0).sum(1)
+        marginal = self._marginal(seen)
+        return marginal.whitener(), marginal.log_normalizer(self.scales()[None])
 
     def completion(self, seen: Array) -> tuple[Array, Array]:
         """Return the matrices [n, D, D] that fill z's gaps with their expected values, and the covariance left."""
-        scales, whiteners = self.scales(), self.whiteners(seen)[0]
-        correlations = self.covariance / scales[:, None] / scales[None]
-        fillers = jnp.where(
-            seen[..., None], jnp.eye(len(scales))[None], einsum("ij,nkj,nkl->nil", correlations, whiteners, whiteners)
-        )
-        return fillers, ~seen[:, None] * ~seen[..., None] * (
-            correlations[None] - einsum("nij,jl->nil", fillers, correlations)
-        )
+        return self._marginal(seen).completion(self.whiteners(seen)[0])
 
     def _residuals(self, x: Array) -> tuple[Array, Array]:
         """Return z, [n, D, S], which is 0 at a gap, and where x is observed."""
@@ -124,19 +156,34 @@ class AdditiveGaussian(ByChain):
         white = einsum("nij,njs->nis", whiteners, z)
         return -0.5 * (white * white).sum(1) - log_normalizers[:, None]
 
-    def statistics(self, x: Array, weights: Array) -> Moments:
-        """Return the count [S], the sum of z [S, D] of each joint state, and the squares of z over all, [D, D]."""
+    def statistics(self, x: Array, weights: Array) -> _Joint:
         (z, seen), weights = self._residuals(x), weights * self.observed(x)[:, None]
         fillers, left = self.completion(seen)
         z = einsum("nij,njs->nis", fillers, z)
         squares = einsum("nis,njs->ij", z * weights[:, None], z) + einsum("nij,n->ij", left, weights.sum(1))
-        return Moments(weights.sum(0), (z * weights[:, None]).sum(0).T, squares)
+        return _Joint(Frame.at(self.mean(), self.scales()), weights.sum(0), (z * weights[:, None]).sum(0).T, squares)
 
-    def restate(self, statistics: Moments, other: Self) -> Moments:
-        shifts, ratios = (other.mean() - self.mean()) / self.scales()[None], self.scales() / other.scales()
-        first = statistics.first - statistics.count[:, None] * shifts
-        second = statistics.second - einsum("si,sj->ij", shifts, statistics.first) - einsum("si,sj->ij", first, shifts)
-        return Moments(statistics.count, first * ratios[None], second * ratios[None] * ratios[:, None])
+    def _products(self, statistics: _Joint | Products) -> Products:
+        """Return the statistics about its own parameters, by chain."""
+        if isinstance(statistics, Products):
+            return statistics.about(jnp.concatenate(self.weights), self.scales())
+        joint = statistics.about(self.mean(), self.scales())
+        hot = jnp.concatenate(list(map(jax.nn.one_hot, self.chain_states(), self.chain_sizes)), 1)
+        states = einsum("sf,sg->fg", hot * joint.count[:, None], hot)
+        return Products(self.frame(), states, einsum("sd,sf->df", joint.first, hot), joint.second)
+
+    def frame(self) -> Frame:
+        """Return the frame of `Products` that are taken about its parameters."""
+        return Frame.at(jnp.concatenate(self.weights), self.scales())
+
+    def objective(self, statistics: _Joint | Products) -> Terms:
+        products = self._products(statistics)
+        count, zeros = jnp.trace(products.states).reshape(1, 1) / len(self.weights), jnp.zeros((1, *self.event_shape))
+        units = statistics.frame.values[1][None]
+        moments = Moments(Frame.at(zeros, self.scales()[None]), count, zeros, products.residuals[None]).about(
+            zeros, units
+        )
+        return Gaussian.unchecked(means=zeros, covariances=self.covariance[None]).objective(moments).flat()
 
     def _total(self, products: Products) -> tuple[Array, Array]:
         """Return the mean and the covariance of the observations."""
@@ -152,11 +199,8 @@ class AdditiveGaussian(ByChain):
     def _edges(self) -> list[int]:
         return list(itertools.accumulate(self.chain_sizes))[:-1]
 
-    def update(self, statistics: Moments | Products, rules: Rules) -> Self:
-        if isinstance(statistics, Moments):
-            hot = jnp.concatenate(list(map(jax.nn.one_hot, self.chain_states(), self.chain_sizes)), 1)
-            states = einsum("sf,sg->fg", hot * statistics.count[:, None], hot)
-            statistics = Products(states, einsum("sd,sf->df", statistics.first, hot), statistics.second)
+    def update(self, statistics: _Joint | Products, rules: Rules) -> Self:
+        statistics = self._products(statistics)
         free = np.repeat([f"weights.{m}" not in rules.frozen for m in range(len(self.weights))], self.chain_sizes)
         kept, count = (
             np.append(free, np.ones(self.event_shape)),
@@ -164,24 +208,27 @@ class AdditiveGaussian(ByChain):
         )
         squares = statistics.joined() * np.outer(kept, kept)
         scatter = Scatter(count, jnp.zeros((1, 1, len(squares))), squares[None, None])
-        slopes, shifts, left = regress(scatter, len(free), Rules(None, frozenset({"intercepts"})))
+        slopes, shifts, left = regress(scatter, len(free), intercepts_move=False)
         changes = jnp.split(slopes[0].T * self.scales()[None], self._edges())
         mean, total = self._total(statistics)
         noise = Gaussian.unchecked(means=mean[None], covariances=self.covariance[None])
-        covariance = noise.update(Moments(count, shifts, left), Rules(), total).covariances[0]
+        covariance = noise.update(
+            Moments(Frame.at(mean[None], self.scales()[None]), count, shifts, left), Rules(), total
+        ).covariances[0]
         return self.replace_unchecked(weights=tuple(map(jnp.add, self.weights, changes)), covariance=covariance)
 
-    def constraints(self) -> dict[str, Constraint]:
-        # A shift of one chain's rows can be made up by another's, so later chains' first rows are no parameters.
-        constraints: dict[str, Constraint] = {
-            f"weights.{m}": Real(each, self.scales()[None], (np.arange(len(each)) > 0)[:, None] if m else None)
-            for m, each in enumerate(self.weights)
+    def constraints(self, rules: Rules) -> dict[str, Constraint]:
+        """A shift of one chain's rows can be made up by another's, so later chains' first rows are no parameters."""
+        paths = [f"weights.{m}" for m in range(len(self.weights))]
+        later = [path for path in paths if rules.movable(path) is True and path not in rules.priors][1:]
+        return super().constraints(rules) | {
+            path: Real(each, self.scales()[None], idle=(np.arange(len(each)) == 0)[:, None] if path in later else None)
+            for path, each in zip(paths, self.weights, strict=True)
         }
-        return constraints | {"covariance": Covariance(self.covariance)}
 
-    def with_fields(self, values: Mapping[str, Any]) -> Self:
-        weights = tuple(values.get(f"weights.{m}", each) for m, each in enumerate(self.weights))
-        return self.replace_unchecked(weights=weights, covariance=values.get("covariance", self.covariance))
+    def to_scipy(self) -> Norm:
+        means = functools.reduce(lambda sums, rows: (sums[:, None] + rows).reshape(-1, rows.shape[1]), self.weights)
+        return Norm(means, deviations(self.covariance))
 
     def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
         """Let each chain in turn cluster what the earlier ones leave unexplained.

@@ -11,17 +11,16 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import INFINITE, Channel, Columns, Place, refuse
-from jhmm.data.builders import sequence
 from jhmm.data.containers import Steps
+from jhmm.data.covariates import read_names
 from jhmm.data.factors import encode_covariates
-from jhmm.data.frames import keep_columns
-from jhmm.data.lags import require_lags, with_lags
 from jhmm.data.levels import Coded, MixedColumns
-from jhmm.data.reading import read
-from jhmm.engine import Packed, compiled
 from jhmm.numerics import einsum, namespace
-from jhmm.parameters.linear import OnCovariates, covariate_readers
-from jhmm.parameters.part import Part, Rules
+from jhmm.parameters.linear import ReadsCovariates
+from jhmm.parameters.maximizing import maximized
+from jhmm.parameters.part import Part, Terms
+from jhmm.parameters.rules import Rules
+from jhmm.summaries import Rows
 
 
 def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) -> Any:
@@ -44,15 +43,29 @@ class Emission(Part):
 
     Below, `x` is what `read` gives for n steps. Most often that is an array [n, *event_shape], with NaN where a
     value is missing.
+
+    A family declares its parameters, and defines `log_density`. EM then keeps the rows and takes Newton steps. To do
+    better, it adds `statistics` and `update`. Other optional methods are named where they are used: `tails` or
+    `to_scipy`, `collapsed`, `unbounded`, `state_widths`, `as_lags` and `for_data`.
     """
 
-    emits = True
+    support: ClassVar[str] = "real"  # or "positive", "unit", "count", "binary" or "angle"; other values are refused
     is_discrete: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "support" in vars(cls):
+            cls.is_discrete = cls.support in ("count", "binary")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "features" in vars(self):
+            self._assign(features=read_names(self.feature_names, math.prod(self.event_shape), "features"))
 
     @property
     def event_shape(self) -> tuple[int, ...]:
         """The shape of one observation."""
-        return ()
+        return () if (size := self.size_of("D")) is None else (size,)
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
@@ -63,22 +76,28 @@ class Emission(Part):
     def log_density(self, x: Any) -> Array:
         """Return log p(x | state), [n, K], with missing values marginalised out before they meet any arithmetic."""
 
-    @abc.abstractmethod
     def statistics(self, x: Any, weights: Array) -> Any:
-        """Return what `update` needs of rows with weights [n, K]: sums, or else `summaries.Pieces`."""
+        """Return what the M-step needs of rows with weights [n, K]: sums, or else `summaries.Pieces`."""
+        return Rows(x, weights)
 
-    @abc.abstractmethod
+    def objective(self, statistics: Any) -> Terms:
+        if not isinstance(statistics, Rows):
+            return super().objective(statistics)
+        terms = Terms(statistics.weights.T, self.log_density(statistics.x).T)
+        return terms if all(field.axes[:1] == ("K",) for _, field in self.fields()) else terms.flat()
+
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
         """Draw one observation for each of the states [n]."""
+        raise ValueError(f"{type(self).__name__} cannot be sampled, as it does not define sample(self, key, states).")
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
-        """Return an emission of the right shape for unchecked data. Further arguments are the family's options."""
-        raise ValueError(f"The data do not tell the shape of a {cls.__name__}; pass an instance to start from.")
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
+        has_features = any({"D", "D?"} & set(each.axes or ()) for each in cls.declared.values())
+        return cls.of_sizes({"K": num_states} | ({"D": count_features(steps, cls)} if has_features else {}), **options)
 
     def start(self, key: Array, x: Any, weights: Array) -> Self:
         """Return values for EM to start from, given a rough assignment [n, K]. They must rule nothing out."""
-        return self
+        return maximized(self, self.statistics(x, blurred(weights, 0.02)), Rules())
 
     def mean(self) -> Any:
         """Return the expected observation in each state, [K, *event_shape]."""
@@ -89,8 +108,9 @@ class Emission(Part):
         return einsum("nk,k...->n...", weights, self.mean())
 
     def levels(self, x: Any) -> Array:
-        """Return what to order states by, [K, F], for some rows of the data."""
-        return self.mean().reshape(self.num_states, -1)
+        """Return what to order states by, [K, F], for some rows of the data: the mean, or the first parameter."""
+        values = next(self.fields())[1].value if type(self).mean is Emission.mean else self.mean()
+        return values.reshape(self.num_states, -1)
 
     def coordinates(self, key: Array, x: Any) -> Array:
         """Return positions [n, F] in which rows that look alike lie close, for clustering."""
@@ -98,7 +118,7 @@ class Emission(Part):
 
     def violations(self, x: Any) -> dict[str, Any]:
         """Return, for each way to leave the support, where NumPy or JAX values do so."""
-        return {}
+        return outside(self.support, x, type(self).__name__)
 
     def invalid(self, x: Any) -> Array:
         """Return the rows, [n], that `check` would have refused."""
@@ -108,29 +128,10 @@ class Emission(Part):
         """Return the rows, [n], that have anything to score."""
         return any_by_row(~jnp.isnan(x))
 
-    def collapsed(self, statistics: Any, rules: Rules, x: Any) -> Array:
-        """Return whether a state has shrunk onto repeated values. `x` holds some of the data, or is None."""
-        return jnp.array(False)
-
-    def restate(self, statistics: Any, other: Any) -> Any:
-        """Return statistics as `other` would have gathered them, where they are taken about the parameters."""
-        return statistics
-
-    def as_lags(self, steps: Steps | None) -> Any:
-        """For a family that looks p steps back, return each observation p times, [n, p, D], or a first step's lags."""
-        return None
-
-    def for_data(self, steps: Steps) -> Self:
-        """Return an emission that scores data of this kind as it does, with any work done that all rows share."""
-        return self
-
-    def permute(self, order: Array) -> Self:
-        return jax.tree.map(lambda values: values[order], self)
-
     def named_after(self, steps: Steps) -> Self:
-        if isinstance(steps.observations, Columns) and vars(self).get("features", ()) is None:
+        if isinstance(steps.observations, Columns) and vars(self).get("features", ()) is None and self.event_shape:
             return self.replace_unchecked(features=steps.observations.names)
-        return self
+        return super().named_after(steps)
 
     def encode(self, x: Any, place: Place | None) -> Any:
         """Return observations as plain numbers in just the columns that it reads, or `x` itself if they are so.
@@ -183,49 +184,17 @@ class Emission(Part):
 
     def log_prob(self, x: Any, covariates: Any = None) -> Array:
         """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0."""
-        x = keep_columns(x, self.feature_names)
-        table = read(x if covariates is None else sequence(x, covariates=covariates))
-        if not table.single:
-            raise ValueError("log_prob takes one sequence, but x holds many.")
-        table = table.encoded(functools.partial(encode_steps, self, covariate_readers(self)))
-        table.check_with(self.check)
-        batch = table.pack()
-        batch = require_lags(batch.replace(packed=remember(self, batch.packed)), self.is_discrete)
-        return batch.per_step(_scores(self, batch.packed))
+        from jhmm.emissions.scoring import score_sequence  # which builds on this file
+
+        return score_sequence(self, x, covariates)
 
 
-def encode_steps(emission: Emission, readers: list[OnCovariates], steps: Steps, place: Place | None) -> Steps:
+def encode_steps(emission: Emission, readers: list[ReadsCovariates], steps: Steps, place: Place | None) -> Steps:
     """Return rows with the observations as an emission reads them, and the covariates as some parts do."""
     x = None if steps.observations is None else emission.encode(steps.observations, place)
-    covariates = encode_covariates(steps.covariates, [part.design for part in readers], place)
+    covariates = encode_covariates(steps.covariates, [part.design for part in readers if part.design], place)
     same = x is steps.observations and covariates is steps.covariates
     return steps if same else steps.replace(observations=x, covariates=covariates)
-
-
-@compiled
-def _scores(emission: Emission, packed: Packed) -> Array:
-    steps = packed.rows()
-    return emission.for_data(steps).scores(steps)
-
-
-@compiled
-def _remember(emission: Emission, packed: Packed, earlier: Any) -> Packed:
-    if earlier is None:
-        earlier = jax.tree.map(lambda lags: jnp.asarray(lags[0], float), emission.as_lags(None))
-    packed = with_lags(packed, emission.as_lags(packed.rows()), earlier)
-    x = emission.read(packed.rows())
-    scored = jnp.where(emission.invalid(x), jnp.nan, emission.observed(x).astype(float))
-    return packed.replace(inputs=packed.inputs.replace(scored=packed.as_inputs(scored)))
-
-
-def looks_back(emission: Emission) -> bool:
-    """Return whether an observation depends on earlier ones."""
-    return bool(jax.tree.leaves(emission.as_lags(None)))
-
-
-def remember(emission: Emission, packed: Packed, earlier: Any = None) -> Packed:
-    """Return data with the lags that the emission reads, if any. For `earlier`, see `with_lags`."""
-    return _remember(emission, packed, earlier) if looks_back(emission) else packed
 
 
 def as_observations(expected: Any) -> Any:
@@ -253,15 +222,29 @@ def not_whole(x: Any, what: str) -> dict[str, Any]:
     }
 
 
+def outside(support: str, x: Any, family: str) -> dict[str, Any]:
+    """Return the violations of one of the usual supports."""
+    if support == "count":
+        return not_whole(x, "count")
+    if support == "binary":
+        return {"but must be 0 or 1; use NaN for a missing value": (x != 0) & (x != 1) & (x == x)}
+    if support == "positive":
+        return {f"but {family} takes positive values; for zeros, use ZeroInflated": x <= 0}
+    if support == "unit":
+        return {f"but {family} takes values strictly between 0 and 1": (x <= 0) | (x >= 1)}
+    if support == "angle":
+        return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": abs(x) > 6.2832}
+    return {}
+
+
+def blurred(weights: Array, share: float) -> Array:
+    """Let every row count a little in every state, [n, K], so that no start fits a small cluster exactly."""
+    return weights + share / weights.shape[1] * weights.sum(1, keepdims=True)
+
+
 def count_features(steps: Steps, family: type) -> int:
     """Return D for data to be fitted, refusing shapes that are more likely mistakes."""
     x = one_array(steps, family)
     if x.ndim > 2:
         raise ValueError(f"data has shape {x.shape}, but must be [T, D]. For many sequences, pass jhmm.batch(data).")
     return x.shape[1] if x.ndim == 2 else 1
-
-
-def parameter_shape(steps: Steps, num_states: int, family: type) -> tuple[int, ...]:
-    """Return [K] for data of one feature, and otherwise [K, D]."""
-    size = count_features(steps, family)
-    return (num_states,) if size == 1 else (num_states, size)

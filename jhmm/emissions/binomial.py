@@ -1,29 +1,32 @@
-"""Successes in one trial, or in a fixed number of them."""
+"""Successes in one trial, or in a given number of them."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
+from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
-from jhmm.emissions.base import Emission, not_whole, parameter_shape, split_missing
+from jhmm.data.covariates import select_covariates
+from jhmm.data.factors import Design
+from jhmm.emissions.base import Emission, any_by_row, not_whole, split_missing
 from jhmm.emissions.special import log_peak_of_count, poisson_log_density
-from jhmm.emissions.spread import read_features
-from jhmm.numerics import einsum, safe_divide, safe_log
-from jhmm.parameters.checks import read_chances, read_count, stored
-from jhmm.parameters.composite import Chances
-from jhmm.parameters.constraints import Constraint, Probability
-from jhmm.parameters.part import Rules
-from jhmm.parameters.tables import estimate_chances
+from jhmm.emissions.tails import Tails, exact, under
+from jhmm.numerics import einsum, is_traced, safe_divide, safe_log
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.linear import ReadsCovariates
+from jhmm.parameters.tables import ChanceTable, estimate_chances
 from jhmm.struct import static
 
 
-def outcomes(x: Array, num_trials: int = 1) -> Array:
+def outcomes(x: Array, num_trials: Array | int = 1) -> Array:
     """Return the failures and the successes in x [n, D], as [2, n, D], with neither at a gap."""
     x, seen = split_missing(x)
-    return jnp.stack([seen * (num_trials - x), x])
+    return jnp.stack([jnp.where(seen, num_trials - x, 0), x])
 
 
 def binary_log_density(x: Array, log_probs: Array) -> Array:
@@ -33,109 +36,142 @@ def binary_log_density(x: Array, log_probs: Array) -> Array:
     return jnp.where(einsum("ond,okd->kn", counts, never.astype(counts.dtype)) > 0, -jnp.inf, scores).T
 
 
-def not_binary(x: Any) -> dict[str, Any]:
-    """Return the violations of a support of 0 and 1."""
-    return {"but must be 0 or 1; use NaN for a missing value": (x != 0) & (x != 1) & (x == x)}
+class Trials(NamedTuple):
+    """Successes, [n, D], and the trials that they are out of: [n, 1], or None if those are the same at every step."""
+
+    successes: Array
+    trials: Array | None
 
 
-class Binomial(Emission):
+class Binomial(ChanceTable, ReadsCovariates, Emission):
     """Successes in `num_trials`, with the probability `probs`: [K], or [K, D] for independent features.
 
-    `fit` needs `num_trials=`. Where that varies by step, use `Multinomial` on successes and failures. Its
+    `num_trials`, which `fit` needs too, is a number, or the name of the covariate that gives it for each step. Its
     pseudo-counts are one number, or an array [..., 2] for failures and successes.
+
+    >>> import jhmm
+    >>> family = jhmm.emissions.Binomial([0.5], "tries")
+    >>> [round(2**bits) for bits in (-family.log_prob([1, 3], {"tries": [1, 3]})[:, 0] / 0.6931).tolist()]
+    [2, 8]
     """
 
-    probs: Array
-    num_trials: int = static(default=1)
+    probs: Array = parameter("probability")
+    num_trials: int | str = static(default=None)
     features: tuple[str, ...] | None = static(default=None)
-    is_discrete = True
-    takes_pseudo_counts = True
+    support = "count"
+    options: ClassVar[tuple[str, ...]] = ("num_trials",)
 
-    def __init__(self, probs: Any, num_trials: int, features: Any = None) -> None:
-        probs = read_chances(probs, "probs", None)
-        if probs.ndim not in (1, 2) or not probs.size:
-            raise ValueError(f"probs has shape {probs.shape}, but must be [K] or [K, D].")
-        features = read_features(features, probs[0].size)
-        self._assign(probs=stored(probs), num_trials=read_count(num_trials, "num_trials"), features=features)
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, num_trials: Any = None) -> Self:
-        return cls(np.full(parameter_shape(steps, num_states, cls), 0.5), num_trials)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if np.ndim(self.num_trials):
+            raise ValueError(
+                "num_trials is an array. For trials that vary, pass them as a covariate, and give its name."
+            )
+        if not isinstance(self.num_trials, str):
+            self._assign(num_trials=read_count(self.num_trials, "num_trials"))
 
     @property
-    def num_states(self) -> int:
-        return len(self.probs)
+    def design(self) -> Design | None:
+        return Design((self.num_trials,), None) if isinstance(self.num_trials, str) else None
 
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.probs.shape[1:]
+    def select(self, covariates: Any) -> Any:
+        return select_covariates(covariates, (str(self.num_trials),), 1, "Binomial with num_trials by name")
 
-    def named_after(self, steps: Steps) -> Self:
-        return super().named_after(steps) if self.event_shape else self
+    def read(self, steps: Steps) -> Trials:
+        x = super().read(steps)
+        return Trials(x if self.event_shape else x[:, None], self.design and self.select(steps.covariates))
+
+    def _trials(self, x: Trials) -> Any:
+        return np.int32(self.num_trials) if x.trials is None else x.trials
 
     def violations(self, x: Any) -> dict[str, Any]:
-        return not_whole(x, "count") | {f"but there are only {self.num_trials} trials": x > np.int32(self.num_trials)}
+        too_many = (
+            {} if self.design else {f"but there are only {self.num_trials} trials": x > np.int32(self.num_trials)}
+        )
+        return super().violations(x) | too_many
 
-    def _features(self, x: Array) -> Array:
-        return x.reshape(len(x), self.probs[0].size)
+    def check_covariates(self, steps: Steps, place: Place) -> None:
+        super().check_covariates(steps, place)
+        if not is_traced(trials := self.select(steps.covariates)):
+            for cause, bad in not_whole(trials, "number of trials").items():
+                refuse(bad, trials, "covariates", cause, place)
+
+    def check(self, steps: Steps, place: Place) -> None:
+        super().check(steps, place)
+        if self.design:
+            self.check_covariates(steps, place)
+            if not is_traced(x := self.read(steps)):
+                cause = f"but that is more than the trials in {self.num_trials!r}"
+                refuse(x.successes > self._trials(x), x.successes, "observations", cause, place)
+
+    def invalid(self, x: Trials) -> Array:
+        if x.trials is None:
+            return super().invalid(x.successes)
+        flaws = ~jnp.isfinite(x.trials), x.successes > x.trials, *not_whole(x.trials, "").values()
+        return super().invalid(x.successes) | any_by_row(*flaws)
+
+    def observed(self, x: Trials) -> Array:
+        return super().observed(x.successes)
 
     def _table(self) -> Array:
         """Return the probabilities of failure and success, [2, K, D]."""
         return jnp.stack([1 - self.probs, self.probs]).reshape(2, self.num_states, -1)
 
-    def log_density(self, x: Array) -> Array:
-        x, trials = self._features(x), jnp.array(self.num_trials, float)
-        terms = poisson_log_density(outcomes(x, self.num_trials).mT[:, None], trials * self._table()[..., None])
-        return jnp.where(jnp.isnan(x).T[None], 0, terms[0] + terms[1] - log_peak_of_count(trials)).sum(1).T
+    def log_density(self, x: Trials) -> Array:
+        trials = jnp.reshape(1.0 * self._trials(x), (1, 1, -1))
+        counts = outcomes(x.successes, self._trials(x)).mT[:, None]
+        terms = poisson_log_density(counts, trials[None] * self._table()[..., None])
+        return jnp.where(jnp.isnan(x.successes).T[None], 0, terms[0] + terms[1] - log_peak_of_count(trials)).sum(1).T
 
-    def statistics(self, x: Array, weights: Array) -> Array:
+    def statistics(self, x: Trials, weights: Array) -> Array:
         """Return the failures and the successes, [*probs.shape, 2]."""
-        return einsum("ond,nk->kdo", outcomes(self._features(x), self.num_trials), weights).reshape(
-            *self.probs.shape, 2
-        )
+        return einsum("ond,nk->kdo", outcomes(x.successes, self._trials(x)), weights).reshape(*self.probs.shape, 2)
 
-    def update(self, statistics: Array, rules: Rules) -> Self:
-        return self.replace_unchecked(probs=estimate_chances(statistics, self.probs, rules.prior))
+    def coordinates(self, key: Array, x: Trials) -> Array:
+        return x.successes if x.trials is None else x.successes / x.trials  # without trials, a row has no position
 
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return Chances(self.probs).read_prior(prior, name)
-
-    def log_prior(self, prior: Array | None) -> Array:
-        return Chances(self.probs).log_prior(prior)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": Probability(self.probs)}
-
-    def start(self, key: Array, x: Array, weights: Array) -> Self:
+    def start(self, key: Array, x: Trials, weights: Array) -> Self:
         counts = self.statistics(x, weights)
         overall = counts.sum(0, keepdims=True) + 0.5
         own, overall = (safe_divide(each, each.sum(-1, keepdims=True)) for each in (counts, overall))
         return self.replace_unchecked(probs=estimate_chances(own + 0.3 * overall, self.probs))
 
+    def _trials_at(self, covariates: Any) -> Any:
+        """Return the trials of n steps, in a shape that fits their observations."""
+        return self.select(covariates).reshape(-1, *[1] * len(self.event_shape)) if self.design else self.num_trials
+
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
-        return jax.random.binomial(key, self.num_trials, self.probs[states]).astype(jnp.int32)
+        return jax.random.binomial(key, self._trials_at(covariates), self.probs[states]).astype(jnp.int32)
 
     def mean(self) -> Array:
-        return self.num_trials * self.probs
+        """Return the expected successes, or where the trials vary their share."""
+        return self.probs if self.design else self._trials_at(None) * self.probs
+
+    def expected(self, weights: Array, steps: Steps) -> Array:
+        return self._trials_at(steps.covariates) * einsum("nk,k...->n...", weights, self.probs)
+
+    def tails(self, x: Trials) -> Tails:
+        trials = np.reshape(self._trials(x), (-1, *[1] * self.probs.ndim))
+        return under(scipy.stats.binom(trials, exact(self.probs)), x.successes.reshape(-1, *self.event_shape), True)
 
 
 class Bernoulli(Binomial):
     """0 or 1, with `probs` of a 1: [K], or [K, D] for independent features. Pseudo-counts as for `Binomial`."""
 
-    def __init__(self, probs: Any, num_trials: int = 1, features: Any = None) -> None:
-        if num_trials != 1:
-            raise ValueError(f"num_trials is {num_trials!r}, but Bernoulli has one trial; use Binomial.")
-        super().__init__(probs, 1, features)
+    num_trials: int | str = static(default=1)
+    support = "binary"
+    options = ()
 
-    @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:  # type: ignore[override]
-        return super().template(steps, num_states, 1)
+    def __post_init__(self) -> None:
+        if self.num_trials != 1:
+            raise ValueError(f"num_trials is {self.num_trials!r}, but Bernoulli has one trial; use Binomial.")
+        super().__post_init__()
 
     def violations(self, x: Any) -> dict[str, Any]:
-        return not_binary(x)
+        return Emission.violations(self, x)
 
-    def log_density(self, x: Array) -> Array:
-        return binary_log_density(self._features(x), safe_log(self._table()))
+    def log_density(self, x: Trials) -> Array:
+        return binary_log_density(x.successes, safe_log(self._table()))
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)

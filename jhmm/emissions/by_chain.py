@@ -24,6 +24,11 @@ class JointSize(int):
         size.chains = chains
         return size
 
+    @classmethod
+    def of_runs(cls, num_states: int, num_runs: int) -> int:
+        """Return the number of runs of recent states, which is K itself for runs of one."""
+        return num_states if num_runs == num_states else cls((num_states,) * round(math.log(num_runs, num_states)))
+
 
 class ByChain(Emission):
     """An emission over joint states, which are numbered with the first chain's state as the leading digit."""

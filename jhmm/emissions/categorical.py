@@ -13,38 +13,21 @@ from jhmm.data.containers import Steps
 from jhmm.data.levels import Coded, Level, Levels, are_numbers
 from jhmm.data.symbols import decode_symbols, encode_symbols, only_column, read_symbols, symbols_in
 from jhmm.emissions.base import Emission, not_whole, one_array
+from jhmm.emissions.tails import Tails, exact, in_table
 from jhmm.numerics import einsum, is_traced, safe_divide
-from jhmm.parameters.checks import read_count, read_probabilities, stored
-from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.part import Rules
-from jhmm.parameters.tables import estimate_probabilities, log_probabilities, read_pseudo_counts, weighted_log
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.tables import ProbabilityTable, estimate_probabilities, log_probabilities
 from jhmm.struct import static
 
 MAX_SYMBOLS = 1 << 24  # float32 holds every whole number up to here
 
 
-class Frequencies(Emission):
+class Frequencies(ProbabilityTable, Emission):
     """A family whose parameter is a table `probs`, [K, V], and whose statistics are its counts."""
 
-    probs: Array
+    probs: Array = parameter("distribution", axes="K V")
     is_discrete = True
-    takes_pseudo_counts = True
-
-    @property
-    def num_states(self) -> int:
-        return self.probs.shape[-2]
-
-    def update(self, statistics: Array, rules: Rules) -> Self:
-        return self.replace_unchecked(probs=estimate_probabilities(statistics, self.probs, rules.prior))
-
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return read_pseudo_counts(prior, self.probs.shape, name)
-
-    def log_prior(self, prior: Array | None) -> Array:
-        return weighted_log(prior, self.probs)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": Simplex(self.probs)}
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
         counts = self.statistics(x, weights)
@@ -83,13 +66,20 @@ class Categorical(Symbolic, Frequencies):
     declares it.
     """
 
+    options = ("num_symbols", "symbols")
+
     def __init__(self, probs: Any, symbols: Iterable[Level] | None = None) -> None:
-        probs = read_probabilities(probs, "probs", "K, V")
-        self._assign(probs=stored(probs), symbols=read_symbols(symbols, probs.shape[1]))
+        self._store({"probs": self.declared["probs"].read(probs, "probs")})
+        self._assign(symbols=read_symbols(symbols, self.num_symbols))
 
     @classmethod
     def template(
-        cls, steps: Steps, num_states: int, num_symbols: int | None = None, symbols: Iterable[Level] | None = None
+        cls,
+        steps: Steps,
+        num_states: int,
+        num_symbols: int | None = None,
+        symbols: Iterable[Level] | None = None,
+        **_: Any,
     ) -> Self:
         symbols = read_symbols(symbols_in(steps.observations, num_symbols) if symbols is None else symbols, num_symbols)
         if symbols is not None:
@@ -149,3 +139,6 @@ class Categorical(Symbolic, Frequencies):
     def mean(self) -> Array:
         values = self.symbols if self.symbols and are_numbers(self.symbols) else np.arange(self.num_symbols)
         return einsum("kv,v->k", self.probs, jnp.asarray(np.array(values, self.probs.dtype)))
+
+    def tails(self, x: np.ndarray) -> Tails:
+        return in_table(exact(self.probs), np.arange(self.num_states)[None], x)

@@ -1,9 +1,7 @@
 """Families that are given by a log density alone."""
 
 import abc
-import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,38 +11,15 @@ from jax.custom_derivatives import SymbolicZero
 
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, not_whole, parameter_shape, split_missing
+from jhmm.emissions.base import Emission, blurred, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Widths
-from jhmm.numerics import einsum, limits
-from jhmm.parameters.checks import read_chances, read_positive, read_real, same_shape, stored
-from jhmm.parameters.constraints import Constraint, Positive, Probability, Real
-from jhmm.parameters.newton import ascend
-from jhmm.parameters.part import Rules
+from jhmm.numerics import at_largest, einsum, limits
+from jhmm.parameters.maximizing import maximized, numerically
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules, by_newton
 from jhmm.struct import Tree, static
 from jhmm.summaries import Rows
-
-Kind = Literal["location", "scale", "real", "positive", "probability"]
-_READERS: dict[str, Callable[..., Any]] = {
-    "location": read_real,
-    "scale": read_positive,
-    "real": read_real,
-    "positive": read_positive,
-    "probability": read_chances,
-}
-
-
-def parameter(kind: Kind, start: float = 0.5) -> Any:
-    """Declare a field of a `Density`.
-
-    Args:
-        kind: `"location"` or `"scale"` for a real or a positive number in the units of the data, which `fit`
-            starts at a cluster's mean or standard deviation. Otherwise `"real"`, `"positive"` or `"probability"`.
-        start: Where `fit` starts the last three kinds.
-    """
-    if kind not in _READERS:
-        raise ValueError(f"kind is {kind!r}, but must be one of {list(_READERS)}.")
-    return dataclasses.field(metadata={"kind": kind, "start": start})
 
 
 def _logpdf(one: "Density", x: Array) -> Array:
@@ -90,20 +65,11 @@ class Density(Emission):
     """
 
     features: tuple[str, ...] | None = static(default=None, kw_only=True)
-    support: ClassVar[Literal["real", "positive", "unit", "count", "angle"]] = "real"
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.is_discrete = cls.support == "count"
-
-    def __post_init__(self) -> None:
-        values = {name: _READERS[kind](getattr(self, name), name, None) for name, kind in self._kinds().items()}
-        same_shape(**values)
-        name, first = next(iter(values.items()))
-        if first.ndim not in (1, 2) or not first.size:
-            raise ValueError(f"{name} has shape {first.shape}, but must be [K] or [K, D].")
-        features = spread.read_features(self.features, first[0].size)
-        self._assign(features=features, **{name: stored(value) for name, value in values.items()})
+        if cls.update is Density.update:
+            cls.closed_form = dict.fromkeys(cls.declared, by_newton)
 
     @abc.abstractmethod
     def logpdf(self, x: Array) -> Array:
@@ -113,44 +79,8 @@ class Density(Emission):
         """Draw values of the parameters' shape, which here is [n] or [n, D]."""
         raise ValueError(f"{type(self).__name__} cannot be sampled, as it does not define draw(self, key).")
 
-    @classmethod
-    def _declared(cls) -> dict[str, Any]:
-        return {field.name: field.metadata for field in dataclasses.fields(cls) if "kind" in field.metadata}
-
-    @classmethod
-    def _kinds(cls) -> dict[str, str]:
-        return {name: declared["kind"] for name, declared in cls._declared().items()}
-
     def _named(self, kind: str) -> list[str]:
-        return [name for name, its_kind in self._kinds().items() if its_kind == kind]
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
-        shape = parameter_shape(steps, num_states, cls)
-        starts: dict[str, Any] = {name: np.full(shape, declared["start"]) for name, declared in cls._declared().items()}
-        return cls(**starts)
-
-    @property
-    def num_states(self) -> int:
-        return len(jax.tree.leaves(self)[0])
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return jax.tree.leaves(self)[0].shape[1:]
-
-    def named_after(self, steps: Steps) -> Self:
-        return super().named_after(steps) if self.event_shape else self
-
-    def violations(self, x: Any) -> dict[str, Any]:
-        if self.support == "count":
-            return not_whole(x, "count")
-        if self.support == "positive":
-            return {f"but {type(self).__name__} takes positive values; for zeros, use ZeroInflated": x <= 0}
-        if self.support == "unit":
-            return {f"but {type(self).__name__} takes values strictly between 0 and 1": (x <= 0) | (x >= 1)}
-        if self.support == "angle":
-            return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": abs(x) > 6.2832}
-        return {}
+        return [name for name, declared in self.declared.items() if declared.name == kind]
 
     def by_feature(self) -> Self:
         """Return the family with every parameter as [K, D]."""
@@ -171,45 +101,29 @@ class Density(Emission):
         terms = jax.vmap(jax.vmap(_safe_logpdf), (0, None))(self.by_feature(), x)
         return jnp.where(seen[None], terms, 0).sum(1).T
 
-    def statistics(self, x: Array, weights: Array) -> Any:
-        return Rows(x, weights)
-
-    def constraints(self) -> dict[str, Constraint]:
-        def constraint(name: str, kind: str) -> Constraint:
-            value = getattr(self, name)
-            if kind in ("scale", "positive", "probability"):
-                return Probability(value) if kind == "probability" else Positive(value)
-            scales = self._named("scale") if kind == "location" else []
-            return Real(value, getattr(self, scales[0]) if scales else jnp.ones_like(value))
-
-        return {name: constraint(name, kind) for name, kind in self._kinds().items()}
-
     def _counts(self, statistics: Rows) -> Array:
         return einsum("nk,dn->kd", statistics.weights, self.filled(statistics.x)[1].astype(float))
 
+    def objective(self, statistics: Any) -> Terms:
+        x, seen = self.filled(statistics.x)
+        weights = statistics.weights.T[:, None] * seen[None]
+        near = weights > limits().eps ** 2 * weights.sum(2, keepdims=True)  # far rows may overflow
+        x = jnp.where(near, x[None], at_largest(x[None], weights, 2))
+        return self.by_entry(weights, jax.vmap(jax.vmap(_logpdf))(self.by_feature(), x))
+
+    def by_entry(self, weights: Array, values: Array) -> Terms:
+        """Return the terms, [K, D, ...], of an objective in which each state and feature stands alone."""
+        return Terms(weights, values).reshaped(self.num_states, *self.event_shape, -1)
+
     def update(self, statistics: Any, rules: Rules) -> Self:
-        def improve(one: Density, x: Array, seen: Array, weights: Array) -> Density:
-            constraints = {name: each for name, each in one.constraints().items() if name not in rules.frozen}
-
-            def moved(free: dict[str, Array]) -> Density:
-                # A scale on repeated values would shrink until it overflowed, before it met its floor below.
-                free = free | {name: free[name].clip(min=-10) for name in self._named("scale") if name in free}
-                return one.with_fields({name: each.value(free[name]) for name, each in constraints.items()})
-
-            weights *= seen
-            x = jnp.where(weights > limits().eps ** 2 * weights.sum(), x, x[weights.argmax()])  # far rows may overflow
-            start = dict.fromkeys(constraints, jnp.zeros(()))
-            return moved(ascend(lambda free: moved(free).logpdf(x), weights, start))
-
-        before = self.by_feature()
-        by_state = jax.vmap(jax.vmap(improve, (0, 0, 0, None)), (0, None, None, 1))
-        after = by_state(before, *self.filled(statistics.x), statistics.weights)
-        fields = {name: getattr(after, name) for name in self._kinds()}
-        for name in self._named("scale"):
-            fields[name] = spread.floored(
-                self._counts(statistics), after._centres(), fields[name], getattr(before, name)
-            )
-        return self.with_columns(**fields)
+        """Take Newton steps, and keep each scale above its floor."""
+        after = numerically(self, statistics, rules)
+        one, before = after.by_feature(), self.by_feature()
+        scales = {
+            name: spread.floored(self._counts(statistics), one._centres(), getattr(one, name), getattr(before, name))
+            for name in self._named("scale")
+        }
+        return after.with_columns(**{name: rules.pooled(name, values) for name, values in scales.items()})
 
     def _centres(self) -> Array:
         locations = self._named("location")
@@ -225,11 +139,11 @@ class Density(Emission):
 
     def collapsed(self, statistics: Any, rules: Rules, x: Array | None) -> Array:
         one, flags = self.by_feature(), [jnp.array(False)]
-        for name in set(self._named("scale")) - rules.frozen:
+        for name in filter(rules.trains, self._named("scale")):
             centres, scales = one._centres(), getattr(one, name)
             flags += [
                 spread.on_floor(self._counts(statistics), centres, scales),
-                spread.on_one_value(x, centres, scales),
+                spread.on_one_value(None if rules.holds_apart(name) else x, centres, scales),
             ]
         return jnp.stack(flags).any()
 
@@ -241,17 +155,13 @@ class Density(Emission):
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
         found = dict(zip(("location", "scale"), self.moments(key, x, weights), strict=True))
-        rough = self.with_columns(**{name: found[kind] for name, kind in self._kinds().items() if kind in found})
-        # A step on blurred clusters places the other parameters, and cannot shrink a state onto a few rows.
-        blurred = weights + 0.02 / self.num_states * weights.sum(1, keepdims=True)
-        fixed = frozenset(self._named("location") + self._named("scale"))
-        return rough.update(rough.statistics(x, blurred), Rules(None, fixed))
+        placed = {name: found[each.name] for name, each in self.declared.items() if each.name in found}
+        return maximized(
+            self.with_columns(**placed), self.statistics(x, blurred(weights, 0.02)), Rules({}, frozenset(placed))
+        )
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         return self.permute(states).draw(key)
 
     def levels(self, x: Array) -> Array:
-        one = self.by_feature()
-        if self._named("location"):
-            return one._centres()
-        return jax.tree.leaves(one)[0] if type(self).mean is Emission.mean else super().levels(x)
+        return self.by_feature()._centres() if self._named("location") else super().levels(x)

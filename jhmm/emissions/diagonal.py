@@ -10,17 +10,20 @@ import numpy as np
 from jax import Array
 
 from jhmm import control
-from jhmm.data.containers import Steps
+from jhmm.data.levels import Numbers
 from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, count_features, split_missing
+from jhmm.emissions.base import Emission, split_missing
 from jhmm.emissions.spread import Moments, Widths
-from jhmm.numerics import any_mapped, einsum, safe_divide
-from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
-from jhmm.parameters.constraints import Constraint, Positive, Real
-from jhmm.parameters.part import Rules
+from jhmm.emissions.tails import Norm
+from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
+from jhmm.parameters.checks import same_shape
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Terms
+from jhmm.parameters.priors import NormalInverseGamma
+from jhmm.parameters.rules import Rules, any_entries, frozen_entries
 from jhmm.parameters.tables import visited
-from jhmm.priors import NormalInverseGamma
 from jhmm.struct import static
+from jhmm.summaries import Frame
 
 
 def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
@@ -59,15 +62,15 @@ _log_density.defjvps(_by_x, _by_means, _by_scales)
 class _Diagonal(Emission):
     """What `Normal` and `DiagonalGaussian` share. It works on [K, D], with D = 1 for the first."""
 
-    means: Array
-    scales: Array
+    means: Array = parameter("location", axes="K")
+    scales: Array = parameter("scale", axes="K", tied=True)
     tied: bool = static(default=False)
+    options = ("tied",)
+    closed_form = {"means": frozen_entries, "scales": any_entries}
 
-    def _assign_checked(self, means: Any, scales: Any, axes: str, tied: bool) -> None:
-        means, scales = read_real(means, "means", axes), read_positive(scales, "scales", axes)
-        same_shape(means=means, scales=scales)
-        means, scales = spread.held_means(means, scales), spread.check_tied(scales, "scales", tied)
-        self._assign(means=stored(means), scales=stored(scales), tied=bool(tied))
+    def _store(self, values: dict[str, Numbers]) -> None:
+        same_shape(**values)
+        super()._store(values | {"means": spread.held_means(values["means"], values["scales"])})
 
     def _columns(self) -> tuple[Array, Array]:
         return self.means.reshape(self.num_states, -1), self.scales.reshape(self.num_states, -1)
@@ -94,57 +97,39 @@ class _Diagonal(Emission):
             lambda: jnp.broadcast_to(weights.sum(1, keepdims=True), z.shape[:2]),
         )
         weighted = z * weights[:, None]  # as contractions, these sums are slow on one version of JAX or another
-        return Moments(count, weighted.sum(2), (weighted * z).sum(2))
+        return Moments(Frame.at(*self._columns()), count, weighted.sum(2), (weighted * z).sum(2))
+
+    def objective(self, statistics: Moments) -> Terms:
+        means, scales = self._columns()
+        values = -jnp.log(scales / statistics.frame.values[1])
+        values -= 0.5 * safe_divide(statistics.about(means, scales).second, statistics.count)
+        return Terms(statistics.count, values).reshaped(*self.means.shape, 1)
 
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array]:
         """Return the best means and scales, before any floor."""
-        means, scales = self._columns()
-        count, first, second = statistics.count, statistics.first, statistics.second
-        extra_squares, extra_count = jnp.zeros(2)
-        if rules.prior is not None:
-            mean, mean_count, shape, scale = (field.reshape(means.shape) for field in jax.tree.leaves(rules.prior))
-            z = (mean - means) / scales
-            count, first, second = count + mean_count, first + mean_count * z, second + mean_count * z * z
-            extra_squares, extra_count = 2 * scale / scales / scales, 2 * shape + 2 + (mean_count > 0)
-
-        shift = jnp.where(visited(count) & ("means" not in rules.frozen), safe_divide(first, count), 0)
-        squares = spread.variance_about(shift, count, first, second) + extra_squares
-        count = statistics.count + extra_count
-        if self.tied:
-            squares, count = squares.sum(0, keepdims=True), count.sum(0, keepdims=True)
-        return means + shift * scales, scales * jnp.sqrt(jnp.where(visited(count), safe_divide(squares, count), 1))
+        (means, scales), units, count = self._columns(), statistics.frame.values[1], statistics.count
+        if isinstance(prior := rules.prior("scales"), NormalInverseGamma):
+            prior = jax.tree.map(lambda values: values.reshape(len(values), -1), prior)
+            statistics = statistics.with_row(prior.mean, prior.mean_count)
+        means, squares = statistics.best_means(means, rules.movable("means", means))
+        if isinstance(prior, NormalInverseGamma):
+            squares, count = squares + 2 * prior.scale / units / units, count + prior.power()
+        if rules.pattern("scales") is not None:  # pool in one unit for each group, which keeps the squares in range
+            shared = rules.pooled("scales", units)
+            squares, count = rules.pooled("scales", squares * (units / shared) ** 2), rules.pooled("scales", count)
+            units = shared
+        moves = visited(count) & rules.movable("scales", scales)
+        return means, jnp.where(moves, units * safe_sqrt(safe_divide(squares, count)), scales)
 
     def update(self, statistics: Moments, rules: Rules) -> Self:
         means, scales = self._estimate(statistics, rules)
         scales = spread.floored(statistics.count, means, scales, self._columns()[1])
-        if self.tied:
-            scales = jnp.broadcast_to(scales.max(0), scales.shape)
-        return self._with_columns(means, scales)
+        return self._with_columns(means, rules.pooled("scales", scales))
 
     def collapsed(self, statistics: Moments, rules: Rules, x: Array | None) -> Array:
         means, scales = self._estimate(statistics, rules)
-        spike = spread.on_one_value(None if self.tied or rules.prior else x, means, scales)
-        return (spread.on_floor(statistics.count, means, scales) | spike) & ("scales" not in rules.frozen)
-
-    def restate(self, statistics: Moments, other: Self) -> Moments:
-        (means, scales), (new_means, new_scales) = self._columns(), other._columns()
-        shift, ratio = (new_means - means) / scales, scales / new_scales
-        second = spread.variance_about(shift, statistics.count, statistics.first, statistics.second)
-        return Moments(statistics.count, (statistics.first - statistics.count * shift) * ratio, second * ratio * ratio)
-
-    def read_prior(self, prior: Any, name: str) -> NormalInverseGamma:
-        shape = self.means.shape
-        return NormalInverseGamma.read(prior, name, mean=shape, mean_count=shape, shape=shape, scale=shape)
-
-    def log_prior(self, prior: NormalInverseGamma | None) -> Array:
-        if prior is None:
-            return jnp.zeros(())
-        power = 2 * prior.shape + 2 + (prior.mean_count > 0)
-        squares = 0.5 * prior.mean_count * ((self.means - prior.mean) / self.scales) ** 2
-        return -jnp.sum(power * jnp.log(self.scales) + prior.scale / self.scales / self.scales + squares)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"means": Real(self.means, self.scales), "scales": Positive(self.scales, self.tied)}
+        spike = spread.on_one_value(None if rules.holds_apart("scales") else x, means, scales)
+        return (spread.on_floor(statistics.count, means, scales) | spike) & rules.trains("scales")
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
         rows = x.reshape(len(x), -1)
@@ -170,23 +155,15 @@ class _Diagonal(Emission):
     def mean(self) -> Array:
         return self.means
 
+    def to_scipy(self) -> Norm:
+        return Norm(self.means, self.scales)
+
 
 class Normal(_Diagonal):
     """One real number a step, with `means` [K] and standard deviations `scales` [K].
 
     With `tied=True`, here or in `fit`, all states share one scale.
     """
-
-    def __init__(self, means: Any, scales: Any, tied: bool = False) -> None:
-        self._assign_checked(means, scales, "K", tied)
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
-        return cls(np.zeros(num_states), np.ones(num_states), tied)
-
-    @property
-    def num_states(self) -> int:
-        return self.means.shape[-1]
 
 
 class DiagonalGaussian(_Diagonal):
@@ -196,21 +173,6 @@ class DiagonalGaussian(_Diagonal):
     from a DataFrame; trainers fill it in.
     """
 
+    means: Array = parameter("location", axes="K D")
+    scales: Array = parameter("scale", axes="K D", tied=True)
     features: tuple[str, ...] | None = static(default=None)
-
-    def __init__(self, means: Any, scales: Any, tied: bool = False, features: Any = None) -> None:
-        self._assign_checked(means, scales, "K, D", tied)
-        self._assign(features=spread.read_features(features, self.means.shape[1]))
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
-        shape = (num_states, count_features(steps, cls))
-        return cls(np.zeros(shape), np.ones(shape), tied)
-
-    @property
-    def num_states(self) -> int:
-        return self.means.shape[-2]
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.means.shape[-1:]

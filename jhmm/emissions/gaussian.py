@@ -13,10 +13,13 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jhmm import control
 from jhmm.data.containers import Steps
+from jhmm.data.levels import Numbers
 from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, count_features, one_array, split_missing
+from jhmm.emissions.base import Emission, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.emissions.spread import Moments, Widths
+from jhmm.emissions.gaps import Marginal
+from jhmm.emissions.spread import Moments, Widths, outer
+from jhmm.emissions.tails import Norm
 from jhmm.engine import compiled
 from jhmm.numerics import (
     any_mapped,
@@ -31,23 +34,14 @@ from jhmm.numerics import (
     safe_sqrt,
     with_derivatives_of,
 )
-from jhmm.parameters.checks import read_covariances, read_real, stored
-from jhmm.parameters.constraints import Constraint, Covariance, Real
-from jhmm.parameters.part import Rules
+from jhmm.parameters.constraints import Constraint, Real
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Terms
+from jhmm.parameters.priors import NormalInverseWishart
+from jhmm.parameters.rules import Rules, frozen_states, whole_states
 from jhmm.parameters.tables import visited
-from jhmm.priors import NormalInverseWishart
 from jhmm.struct import static
-
-
-def _outer(left: Array, right: Array) -> Array:
-    return left[..., :, None] * right[..., None, :]
-
-
-def _squares_about(shift: Array, count: Array, first: Array, second: Array) -> Array:
-    """As `spread.variance_about`, for matrices."""
-    squares = second - _outer(shift, first) - _outer(first - count * shift, shift)
-    variances = spread.variance_about(shift, count, first, diagonal(second))
-    return jnp.where(jnp.eye(shift.shape[1], dtype=bool)[None], variances[..., None], squares)
+from jhmm.summaries import Frame
 
 
 def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
@@ -104,26 +98,22 @@ class Gaussian(Emission):
     from a DataFrame; trainers fill it in.
     """
 
-    means: Array
-    covariances: Array
+    means: Array = parameter("real", 0, axes="K D", prior=NormalInverseWishart)
+    covariances: Array = parameter("covariance", axes="K D D", prior=NormalInverseWishart, tied=True)
     tied: bool = static(default=False)
     features: tuple[str, ...] | None = static(default=None)
 
-    def __init__(self, means: Any, covariances: Any, tied: bool = False, features: Any = None) -> None:
-        means, covariances = read_real(means, "means", "K, D"), read_covariances(covariances, "covariances", "K, D, D")
-        if covariances.shape[:2] != means.shape:
-            raise ValueError(f"means has shape {means.shape} and covariances {covariances.shape}; K and D must agree.")
-        variances = namespace(covariances).diagonal(covariances, axis1=1, axis2=2)
-        self._assign(
-            means=stored(spread.held_means(means, variances**0.5)),
-            covariances=stored(spread.check_tied(covariances, "covariances", tied)),
-            tied=bool(tied),
-            features=spread.read_features(features, means.shape[1]),
-        )
+    options = ("tied",)
+    closed_form = {"means": frozen_states, "covariances": whole_states}
+
+    def _store(self, values: dict[str, Numbers]) -> None:
+        super()._store(values)
+        variances = namespace(values).diagonal(values["covariances"], axis1=1, axis2=2)
+        spread.held_means(values["means"], variances**0.5)
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int, tied: bool = False) -> Self:
-        x, size = one_array(steps, cls), count_features(steps, cls)
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
+        template, x = super().template(steps, num_states, **options), one_array(steps, cls)
         if not is_traced(x):
             widths = np.fmax.reduce(x, 0).astype(float) - np.fmin.reduce(x, 0)
             beyond = (widths > 0) & (widths < 1e4 * limits().tiny ** 0.5) | (widths > limits().max ** 0.5)
@@ -131,15 +121,7 @@ class Gaussian(Emission):
                 raise ValueError(
                     f"Feature {np.argmax(beyond)} has a variance that {limits().dtype} cannot hold; rescale it."
                 )
-        return cls(np.zeros((num_states, size)), np.tile(np.eye(size), (num_states, 1, 1)), tied)
-
-    @property
-    def num_states(self) -> int:
-        return self.means.shape[-2]
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.means.shape[-1:]
+        return template
 
     def state_widths(self) -> Widths:
         return Widths(np.asarray(self.means), spread.deviations(self.covariances))
@@ -159,12 +141,11 @@ class Gaussian(Emission):
         centred = jnp.where(complete[None, None], x[None] - self.means[..., None], 0)
         return centred * (1 / self._in_units()[0])[..., None], complete
 
-    def _marginal(self, row: Array) -> tuple[Array, Array, Array]:
-        """Return, for one row [D], z, the Cholesky factors of its observed features, and which those are."""
+    def _marginal(self, row: Array) -> tuple[Array, Marginal]:
+        """Return, for one row [D], z, [K, D], and the distribution of its observed features."""
         scales, correlations = self._in_units()
         row, seen = split_missing(row[None])
-        factors = cholesky(jnp.where(_outer(seen, seen), correlations, self._identity()))
-        return jnp.where(seen, row - self.means, 0) / scales, factors, seen
+        return jnp.where(seen, row - self.means, 0) / scales, Marginal.of(correlations, seen)
 
     def log_density(self, x: Array) -> Array:
         scales, correlations = self._in_units()
@@ -176,10 +157,8 @@ class Gaussian(Emission):
         scores = -(0.5 * distances + complete[None] * log_norms[:, None]).T
 
         def with_gaps(row: Array) -> Array:
-            z, factors, seen = self._marginal(row)
-            white = solve_triangular(factors, z[..., None], lower=True)
-            log_norms = _log_normalizer(factors, seen.sum()) + (seen * jnp.log(scales)).sum(1)
-            return -0.5 * (white * white).sum((1, 2)) - log_norms
+            z, marginal = self._marginal(row)
+            return -0.5 * (marginal.whiten(z[..., None]) ** 2).sum((1, 2)) - marginal.log_normalizer(scales)
 
         def add(scores: Array, rows: Array, flags: Array) -> Array:
             return scores.at[rows].add(jax.vmap(with_gaps)(jnp.where(flags[:, None], x[rows], jnp.nan)))
@@ -190,28 +169,24 @@ class Gaussian(Emission):
         z, complete = self._complete(x)
         roots = safe_sqrt(weights.T * complete[None])  # so that one array serves both sums
         z *= roots[:, None]
-        moments = Moments(
-            einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z)
-        )
+        sums = (einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z))
 
-        def with_gaps(row: Array, weight: Array) -> Moments:
+        def with_gaps(row: Array, weight: Array) -> tuple[Array, ...]:
             z, left = self._conditional(row)
             weighted = weight[:, None] * z
-            return Moments(weight[:, None], weighted, _outer(weighted, z) + weight[:, None, None] * left)
+            return weight[:, None], weighted, outer(weighted, z) + weight[:, None, None] * left
 
-        def add(moments: Moments, rows: Array, flags: Array) -> Moments:
+        def add(sums: tuple[Array, ...], rows: Array, flags: Array) -> tuple[Array, ...]:
             terms = jax.vmap(with_gaps)(x[rows], weights[rows] * flags[:, None])
-            return jax.tree.map(lambda total, term: total + term.sum(0), moments, terms)
+            return jax.tree.map(lambda total, term: total + term.sum(0), sums, terms)
 
-        return _fold_gaps(add, moments, x)
+        return Moments(Frame.at(self.means, self._in_units()[0]), *_fold_gaps(add, sums, x))
 
     def _conditional(self, row: Array) -> tuple[Array, Array]:
         """Return, for one row, the mean and the covariance of z given the features that are observed."""
-        z, factors, seen = self._marginal(row)
-        correlations = self._in_units()[1]
-        slopes = cho_solve((factors, True), seen[..., None] * correlations)
-        left = _outer(~seen, ~seen) * (correlations - einsum("kij,kjl->kil", correlations, slopes))
-        return jnp.where(seen, z, einsum("kij,ki->kj", slopes, z)), left
+        z, marginal = self._marginal(row)
+        fillers, left = marginal.completion()
+        return einsum("kij,kj->ki", fillers, z), left
 
     def completed(self, x: Array, weights: Array) -> tuple[Array, Array]:
         """Return z, [K, D, n], with expected values in the gaps, and the weighted sum of their covariances."""
@@ -224,27 +199,32 @@ class Gaussian(Emission):
 
         return _fold_gaps(add, (self._complete(x)[0], jnp.zeros_like(self.covariances)), x)
 
+    def objective(self, statistics: Moments) -> Terms:
+        units, count = statistics.frame.values[1], statistics.count
+        factors = cholesky(self.covariances / units[:, :, None] / units[:, None, :])
+        squares = diagonal(cho_solve((factors, True), statistics.about(self.means, units).second))
+        return Terms(count, -(jnp.log(diagonal(factors)) + 0.5 * safe_divide(squares, count)).sum(1, keepdims=True))
+
     def _estimate(self, statistics: Moments, rules: Rules) -> tuple[Array, Array, Array, Array]:
         """Return the best means, scales and correlations before any floor, and which states have an estimate."""
-        scales = self._in_units()[0]
-        count, first, second = statistics.count, statistics.first, statistics.second
-        extra_squares, extra_count = jnp.zeros(2)
-        if (prior := rules.prior) is not None:
-            z, mean_count = (prior.mean - self.means) / scales, prior.mean_count[:, None]
-            count, first, second = count + mean_count, first + mean_count * z, second + _outer(mean_count * z, z)
-            extra_squares = prior.scale / scales[:, :, None] / scales[:, None, :]
-            extra_count = self._prior_power(prior)[:, None]
-
-        shift = jnp.where(visited(count) & ("means" not in rules.frozen), safe_divide(first, count), 0)
-        squares = _squares_about(shift, count, first, second) + extra_squares
-        count = statistics.count + extra_count
-        if self.tied:
-            squares, count = (jnp.broadcast_to(total.sum(0), total.shape) for total in (squares, count))
-        lengths = jnp.sqrt(diagonal(squares))
+        units, count = statistics.frame.values[1], statistics.count
+        if isinstance(prior := rules.prior("covariances"), NormalInverseWishart):
+            statistics = statistics.with_row(prior.mean, prior.mean_count[:, None])
+        means, squares = statistics.best_means(self.means, rules.movable("means"))
+        if isinstance(prior, NormalInverseWishart):
+            squares += prior.scale / units[:, :, None] / units[:, None, :]
+            count += prior.power()[:, None]
+        if (pattern := rules.pattern("covariances")) is not None and pattern.is_by_state:
+            shared = rules.pooled("covariances", units)
+            squares = rules.pooled("covariances", squares * outer(units / shared, units / shared))
+            count, units = rules.pooled("covariances", count), shared
+        estimated = visited(count[:, 0])
+        if pattern is not None:  # under any other pattern, only `collapsed` asks
+            estimated &= pattern.is_by_state & ~pattern.frozen[:, 0, 0]
+        lengths = safe_sqrt(diagonal(squares))
         correlations = safe_divide(safe_divide(squares, lengths[:, :, None]), lengths[:, None, :])
-        new_scales = jnp.where(visited(count), scales * safe_divide(lengths, jnp.sqrt(count)), scales)
-        correlations = jnp.where(self._identity() > 0, 1, correlations)
-        return self.means + shift * scales, new_scales, correlations, visited(count[:, 0])
+        scales = jnp.where(estimated[:, None], units * safe_divide(lengths, safe_sqrt(count)), self._in_units()[0])
+        return means, scales, jnp.where(self._identity() > 0, 1, correlations), estimated
 
     def _spectrum(
         self, count: Array, means: Array, scales: Array, correlations: Array, total: Array | None
@@ -254,16 +234,17 @@ class Gaussian(Emission):
         The last result says which eigenvalues are flat in one state though not in the data as a whole.
         """
         least = 64 * limits().eps * math.sqrt(means.shape[1])  # any less, and rounding decides the density
+        count, means, scales, correlations, total = lax.stop_gradient((count, means, scales, correlations, total))
         values, vectors = eigh(correlations)
 
         if total is None:
             overall, shares = spread.overall_scale(count, means, scales), safe_divide(count, count.sum())
             relative, offsets = safe_divide(scales, overall), means - means[count.argmax()][None]
             offsets = jnp.where(shares > 0, safe_divide(offsets - (shares * offsets).sum(0, keepdims=True), overall), 0)
-            pooled = (_outer(shares * relative, relative) * correlations + _outer(shares * offsets, offsets)).sum(0)
+            pooled = (outer(shares * relative, relative) * correlations + outer(shares * offsets, offsets)).sum(0)
         else:
             overall = jnp.sqrt(diagonal(total))
-            relative, pooled = safe_divide(scales, overall[None]), safe_divide(total, _outer(overall, overall))
+            relative, pooled = safe_divide(scales, overall[None]), safe_divide(total, outer(overall, overall))
         directions = safe_divide(vectors * (relative > 0)[..., None], relative[..., None])
         lengths = (directions**2).sum(1)
         shared = einsum("kiv,ij,kjv->kv", directions, pooled, directions) <= least * lengths
@@ -280,46 +261,21 @@ class Gaussian(Emission):
         correlations += einsum("kiv,kv,kjv->kij", vectors, jnp.maximum(floors - values, 0), vectors)
         scales = spread.floored(statistics.count, means, scales, self._in_units()[0])
         scales = jnp.maximum(scales, 2 * math.sqrt(limits().tiny))  # its square is stored
-        covariances = (correlations + correlations.mT) / 2 * _outer(scales, scales)
-        if self.tied:
-            covariances = jnp.broadcast_to(covariances[0], covariances.shape)
+        covariances = rules.pooled("covariances", (correlations + correlations.mT) / 2 * outer(scales, scales))
         covariances = jnp.where(estimated[:, None, None], covariances, self.covariances)
         return self.replace_unchecked(means=means, covariances=covariances)
 
     def collapsed(self, statistics: Moments, rules: Rules, x: Array | None, total: Array | None = None) -> Array:
         means, scales, correlations, estimated = self._estimate(statistics, rules)
         flat = self._spectrum(statistics.count, means, scales, correlations, total)[-1] & estimated[:, None]
-        spike = spread.on_one_value(None if self.tied or rules.prior else x, means, scales)
-        return (flat.any() | spike | spread.on_floor(statistics.count, means, scales)) & (
-            "covariances" not in rules.frozen
-        )
+        spike = spread.on_one_value(None if rules.holds_apart("covariances") else x, means, scales)
+        return (flat.any() | spike | spread.on_floor(statistics.count, means, scales)) & rules.trains("covariances")
 
-    def restate(self, statistics: Moments, other: Self) -> Moments:
-        scales = self._in_units()[0]
-        shift, ratio = (other.means - self.means) / scales, scales / other._in_units()[0]
-        second = _squares_about(shift, statistics.count, statistics.first, statistics.second) * _outer(ratio, ratio)
-        return Moments(statistics.count, (statistics.first - statistics.count * shift) * ratio, second)
-
-    def read_prior(self, prior: Any, name: str) -> NormalInverseWishart:
-        states = (self.num_states,)
-        shapes = {"mean": self.means.shape, "mean_count": states, "degrees": states, "scale": self.covariances.shape}
-        return NormalInverseWishart.read(prior, name, **shapes)
-
-    def _prior_power(self, prior: NormalInverseWishart) -> Array:
-        return prior.degrees + self.means.shape[1] + 1 + (prior.mean_count > 0)
-
-    def log_prior(self, prior: NormalInverseWishart | None) -> Array:
-        if prior is None:
-            return jnp.zeros(())
-        factors, offsets = cholesky(self.covariances), self.means - prior.mean
-        squares = cho_solve((factors, True), prior.scale + _outer(prior.mean_count[:, None] * offsets, offsets))
-        return -jnp.sum(self._prior_power(prior) * _log_normalizer(factors, 0) + 0.5 * diagonal(squares).sum(1))
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"means": Real(self.means, self._in_units()[0]), "covariances": Covariance(self.covariances, self.tied)}
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        return super().own_constraints(rules) | {"means": Real(self.means, self._in_units()[0])}
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
-        alone = DiagonalGaussian.template(Steps(x), self.num_states, self.tied).start(key, x, weights)
+        alone = DiagonalGaussian.template(Steps(x), self.num_states).start(key, x, weights)
         covariances = self._identity() * (alone.scales**2)[..., None]
         return self.replace_unchecked(means=alone.means, covariances=covariances)
 
@@ -333,3 +289,6 @@ class Gaussian(Emission):
 
     def mean(self) -> Array:
         return self.means
+
+    def to_scipy(self) -> Norm:
+        return Norm(self.means, spread.deviations(self.covariances))

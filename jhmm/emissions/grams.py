@@ -1,5 +1,6 @@
 """Symbols whose distribution depends on the symbols before, held only for the contexts that were seen."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
@@ -12,10 +13,13 @@ from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
 from jhmm.data.levels import Numbers
 from jhmm.emissions.categorical import Symbolic, outside_alphabet
+from jhmm.emissions.tails import Tails, exact, in_table
 from jhmm.numerics import safe_divide, safe_log
-from jhmm.parameters.constraints import Constraint
-from jhmm.parameters.part import Rules
-from jhmm.parameters.tables import read_pseudo_counts, visited, weighted_log, with_pseudo_counts
+from jhmm.parameters.constraints import Constraint, Simplex
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules, frozen_entries
+from jhmm.parameters.tables import visited, with_pseudo_counts
 from jhmm.struct import static
 
 BEFORE_START = -1  # in a context
@@ -26,18 +30,25 @@ def _totals(values: Array, contexts: Array) -> Array:
     return jax.ops.segment_sum(values, contexts, len(values), indices_are_sorted=True)[contexts]
 
 
-class _Simplexes(Constraint):
-    """One distribution for each context. A zero stays zero."""
+class _Simplexes(Simplex):
+    """One distribution for each context. An entry may stand for several symbols, or for none."""
 
-    contexts: Array
-    allowed: Array
+    contexts: Array = dataclasses.field(kw_only=True)
+    multiplicities: Array = dataclasses.field(kw_only=True)
 
-    def value(self, free: Array) -> Array:
-        weights = self.current * jnp.exp(free - jax.ops.segment_max(free, self.contexts, len(free))[self.contexts])
-        return weights / _totals(weights, self.contexts)
+    def totals(self, values: Array) -> Array:
+        return _totals(values, self.contexts)
 
-    def count(self) -> Any:
-        return self.allowed.sum() - self.contexts[-1] - 1
+    def softmax(self, logits: Array) -> Array:
+        weights = jnp.exp(logits - jax.ops.segment_max(logits, self.contexts, len(logits))[self.contexts])
+        return weights / self.totals(weights)
+
+    def count(self, shares: Array) -> Array:
+        symbols = (shares > 0) * self.multiplicities
+        return symbols.sum() - jnp.sum(jax.ops.segment_sum(symbols, self.contexts, len(shares)) > 0)
+
+    def independent(self) -> Array:
+        return self.estimated()
 
 
 class Grams(Symbolic):
@@ -49,10 +60,13 @@ class Grams(Symbolic):
     """
 
     grams: Array
-    probs: Array
+    probs: Array = parameter("distribution", axes="G", constraint=_Simplexes)
     num_symbols: int = static()
     is_discrete = True
-    takes_pseudo_counts = True
+    closed_form = {"probs": frozen_entries}
+
+    def __post_init__(self) -> None:
+        """Its values are valid by construction."""
 
     @property
     def num_states(self) -> int:
@@ -68,7 +82,7 @@ class Grams(Symbolic):
         is_last = self.grams[:, -1] == self.num_symbols
         return jnp.cumsum(is_last) - is_last
 
-    def _multiplicities(self) -> Array:
+    def multiplicities(self) -> Array:
         """Return how many symbols each row stands for, [G]."""
         is_last = self.grams[:, -1] == self.num_symbols
         return jnp.where(is_last, self.num_symbols - _totals(1 - is_last, self._contexts()), 1)
@@ -93,7 +107,7 @@ class Grams(Symbolic):
 
     def _shares(self) -> Array:
         """Return the probability of one symbol by its row, [G + 1]."""
-        counts = self._multiplicities()  # dividing by 1 would turn a subnormal number to zero
+        counts = self.multiplicities()  # dividing by 1 would turn a subnormal number to zero
         return jnp.append(jnp.where(counts > 1, safe_divide(self.probs, counts), self.probs), 1 / self.num_symbols)
 
     def after(self, context: Array, shares: Array | None = None) -> Array:
@@ -135,19 +149,23 @@ class Grams(Symbolic):
     def statistics(self, x: Array, weights: Array) -> Array:
         return jax.ops.segment_sum(weights[:, 0] * self.observed(x), self._rows(x.astype(jnp.int32)), len(self.probs))
 
+    def objective(self, statistics: Array) -> Terms:
+        return Terms(statistics, safe_log(self.probs))
+
     def update(self, statistics: Array, rules: Rules) -> Self:
-        counts = with_pseudo_counts(statistics, self.probs, rules.prior)
-        totals = _totals(counts, self._contexts())
-        return self.replace_unchecked(probs=jnp.where(visited(totals), safe_divide(counts, totals), self.probs))
+        movable, contexts = rules.movable("probs"), self._contexts()
+        extra = with_pseudo_counts(jnp.zeros_like(statistics), self.probs, rules, "probs") * self.multiplicities()
+        counts = jnp.where(movable, statistics + extra, 0)
+        totals, left = _totals(counts, contexts), 1 if movable is True else _totals(movable * self.probs, contexts)
+        return self.replace_unchecked(probs=jnp.where(visited(totals), left * safe_divide(counts, totals), self.probs))
 
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return read_pseudo_counts(prior, (), name) * self._multiplicities()
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        sizes = self.multiplicities()
+        return {"probs": _Simplexes(self.probs, contexts=self._contexts(), multiplicities=sizes, idle=sizes == 0)}
 
-    def log_prior(self, prior: Array | None) -> Array:
-        return weighted_log(prior, self.probs)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": _Simplexes(self.probs, self._contexts(), self._multiplicities())}
+    def tails(self, x: np.ndarray) -> Tails:
+        contexts, rows = np.unique(x[:, :-1].astype(np.int32), axis=0, return_inverse=True)
+        return in_table(exact(jax.vmap(self.after)(jax.device_put(contexts))), rows.reshape(-1, 1), x[:, -1])
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         shares = self._shares()

@@ -12,9 +12,10 @@ from jax import Array
 from jhmm.data.arrays import Columns, Place
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
+from jhmm.emissions.tails import tails_of
 from jhmm.parameters.checks import same_states
-from jhmm.parameters.composite import Group, by_name, like
-from jhmm.parameters.part import Rules, Spec
+from jhmm.parameters.composite import Group
+from jhmm.parameters.part import Spec, by_name, like
 from jhmm.struct import static
 
 
@@ -65,6 +66,8 @@ def split_channels(steps: Steps, parts: Any) -> dict[str, Steps]:
 
 class Channels(Group, Emission):
     """A dict or tuple of emissions, each with states of its own. Every argument and result is one such a channel."""
+
+    options = ("families",)
 
     def _each(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(part, its entry of each argument)` for all parts."""
@@ -123,15 +126,6 @@ class Channels(Group, Emission):
             parts=self._each(lambda part, own: part.named_after(own), split_channels(steps, self.parts))
         )
 
-    def for_data(self, steps: Steps) -> Self:
-        return self.replace_unchecked(
-            parts=self._each(lambda part, own: part.for_data(own), split_channels(steps, self.parts))
-        )
-
-    def as_lags(self, steps: Steps | None) -> Any:
-        channels = dict.fromkeys(by_name(self.parts)) if steps is None else split_channels(steps, self.parts)
-        return self._each(lambda part, own: part.as_lags(own), channels)
-
     def invalid(self, x: Any) -> Array:
         return self._any(self._each(lambda part, own: part.invalid(own), x))
 
@@ -143,14 +137,6 @@ class Channels(Group, Emission):
 
     def statistics(self, x: Any, weights: Any) -> Any:
         return self._each(lambda part, *own: part.statistics(*own), x, self._shared(weights))
-
-    def restate(self, statistics: Any, other: Self) -> Any:
-        return self._each(lambda part, *own: part.restate(*own), statistics, other.parts)
-
-    def collapsed(self, statistics: Any, rules: Rules, x: Any) -> Array:
-        names = by_name(self.parts)
-        arguments = statistics, {name: rules.of(name) for name in names}, dict.fromkeys(names) if x is None else x
-        return self._any(self._each(lambda part, *own: part.collapsed(*own), *arguments))
 
     def start(self, key: Array, x: Any, weights: Any) -> Self:
         parts = self._each(lambda part, *own: part.start(*own), self._keys(key), x, self._shared(weights))
@@ -168,6 +154,9 @@ class Channels(Group, Emission):
     def coordinates(self, key: Array, x: Any) -> Array:
         positions = self._each(lambda part, *own: part.coordinates(*own), self._keys(key), x)
         return jnp.concatenate(jax.tree.leaves(positions), 1)
+
+    def tails(self, x: Any) -> Any:
+        return self._each(tails_of, x)
 
 
 class Independent(Channels):
@@ -217,6 +206,3 @@ class Independent(Channels):
     def levels(self, x: Any) -> Array:
         levels = self._each(lambda part, own: part.levels(own), x)
         return jnp.concatenate([levels.pop(self.leading), *jax.tree.leaves(levels)], 1)
-
-    def permute(self, order: Array) -> Self:
-        return self.replace_unchecked(parts=self._each(lambda part: part.permute(order)))

@@ -2,14 +2,15 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.numerics import at_largest, diagonal, eigh, einsum, limits, safe_divide, safe_sqrt
-from jhmm.parameters.part import Rules
+from jhmm.numerics import at_largest, diagonal, einsum, limits, pseudo_inverse, safe_divide, safe_sqrt
+from jhmm.parameters.constraints import Scaling
 from jhmm.parameters.tables import visited
-from jhmm.summaries import Pieces
+from jhmm.summaries import Centred, Frame, Pieces
 
 
 class Scatter(Pieces):
@@ -55,6 +56,32 @@ def _weighted_mean(values: Array, weights: Array) -> Array:
     return anchor[..., 0] + einsum("kfn,kn->kf", values - anchor, safe_divide(weights, weights.sum(1, keepdims=True)))
 
 
+class Residuals(Centred):
+    """A `Scatter` whose frame holds the slopes [K, D, P], the intercepts [K, D] and the scales [K, D]."""
+
+    scatter: Scatter
+
+    def about(self, *values: Array) -> Self:
+        (slopes, intercepts, scales), (new_slopes, new_intercepts, new_scales) = self.frame.values, values
+        changes = (new_slopes - slopes) / scales[..., None], (new_intercepts - intercepts) / scales
+        return type(self)(Frame.at(*values), self.scatter.moved(*changes, scales / new_scales))
+
+    def moments(self) -> tuple[Array, Array]:
+        """Return the counts, [K, 1], and the summed squares of the residuals about zero, [K, D, D]."""
+        size, count = self.frame.pieces[0].shape[-1], self.scatter.count.T
+        mean = self.scatter.mean[0, :, size:]
+        return count, self.scatter.squares[0, :, size:, size:] + count[..., None] * mean[:, None] * mean[..., None]
+
+    def scaling(self) -> Scaling:
+        """Return where the inputs of all states lie."""
+        size, pooled = (
+            self.frame.pieces[0].shape[-1],
+            jax.tree.map(lambda each: each.swapaxes(0, 1), self.scatter).pooled(),
+        )
+        variances = safe_divide(diagonal(pooled.squares[0, 0]), pooled.count[0])
+        return Scaling(pooled.mean[0, 0, :size], safe_sqrt(variances[:size]))
+
+
 class Solution(NamedTuple):
     """The best change of the coefficients, in the units of the residuals."""
 
@@ -63,24 +90,22 @@ class Solution(NamedTuple):
     squares: Array  # [K, D, D], of the residuals that are left
 
 
-def regress(scatter: Scatter, size: int, rules: Rules) -> Solution:
+def regress(scatter: Scatter, size: int, slopes_move: bool = True, intercepts_move: bool = True) -> Solution:
     """Regress the residuals on the `size` inputs. Directions in which those do not vary keep their weights."""
     count, mean, squares = scatter.count[0], scatter.mean[0], scatter.squares[0]
 
     def about_zero(squares: Array, mean: Array) -> Array:
         return squares + count[:, None, None] * mean[:, None] * mean[..., None]
 
-    if "intercepts" in rules.frozen:
+    if not intercepts_move:
         squares = about_zero(squares, mean)
-    lengths = jnp.sqrt(diagonal(squares)[:, :size])
+    lengths = jnp.sqrt(lax.stop_gradient(diagonal(squares)[:, :size]))
     varies = (lengths > 4 * limits().eps * abs(mean[:, :size]) * jnp.sqrt(count)[:, None]) & visited(count)[:, None]
-    units = jnp.where(varies & ("weights" not in rules.frozen), safe_divide(jnp.ones(()), lengths), 0)
-    values, vectors = eigh(squares[:, :size, :size] * units[:, None] * units[..., None])
-    inverses = jnp.where(values > 4 * size * limits().eps, safe_divide(jnp.ones(()), values), 0)
-    vectors *= units[..., None]
-    slopes = einsum("kdv,kv,kpv->kdp", einsum("kdp,kpv->kdv", squares[:, size:, :size], vectors), inverses, vectors)
+    units = jnp.where(varies & slopes_move, safe_divide(jnp.ones(()), lengths), 0)
+    inverse = pseudo_inverse(squares[:, :size, :size] * units[:, None] * units[..., None], 4 * size * limits().eps)
+    slopes = einsum("kdq,kqp->kdp", squares[:, size:, :size] * units[:, None], inverse) * units[:, None]
     shifts = mean[:, size:] - einsum("kdp,kp->kd", slopes, mean[:, :size])
-    shifts = jnp.where(visited(count)[:, None] & ("intercepts" not in rules.frozen), shifts, 0)
+    shifts = jnp.where(visited(count)[:, None] & intercepts_move, shifts, 0)
     left = scatter.moved(slopes, shifts, jnp.ones(()))
     return Solution(slopes, shifts, about_zero(left.squares[0], left.mean[0])[:, size:, size:])
 
@@ -90,7 +115,7 @@ def magnitudes(scatter: Scatter, weights: Array, intercepts: Array) -> Array:
     size = weights.shape[-1]
     variances = safe_divide(diagonal(scatter.squares[0]), scatter.count[0][:, None])
     inputs = jnp.hypot(scatter.mean[0], jnp.sqrt(variances))[:, :size]
-    return 2 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs))
+    return lax.stop_gradient(2 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs)))
 
 
 def too_few_rows(scatter: Scatter, size: int) -> Array:

@@ -5,13 +5,17 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from jhmm.emissions.base import split_missing
-from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.density import Density
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Moments, Widths
-from jhmm.parameters.part import Rules
+from jhmm.emissions.tails import Distribution
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules, any_entries, frozen_entries
 
 
 def _logs(x: Array) -> Array:
@@ -20,7 +24,7 @@ def _logs(x: Array) -> Array:
 
 
 def _renamed(rules: Rules) -> Rules:
-    return rules.replace(frozen=frozenset(name.removeprefix("log_") for name in rules.frozen))
+    return rules.renamed({"log_means": "means", "log_scales": "scales"})
 
 
 class LogNormal(Density):
@@ -32,6 +36,7 @@ class LogNormal(Density):
     log_means: Array = parameter("location")
     log_scales: Array = parameter("scale")
     support = "positive"
+    closed_form = {"log_means": frozen_entries, "log_scales": any_entries}
 
     def _normal(self) -> DiagonalGaussian:
         one = self.by_feature()
@@ -53,18 +58,11 @@ class LogNormal(Density):
     def update(self, statistics: Moments, rules: Rules) -> Self:
         return self._from(self._normal().update(statistics, _renamed(rules)))
 
-    def restate(self, statistics: Moments, other: Self) -> Moments:
-        return self._normal().restate(statistics, other._normal())
+    def objective(self, statistics: Moments) -> Terms:
+        return self.by_entry(*self._normal().objective(statistics)[:2])
 
     def collapsed(self, statistics: Moments, rules: Rules, x: Any) -> Array:
         return self._normal().collapsed(statistics, _renamed(rules), None if x is None else _logs(x))
-
-    def read_prior(self, prior: Any, name: str) -> Any:
-        normal = self._normal().replace_unchecked(means=self.log_means)
-        return jax.tree.map(lambda values: values.reshape(self.num_states, -1), normal.read_prior(prior, name))
-
-    def log_prior(self, prior: Any) -> Array:
-        return self._normal().log_prior(prior)
 
     def state_widths(self) -> Widths:
         medians = np.exp(self._on_host("log_means").clip(max=700))
@@ -81,6 +79,9 @@ class LogNormal(Density):
 
     def mean(self) -> Array:
         return jnp.exp(self.log_means + self.log_scales**2 / 2)
+
+    def to_scipy(self) -> Distribution:
+        return scipy.stats.lognorm(self.log_scales, scale=np.exp(self.log_means))
 
     def levels(self, x: Array) -> Array:
         return self.mean().reshape(self.num_states, -1)

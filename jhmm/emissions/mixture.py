@@ -12,10 +12,12 @@ from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import as_spec, require_emission
+from jhmm.emissions.tails import Tails, exact, map_tails, tails_of
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.numerics import einsum, safe_log
 from jhmm.parameters.checks import read_count, read_probabilities, stored
-from jhmm.parameters.part import Spec
+from jhmm.parameters.composite import as_part
+from jhmm.parameters.part import Part, Spec
 from jhmm.parameters.tables import estimate_probabilities, log_probabilities
 
 
@@ -28,7 +30,7 @@ class Mixture(Wrapper):
 
     weights: Array
     components: Emission
-    learned = ("weights", "components")
+    options = ("family", "num_components", "shared")
     wrapped = "components"
 
     def __init__(self, weights: Any, components: Emission) -> None:
@@ -71,6 +73,9 @@ class Mixture(Wrapper):
     def is_shared(self) -> bool:
         """Whether all states draw from the same components."""
         return self.components.num_states != self.weights.size
+
+    def members(self) -> dict[str, Part]:
+        return {"weights": as_part(self.weights), "components": self.components}
 
     def _joint(self, x: Any) -> Array:
         """Return log p(component, x | state), [M, K, n]."""
@@ -120,6 +125,15 @@ class Mixture(Wrapper):
     def levels(self, x: Any) -> Array:
         levels = self.components.levels(x)
         return (self.weights[..., None] * levels.reshape(-1, self.weights.shape[1], levels.shape[1])).sum(1)
+
+    def tails(self, x: Any) -> Any:
+        log_weights = np.log(exact(self.weights))[None]
+
+        def mix(own: Tails) -> Tails:
+            by_state = (each.reshape(len(each), -1, log_weights.shape[2], *each.shape[2:]) for each in own)
+            return Tails(*by_state).mixed(log_weights)
+
+        return map_tails(mix, tails_of(self.components, x))
 
     def permute(self, order: Array) -> Self:
         size = self.weights.shape[1]

@@ -1,19 +1,20 @@
 """Counts of trials that fall into several categories."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
-from jhmm.data.containers import Steps
-from jhmm.emissions.base import count_features, not_whole, split_missing
+from jhmm.emissions.base import not_whole, split_missing
 from jhmm.emissions.categorical import Frequencies
 from jhmm.emissions.special import log_peak_of_count, poisson_log_density
-from jhmm.emissions.spread import read_features
+from jhmm.emissions.tails import Tails, exact, under
 from jhmm.numerics import einsum, limits, namespace, safe_divide, safe_log
-from jhmm.parameters.checks import read_count, read_probabilities, stored
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.fields import parameter
 from jhmm.struct import static
 
 
@@ -24,22 +25,15 @@ class Multinomial(Frequencies):
     With `num_trials`, which sampling needs, every row has that total, so missing counts share what is left.
     """
 
+    probs: Array = parameter("distribution", axes="K D")
     num_trials: int | None = static(default=None)
     features: tuple[str, ...] | None = static(default=None)
 
-    def __init__(self, probs: Any, num_trials: int | None = None, features: Any = None) -> None:
-        probs = stored(read_probabilities(probs, "probs", "K, V"))
-        num_trials = None if num_trials is None else read_count(num_trials, "num_trials")
-        self._assign(probs=probs, num_trials=num_trials, features=read_features(features, probs.shape[1]))
+    options = ("num_trials",)
 
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, num_trials: int | None = None) -> Self:
-        size = count_features(steps, cls)
-        return cls(np.full((num_states, size), 1 / size), num_trials)
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.probs.shape[-1:]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._assign(num_trials=None if self.num_trials is None else read_count(self.num_trials, "num_trials"))
 
     def violations(self, x: Any) -> dict[str, Any]:
         if self.num_trials is None:
@@ -92,3 +86,11 @@ class Multinomial(Frequencies):
     def mean(self) -> Array:
         """Return the expected counts, [K, V], or without `num_trials` their shares."""
         return (self.num_trials or 1) * self.probs
+
+    def tails(self, x: np.ndarray) -> Tails:
+        probs = exact(self.probs)
+        if self.num_trials is not None:
+            return under(scipy.stats.binom(self.num_trials, probs), x, True)
+        seen = np.where(np.isnan(x)[:, None], 0, probs)
+        shares = np.nan_to_num(seen / seen.sum(2, keepdims=True))
+        return under(scipy.stats.binom(np.nansum(x, 1)[:, None, None], shares), x, True)

@@ -4,10 +4,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import scipy
 from jax import Array
 
-from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.density import Density
 from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count, stirling_error
+from jhmm.emissions.tails import Distribution
+from jhmm.parameters.fields import parameter
 
 
 def negative_binomial_log_density(x: Array, mean: Array, dispersion: Array) -> Array:
@@ -45,3 +48,6 @@ class NegativeBinomial(Density):
 
     def mean(self) -> Array:
         return self.means
+
+    def to_scipy(self) -> Distribution:
+        return scipy.stats.nbinom(self.dispersions, self.dispersions / (self.dispersions + self.means))

@@ -1,26 +1,31 @@
 """Binary outcomes that any of several causes can set off, each by its own chance."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import scipy
 from jax import Array
 
 from jhmm import control
 from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
 from jhmm.data.factors import GivenFactors
-from jhmm.emissions.base import any_by_row, count_features, split_missing
-from jhmm.emissions.binomial import binary_log_density, not_binary, outcomes
+from jhmm.emissions.base import Emission, any_by_row, blurred, count_features, split_missing
+from jhmm.emissions.binomial import binary_log_density, outcomes
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.regression import Given, Regression
-from jhmm.emissions.spread import read_features
+from jhmm.emissions.tails import Distribution, Tails, exact, under
 from jhmm.numerics import einsum, is_traced, safe_divide, safe_log
-from jhmm.parameters.checks import read_chances, stored
-from jhmm.parameters.composite import Chances, Composite
-from jhmm.parameters.part import Part, Rules
+from jhmm.parameters.composite import Chances
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules, any_entries
+from jhmm.parameters.tables import both_outcomes
 from jhmm.struct import static
+
+F = TypeVar("F", bound=Emission)
 
 ROUNDS = 8  # of EM through the hidden causes in one M-step, which cost little beside the E-step
 
@@ -45,49 +50,36 @@ def _firings(causes: Array, weights: Array, leak: Array, counts: Array) -> tuple
     return both[:-1], both[-1]
 
 
-class _Causes(Composite):
-    """The parameters of both families: `weights` and `leak`, which are chances."""
-
-    learned = ("weights", "leak")
-
-    def members(self) -> dict[str, Part]:
-        return {name: Chances(getattr(self, name)) for name in self.learned}
-
-    def violations(self, x: Any) -> dict[str, Any]:
-        return not_binary(x)
+def _from_firings(family: F, firings: Mapping[str, Array], rules: Rules) -> F:
+    """Return the family with the best chances, given how often each cause failed and fired."""
+    fields = {}
+    for name, counts in firings.items():
+        chances = Chances.unchecked(probs=getattr(family, name))
+        fields[name] = jnp.where(rules.movable(name), chances.update(counts, rules.of(name)).probs, chances.probs)
+    return family.replace_unchecked(**fields)
 
 
-class NoisyOr(ByChain, _Causes):
+class NoisyOr(ByChain):
     """D binary features, given M binary chains. Chain m, while in state 1, sets feature d with the chance
     `weights[m, d]`, [M, D], and `leak[d]`, [D], is the chance that it is set with no cause.
     """
 
-    weights: Array
-    leak: Array
+    weights: Array = parameter("probability", axes="M D")
+    leak: Array = parameter("probability", axes="D")
     features: tuple[str, ...] | None = static(default=None)
-    is_discrete = True
-    violations = _Causes.violations
-
-    def __init__(self, weights: Any, leak: Any, features: Any = None) -> None:
-        weights, leak = read_chances(weights, "weights", "M, D"), read_chances(leak, "leak", "D")
-        if weights.shape[1:] != leak.shape:
-            raise ValueError(f"weights has shape {weights.shape} and leak {leak.shape}; D must agree.")
-        self._assign(weights=stored(weights), leak=stored(leak), features=read_features(features, len(leak)))
+    support = "binary"
+    closed_form = {"weights": any_entries, "leak": any_entries}
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
         chains, size = getattr(num_states, "chains", (num_states,)), count_features(steps, cls)
         if set(chains) != {2}:
             raise ValueError(f"NoisyOr takes chains of 2 states each, but num_states is {chains}.")
-        return cls(np.full((len(chains), size), 0.5), np.full(size, 0.5))
+        return cls.of_sizes({"M": len(chains), "D": size})
 
     @property
     def chain_sizes(self) -> tuple[int, ...]:
         return (2,) * self.weights.shape[-2]
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return self.leak.shape[-1:]
 
     def _log_probs(self, states: tuple[Array, ...]) -> Array:
         return _log_probs(jnp.stack(states, 1).astype(float), self.weights, self.leak)
@@ -99,14 +91,20 @@ class NoisyOr(ByChain, _Causes):
         """Return the 0s and 1s in each joint state, [2, S, D]."""
         return einsum("ond,ns->osd", outcomes(x), weights)
 
+    def objective(self, statistics: Array) -> Terms:
+        return Terms(statistics, self._log_probs(self.chain_states())).flat()
+
     def update(self, statistics: Array, rules: Rules) -> Self:
-        causes, frozen = jnp.stack(self.chain_states(), 1).astype(float), self.values_of(rules.frozen)
+        causes = jnp.stack(self.chain_states(), 1).astype(float)
 
         def round_(_: Array, emission: Self) -> Self:
-            firings = _firings(causes, emission.weights, emission.leak, statistics)
-            return emission.update_members(dict(zip(self.learned, firings, strict=True)), rules).with_fields(frozen)
+            weights, leak = _firings(causes, emission.weights, emission.leak, statistics)
+            return _from_firings(emission, {"weights": weights, "leak": leak}, rules)
 
         return control.fori_loop(0, ROUNDS, round_, self)
+
+    def to_scipy(self) -> Distribution:
+        return scipy.stats.bernoulli(exact(self.mean()))
 
     def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
         """Let each cause stand for the features of a row drawn at random, or of those where it is known to be on."""
@@ -131,26 +129,17 @@ class NoisyOr(ByChain, _Causes):
         return jnp.exp(self._log_probs(self.chain_states())[1])
 
 
-class NoisyOrRegression(Regression, _Causes):
+class NoisyOrRegression(Regression):
     """A binary outcome, given P binary covariates. In state k, covariate p sets it with the chance `weights[k, p]`,
     [K, P], and `leak[k]`, [K], is the chance that it is set with no cause. See `jhmm.fit_noisy_or`.
     """
 
-    leak: Array
-    is_discrete = True
-    violations = _Causes.violations
-
-    def __init__(self, weights: Any, leak: Any, columns: Any = None, factors: GivenFactors = None) -> None:
-        weights, leak = read_chances(weights, "weights", "K, P"), read_chances(leak, "leak", "K")
-        if weights.shape[:1] != leak.shape:
-            raise ValueError(f"weights has shape {weights.shape} and leak {leak.shape}; K must agree.")
-        self._assign(weights=stored(weights), leak=stored(leak))
-        self.assign_design(columns, factors)
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        design, size = cls.choose_columns(steps, columns)
-        return cls(np.full((num_states, size), 0.5), np.full(num_states, 0.2), *design)
+    weights: Array = parameter("probability", axes="K P")
+    leak: Array = parameter("probability", 0.2, axes="K")
+    columns: tuple[str, ...] | None = static(default=None)
+    factors: GivenFactors = static(default=None)
+    support = "binary"
+    closed_form = {"weights": any_entries, "leak": any_entries}
 
     def check_covariates(self, steps: Steps, place: Place) -> None:
         super().check_covariates(steps, place)
@@ -171,8 +160,19 @@ class NoisyOrRegression(Regression, _Causes):
         causes, leak = _firings(x.inputs, self.weights.T, self.leak, outcomes(x.y[:, None]) * weights[None])
         return {"weights": causes.swapaxes(0, 1), "leak": leak}
 
+    def objective(self, statistics: dict[str, Array]) -> Terms:
+        counts = jnp.concatenate([statistics["weights"], statistics["leak"][:, None]], 1)
+        logs = safe_log(both_outcomes(jnp.concatenate([self.weights, self.leak[:, None]], 1)))
+        return Terms(counts, logs).reshaped(self.num_states, -1)
+
+    def update(self, statistics: dict[str, Array], rules: Rules) -> Self:
+        return _from_firings(self, statistics, rules)
+
     def start(self, key: Array, x: Given, weights: Array) -> Self:
-        return self.update(self.statistics(x, weights + 0.1 / self.num_states * weights.sum(1, keepdims=True)), Rules())
+        return self.update(self.statistics(x, blurred(weights, 0.1)), Rules())
+
+    def tails(self, x: Given) -> Tails:
+        return under(scipy.stats.bernoulli(exact(self.means(x.inputs)).T), x.y, True)
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         chances = jnp.take_along_axis(self.means(self.select(covariates)), states[None], 0)[0]

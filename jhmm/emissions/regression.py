@@ -6,26 +6,30 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 
 from jhmm.clustering import standardize
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.factors import GivenFactors
-from jhmm.emissions import spread
-from jhmm.emissions.base import Emission, any_by_row, not_whole, split_missing
-from jhmm.emissions.binomial import not_binary
-from jhmm.emissions.diagonal import Normal
-from jhmm.emissions.least_squares import Scatter, magnitudes, regress, too_few_rows
+from jhmm.emissions.base import Emission, any_by_row, blurred, split_missing
+from jhmm.emissions.diagonal import DiagonalGaussian, Normal
+from jhmm.emissions.least_squares import Residuals, Scatter, regress
+from jhmm.emissions.linear_gaussian import LinearGaussian
 from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count
-from jhmm.emissions.spread import Moments, Widths
+from jhmm.emissions.spread import Widths
+from jhmm.emissions.tails import Counts, Norm, Tails, exact, under
 from jhmm.numerics import einsum, safe_divide
-from jhmm.parameters.checks import read_positive, read_real, same_shape, stored
-from jhmm.parameters.constraints import Constraint, Positive
-from jhmm.parameters.linear import Linear, OnCovariates, ascend_predictors
-from jhmm.parameters.part import Rules
+from jhmm.parameters.constraints import Scaling
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.linear import Linear, OnCovariates, runs_to_infinity
+from jhmm.parameters.maximizing import numerically
+from jhmm.parameters.part import Terms
+from jhmm.parameters.priors import NormalInverseGamma
+from jhmm.parameters.rules import Rules, whole_field, whole_states
 from jhmm.struct import static
-from jhmm.summaries import Rows
+from jhmm.summaries import Frame, Rows
 
 
 class Given(NamedTuple):
@@ -43,9 +47,7 @@ def regression_coordinates(key: Array, y: Array, inputs: Array) -> Array:
     """
     seen = ~any_by_row(jnp.isnan(y), jnp.isnan(inputs))
     y, inputs = standardize(y, 1.0 * seen), standardize(inputs, 1.0 * seen)
-    slopes = regress(
-        Scatter.of(jnp.concatenate([inputs, y], 1).T[None], 1.0 * seen[None]), inputs.shape[1], Rules()
-    ).slopes
+    slopes = regress(Scatter.of(jnp.concatenate([inputs, y], 1).T[None], 1.0 * seen[None]), inputs.shape[1]).slopes
     residuals = standardize(y - einsum("np,dp->nd", inputs, slopes[0]), 1.0 * seen)
     features = jnp.concatenate([residuals, abs(residuals), inputs / np.sqrt(inputs.shape[1])], 1)
     blend = einsum("nf,fd->nd", features, jax.random.normal(key, (features.shape[1], y.shape[1])))
@@ -58,10 +60,6 @@ class Regression(OnCovariates, Emission):
     @abc.abstractmethod
     def means(self, covariates: Array) -> Array:
         """Return the expected response, [K, n], at its own covariates [n, P]."""
-
-    @property
-    def num_states(self) -> int:
-        return self.weights.shape[-2]
 
     def read(self, steps: Steps) -> Given:
         return Given(super().read(steps), self.select(steps.covariates))
@@ -87,34 +85,22 @@ class Regression(OnCovariates, Emission):
         return regression_coordinates(key, x.y[:, None], x.inputs)
 
 
-class LinearRegression(Linear, Regression):
+class LinearRegression(Linear, Regression, LinearGaussian):
     """A normal response about `intercepts` [K] plus `weights` [K, P] times the covariates, with `scales` [K].
 
     With `tied=True`, here or in `fit`, all states share one scale. `columns` names the covariates to take from a
     dict or a table, and `factors` gives the levels of text or categorical ones by name; trainers fill both in.
     """
 
-    scales: Array
+    weights: Array = parameter("real", 0, axes="K P", prior=NormalInverseGamma)
+    intercepts: Array = parameter("location", axes="K")
+    scales: Array = parameter("scale", axes="K", tied=True)
     tied: bool = static(default=False)
-
-    def __init__(
-        self,
-        weights: Any,
-        intercepts: Any,
-        scales: Any,
-        tied: bool = False,
-        columns: Any = None,
-        factors: GivenFactors = None,
-    ) -> None:
-        intercepts, scales = read_real(intercepts, "intercepts", "K"), read_positive(scales, "scales", "K")
-        same_shape(intercepts=intercepts, scales=scales)
-        self.assign_coefficients(read_real(weights, "weights", "K, P"), intercepts, columns, factors)
-        self._assign(scales=stored(spread.check_tied(scales, "scales", tied)), tied=bool(tied))
-
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, tied: bool = False, columns: Any = None) -> Self:
-        design, size = cls.choose_columns(steps, columns)
-        return cls(np.zeros((num_states, size)), np.zeros(num_states), np.ones(num_states), tied, *design)
+    columns: tuple[str, ...] | None = static(default=None)
+    factors: GivenFactors = static(default=None)
+    options = ("tied", "columns")
+    closed_form = {"weights": whole_field, "intercepts": whole_field, "scales": whole_states}
+    spread = "scales"
 
     def means(self, covariates: Array) -> Array:
         return self.predictors(covariates)
@@ -132,50 +118,31 @@ class LinearRegression(Linear, Regression):
         scores = jax.scipy.stats.norm.logpdf(self._standardized(x)) - jnp.log(self.scales)[:, None]
         return jnp.where(self.observed(x)[None], scores, 0).T
 
-    def statistics(self, x: Given, weights: Array) -> Scatter:
+    def statistics(self, x: Given, weights: Array) -> Residuals:
         inputs = jnp.broadcast_to(x.inputs.T, (self.num_states, *x.inputs.T.shape))
-        return Scatter.of(
-            jnp.concatenate([inputs, self._standardized(x)[:, None]], 1), weights.T * self.observed(x)[None]
-        )
+        values = jnp.concatenate([inputs, self._standardized(x)[:, None]], 1)
+        return Residuals(Frame.at(*self.line()), Scatter.of(values, weights.T * self.observed(x)[None]))
 
-    def _estimate(self, statistics: Scatter, rules: Rules) -> tuple[Self, Normal, Moments]:
-        """Return the best lines, and the noise about them as a family with its statistics."""
-        slopes, shifts, squares = regress(statistics, self.weights.shape[1], rules)
-        weights, intercepts = (
-            self.weights + slopes[:, 0] * self.scales[:, None],
-            self.intercepts + shifts[:, 0] * self.scales,
-        )
-        sizes = magnitudes(statistics, weights[:, None], intercepts[:, None])[:, 0]
-        noise = Normal.unchecked(means=sizes, scales=self.scales, tied=self.tied)
-        return (
-            self.replace_unchecked(weights=weights, intercepts=intercepts),
-            noise,
-            Moments(statistics.count.T, jnp.zeros_like(shifts), squares[:, 0]),
-        )
+    def as_slopes(self, weights: Array) -> Array:
+        return weights[:, None]
 
-    def update(self, statistics: Scatter, rules: Rules) -> Self:
-        lines, noise, moments = self._estimate(statistics, rules)
-        return lines.replace_unchecked(scales=noise.update(moments, Rules()).scales)
+    def line(self) -> tuple[Array, Array, Array]:
+        return self.weights[:, None], self.intercepts[:, None], self.scales[:, None]
 
-    def collapsed(self, statistics: Scatter, rules: Rules, x: Given | None) -> Array:
-        _, noise, moments = self._estimate(statistics, rules)
-        few = too_few_rows(statistics, self.weights.shape[1]) & (not self.tied)
-        return (noise.collapsed(moments, Rules(), None) | few) & ("scales" not in rules.frozen)
+    def with_line(self, slopes: Array, intercepts: Array) -> Self:
+        return self.replace_unchecked(weights=slopes[:, 0], intercepts=intercepts[:, 0])
 
-    def restate(self, statistics: Scatter, other: Self) -> Scatter:
-        scales = self.scales[:, None]
-        slopes, shifts = (other.weights - self.weights) / scales, (other.intercepts - self.intercepts)[:, None] / scales
-        return statistics.moved(slopes[:, None], shifts, scales / other.scales[:, None])
+    def noise(self, means: Array) -> DiagonalGaussian:
+        return DiagonalGaussian.unchecked(means=means, scales=self.scales[:, None])
 
-    def constraints(self) -> dict[str, Constraint]:
-        return self.coefficient_constraints(self.scales) | {"scales": Positive(self.scales, self.tied)}
+    def tails(self, x: Given) -> Tails:
+        own = exact(self)
+        return under(Norm(own.intercepts + x.inputs @ own.weights.T, own.scales), x.y, False)
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
-        flat = Normal.unchecked(means=self.intercepts, scales=self.scales, tied=self.tied).start(key, x.y, weights)
+        flat = Normal.unchecked(means=self.intercepts, scales=self.scales).start(key, x.y, weights)
         rough = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=flat.means, scales=flat.scales)
-        # Every row counts a little, so that a small cluster does not give a line through its points.
-        weights += 0.01 / self.num_states * weights.sum(1, keepdims=True)
-        return rough.update(rough.statistics(x, weights), Rules())
+        return rough.update(rough.statistics(x, blurred(weights, 0.01)), Rules())
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         means = self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1)
@@ -185,12 +152,10 @@ class LinearRegression(Linear, Regression):
 class _Generalized(Linear, Regression):
     """A response whose density is a function of the linear predictor alone. Its statistics keep the rows."""
 
-    is_discrete = True
-
-    def _assign_checked(self, weights: Any, intercepts: Any, columns: Any, factors: GivenFactors) -> None:
-        self.assign_coefficients(
-            read_real(weights, "weights", "K, P"), read_real(intercepts, "intercepts", "K"), columns, factors
-        )
+    weights: Array = parameter("real", 0, axes="K P")
+    intercepts: Array = parameter("real", 0, axes="K")
+    columns: tuple[str, ...] | None = static(default=None)
+    factors: GivenFactors = static(default=None)
 
     @staticmethod
     @abc.abstractmethod
@@ -200,39 +165,29 @@ class _Generalized(Linear, Regression):
     @abc.abstractmethod
     def _draw(key: Array, predictors: Array) -> Array: ...
 
-    @classmethod
-    def template(cls, steps: Steps, num_states: int, columns: Any = None) -> Self:
-        design, size = cls.choose_columns(steps, columns)
-        return cls(jnp.zeros((num_states, size)), jnp.zeros(num_states), columns=design.columns, factors=design.factors)
-
     def log_density(self, x: Given) -> Array:
         y, seen = split_missing(x.y[None])
         return jnp.where(seen, self._log_density(y, jnp.where(seen, self.predictors(x.inputs), 0)), 0).T
 
-    def statistics(self, x: Given, weights: Array) -> Rows:
-        return Rows(x, weights)
-
-    def update(self, statistics: Rows, rules: Rules) -> Self:
+    def objective(self, statistics: Rows) -> Terms:
         (y, seen), inputs = split_missing(statistics.x.y[None]), statistics.x.inputs
+        counts = statistics.weights.T * seen
+        values = self._log_density(y, jnp.where(counts > 0, self.predictors(inputs), 0))
+        return Terms(counts, values, {"weights": Scaling.of(inputs, counts.sum(0))})
 
-        def improve(predictors: Array, weights: Array) -> tuple[Array, Array]:
-            counts = weights[None] * seen
+    def unbounded(self, statistics: Rows, free: Array) -> Array:
+        inputs, counts = statistics.x.inputs, statistics.weights.T * self.observed(statistics.x)[None]
+        information = jnp.where(counts > 0, counts * self._variances(self.predictors(inputs)), 0)
+        coefficients = jnp.concatenate([self.weights, self.intercepts[:, None]], 1)
+        return runs_to_infinity(coefficients, free, inputs, information, counts.sum(0)) & (counts.sum(1) > 0.5)
 
-            def terms(predictors: Array) -> Array:
-                return self._log_density(y, jnp.where(counts > 0, predictors, 0))
-
-            return ascend_predictors(terms, counts, predictors[None], inputs, np.ones(1), rules)
-
-        slopes, shifts = jax.vmap(improve)(self.predictors(inputs), statistics.weights.T)
-        return self.replace_unchecked(weights=self.weights + slopes[:, 0], intercepts=self.intercepts + shifts[:, 0])
-
-    def constraints(self) -> dict[str, Constraint]:
-        return self.coefficient_constraints(jnp.ones_like(self.intercepts))
+    @staticmethod
+    @abc.abstractmethod
+    def _variances(predictors: Array) -> Array: ...
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
-        # Every row counts a little, so that no cluster is separable.
         flat = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=jnp.zeros_like(self.intercepts))
-        return flat.update(Rows(x, weights + 0.1 / self.num_states * weights.sum(1, keepdims=True)), Rules())
+        return numerically(flat, Rows(x, blurred(weights, 0.1)), Rules())
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         return self._draw(key, self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1))
@@ -241,11 +196,7 @@ class _Generalized(Linear, Regression):
 class LogisticRegression(_Generalized):
     """0 or 1, with the log-odds `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
-        self._assign_checked(weights, intercepts, columns, factors)
-
-    def violations(self, x: Any) -> dict[str, Any]:
-        return not_binary(x)
+    support = "binary"
 
     def means(self, covariates: Array) -> Array:
         return jax.nn.sigmoid(self.predictors(covariates))
@@ -258,15 +209,20 @@ class LogisticRegression(_Generalized):
     def _draw(key: Array, predictors: Array) -> Array:
         return jax.random.bernoulli(key, jax.nn.sigmoid(predictors)).astype(jnp.int32)
 
+    @staticmethod
+    def _variances(predictors: Array) -> Array:
+        return jax.nn.sigmoid(predictors) * jax.nn.sigmoid(-predictors)
+
+    def tails(self, x: Given) -> Tails:
+        y, predictors = x.y[:, None], exact(self.intercepts) + x.inputs @ exact(self.weights).T
+        log_no, log_yes = scipy.special.log_expit(-predictors), scipy.special.log_expit(predictors)
+        return Tails(log_no + np.log(y), np.where(y == 1, log_yes, log_no), log_yes + np.log(1 - y))
+
 
 class PoissonRegression(_Generalized):
     """Counts, with the log rate `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
 
-    def __init__(self, weights: Any, intercepts: Any, columns: Any = None, factors: GivenFactors = None) -> None:
-        self._assign_checked(weights, intercepts, columns, factors)
-
-    def violations(self, x: Any) -> dict[str, Any]:
-        return not_whole(x, "count")
+    support = "count"
 
     def means(self, covariates: Array) -> Array:
         return jnp.exp(self.predictors(covariates))
@@ -279,3 +235,10 @@ class PoissonRegression(_Generalized):
     @staticmethod
     def _draw(key: Array, predictors: Array) -> Array:
         return draw_poisson(key, jnp.exp(predictors))
+
+    @staticmethod
+    def _variances(predictors: Array) -> Array:
+        return jnp.exp(predictors.clip(max=60))
+
+    def tails(self, x: Given) -> Tails:
+        return under(Counts(np.exp(exact(self.intercepts) + x.inputs @ exact(self.weights).T)), x.y, True)

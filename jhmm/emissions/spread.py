@@ -1,26 +1,61 @@
 """How small a Gaussian's spread may get. Every limit is relative to the data, so units never show through."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jhmm.data.covariates import read_names
-from jhmm.numerics import at_largest, is_traced, limits, safe_divide
+from jhmm.numerics import at_largest, diagonal, is_traced, limits, safe_divide
 from jhmm.parameters.checks import require
-from jhmm.struct import Struct
+from jhmm.parameters.tables import visited
+from jhmm.summaries import Centred, Frame
 
 MOST_ROUNDING = 0.05  # by which the working precision may move a value, as a share of its scale
 
 
-class Moments(Struct):
-    """Weighted sums of z = (x - mean) / scale, taken about each state's own mean so that nothing cancels."""
+class Moments(Centred):
+    """Weighted sums of z = (x - mean) / scale. The frame holds each state's own means and scales, [K, D]."""
 
     count: Array  # [K, D], or [K, 1] where it is the same for every feature
     first: Array  # [K, D]
     second: Array  # [K, D], or [K, D, D] for a full covariance
+
+    def squares_about(self, shift: Array) -> Array:
+        """Return the summed squares about a mean moved by `shift`, no smaller than their own rounding."""
+        is_full = self.second.ndim > 2
+        second = diagonal(self.second) if is_full else self.second
+        variances = jnp.maximum(second - shift * (2 * self.first - self.count * shift), 8 * limits().eps * second)
+        if not is_full:
+            return variances
+        squares = self.second - outer(shift, self.first) - outer(self.first - self.count * shift, shift)
+        return jnp.where(np.eye(shift.shape[1], dtype=bool)[None], variances[..., None], squares)
+
+    def about(self, *values: Array) -> Self:
+        (means, scales), (new_means, new_scales) = self.frame.values, values
+        shift, ratio = (new_means - means) / scales, scales / new_scales
+        second = self.squares_about(shift)
+        second = second * outer(ratio, ratio) if second.ndim > 2 else second * ratio * ratio
+        return type(self)(Frame.at(*values), self.count, (self.first - self.count * shift) * ratio, second)
+
+    def with_row(self, x: Array, count: Array) -> Self:
+        """Return the moments with one more row for each state, as a prior on the mean amounts to."""
+        means, scales = self.frame.values
+        z = (x - means) / scales
+        square = outer(count * z, z) if self.second.ndim > 2 else count * z * z
+        return type(self)(self.frame, self.count + count, self.first + count * z, self.second + square)
+
+    def best_means(self, means: Array, movable: np.ndarray | bool) -> tuple[Array, Array]:
+        """Return the best means, or these where they are frozen or have no rows, and the squares about them."""
+        (centres, scales), moves = self.frame.values, visited(self.count) & movable
+        shift = jnp.where(moves, safe_divide(self.first, self.count), (means - centres) / scales)
+        return jnp.where(moves, centres + shift * scales, means), self.squares_about(shift)
+
+
+def outer(left: Array, right: Array) -> Array:
+    """Return the outer products of vectors along the last axis."""
+    return left[..., :, None] * right[..., None, :]
 
 
 class Widths(NamedTuple):
@@ -29,11 +64,6 @@ class Widths(NamedTuple):
     centres: np.ndarray  # or a regression's intercepts
     scales: np.ndarray
     is_regression: bool = False
-
-
-def variance_about(shift: Array, count: Array, first: Array, second: Array) -> Array:
-    """Return the summed squares about a mean moved by `shift`, no smaller than their own rounding."""
-    return jnp.maximum(second - shift * (2 * first - count * shift), 8 * limits().eps * second)
 
 
 def overall_scale(count: Array, means: Array, scales: Array) -> Array:
@@ -92,15 +122,3 @@ def held_means(means: Any, scales: Any) -> Any:
     ok = np.abs(means.astype(limits().dtype) - means) <= MOST_ROUNDING * scales
     cause = "which float32 cannot hold to within its scale; centre the data, or enable float64 with jax_enable_x64"
     return require(means, ok, "means", cause)
-
-
-def check_tied(values: Any, name: str, tied: bool) -> Any:
-    """Refuse values that are tied but differ between states."""
-    return (
-        require(values, values == values[:1], name, "but with tied=True every state has the same") if tied else values
-    )
-
-
-def read_features(features: Any, size: int) -> tuple[str, ...] | None:
-    """Check the names of D features."""
-    return read_names(features, size, "features")

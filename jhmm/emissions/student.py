@@ -5,10 +5,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import scipy
 from jax import Array
 
-from jhmm.emissions.density import Density, parameter
+from jhmm.emissions.density import Density
 from jhmm.emissions.special import stirling_error
+from jhmm.emissions.tails import Distribution
+from jhmm.parameters.fields import parameter
 
 
 def _without_outliers(x: Array, share: Any) -> Array:
@@ -46,3 +49,6 @@ class StudentT(Density):
     def mean(self) -> Array:
         """Return the centres, which are the means where `degrees` exceeds 1."""
         return self.means
+
+    def to_scipy(self) -> Distribution:
+        return scipy.stats.t(self.degrees, self.means, self.scales)

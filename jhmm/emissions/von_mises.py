@@ -5,27 +5,33 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array, lax
 from jax.scipy.special import i0e, i1e
 
 from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions import spread
-from jhmm.emissions.density import Density, parameter
-from jhmm.emissions.spread import Moments
+from jhmm.emissions.density import Density
+from jhmm.emissions.tails import Tails, exact, on_circle
 from jhmm.numerics import einsum, limits, safe_divide
 from jhmm.parameters.constraints import Constraint, Real
-from jhmm.parameters.newton import ascend
-from jhmm.parameters.part import Rules
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.maximizing import numerically
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules, frozen_entries
 from jhmm.parameters.tables import visited
+from jhmm.summaries import Centred, Frame
 
 
-def _versine(angles: Array) -> Array:
+def versine_of(angles: Array) -> Array:
     """Return 1 - cos, without its cancellation."""
     return 2 * jnp.sin(angles / 2) ** 2
 
 
-def _wrapped(angles: Array) -> Array:
+def wrapped(angles: Array) -> Array:
+    """Return the same angles, from -pi to pi."""
     return angles - 2 * math.pi * jnp.round(angles / (2 * math.pi))
 
 
@@ -37,6 +43,37 @@ def _log_normalizer(concentrations: Array) -> Array:
     return jnp.where(large, 0.5 * jnp.log(2 * math.pi * inverse) + series, jnp.log(2 * math.pi * i0e(concentrations)))
 
 
+class Turns(Centred):
+    """The sums, [K, D], of 1, and of the sine and the versine of the angle from the mean."""
+
+    count: Array
+    sines: Array
+    versines: Array
+
+    @classmethod
+    def of(cls, family: Density, x: Array, weights: Array, means: Array) -> Self:
+        """Return the sums for a family's rows, with weights [n, K], about means [K, D]."""
+        x, seen = family.filled(x)
+        angles = x[None] - means[..., None]
+        terms = (jnp.ones_like(angles), jnp.sin(angles), versine_of(angles))
+        return cls(Frame.at(means), *(einsum("kdn,nk->kd", jnp.where(seen[None], term, 0), weights) for term in terms))
+
+    def about(self, *values: Array) -> Self:
+        turn, cosines = values[0] - self.frame.values[0], self.count - self.versines
+        versines = self.versines + cosines * versine_of(turn) - self.sines * jnp.sin(turn)
+        versines = jnp.maximum(versines, 8 * limits().eps * self.versines)
+        return type(self)(Frame.at(*values), self.count, self.sines * jnp.cos(turn) - cosines * jnp.sin(turn), versines)
+
+    def direction(self) -> Array:
+        """Return the mean direction."""
+        cosines = jnp.where(visited(self.count), self.count - self.versines, 1)
+        return wrapped(self.frame.values[0] + jnp.arctan2(self.sines, cosines))
+
+    def length(self) -> Array:
+        """Return the length of the mean vector."""
+        return safe_divide(jnp.hypot(self.sines, self.count - self.versines), self.count)
+
+
 class VonMises(Density):
     """Angles in radians, about the directions `means`, with `concentrations`, each [K] or [K, D].
 
@@ -46,62 +83,55 @@ class VonMises(Density):
     means: Array = parameter("real")
     concentrations: Array = parameter("positive", start=1)
     support = "angle"
+    closed_form = {"means": frozen_entries, "concentrations": frozen_entries}
 
     def logpdf(self, x: Array) -> Array:
-        return -self.concentrations * _versine(x - self.means) - _log_normalizer(self.concentrations)
+        return -self.concentrations * versine_of(x - self.means) - _log_normalizer(self.concentrations)
 
-    def constraints(self) -> dict[str, Constraint]:
-        return super().constraints() | {"means": Real(self.means, lax.rsqrt(1 + self.concentrations))}
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        return super().own_constraints(rules) | {"means": Real(self.means, lax.rsqrt(1 + self.concentrations))}
 
-    def statistics(self, x: Array, weights: Array) -> Moments:
-        """Return the sums of 1, and of the sine and the versine of the angle from the mean."""
-        x, seen = self.filled(x)
-        angles = x[None] - self.by_feature().means[..., None]
-        terms = (jnp.ones_like(angles), jnp.sin(angles), _versine(angles))
-        return Moments(*(einsum("kdn,nk->kd", jnp.where(seen[None], term, 0), weights) for term in terms))
+    def statistics(self, x: Array, weights: Array) -> Turns:
+        return Turns.of(self, x, weights, self.by_feature().means)
 
-    def restate(self, statistics: Moments, other: Self) -> Moments:
-        turn = other.by_feature().means - self.by_feature().means
-        sines, cosines = statistics.first, statistics.count - statistics.second
-        versines = statistics.second + cosines * _versine(turn) - sines * jnp.sin(turn)
-        versines = jnp.maximum(versines, 8 * limits().eps * statistics.second)
-        return Moments(statistics.count, sines * jnp.cos(turn) - cosines * jnp.sin(turn), versines)
+    def _mean_versines(self, statistics: Turns) -> Array:
+        versines = safe_divide(statistics.about(self.by_feature().means).versines, statistics.count)
+        return jnp.maximum(versines, limits().eps ** 2)
 
-    def update(self, statistics: Moments, rules: Rules) -> Self:
-        before, count = self.by_feature(), statistics.count
-        turn = jnp.arctan2(statistics.first, count - statistics.second)
-        means = jnp.where(visited(count) & ("means" not in rules.frozen), _wrapped(before.means + turn), before.means)
-        versines = safe_divide(self.restate(statistics, self.with_columns(means=means)).second, count)
+    def objective(self, statistics: Turns) -> Terms:
+        return self._given_means((statistics.count, self._mean_versines(statistics)))
 
-        def best(concentration: Array, versine: Array, count: Array) -> Array:
-            def objective(free: Array) -> Array:
-                moved = guess * jnp.exp(free)
-                return -moved * versine - _log_normalizer(moved)
+    def _given_means(self, statistics: tuple[Array, Array]) -> Terms:
+        (count, versines), concentrations = statistics, self.by_feature().concentrations
+        return self.by_entry(count, -concentrations * versines - _log_normalizer(concentrations))
 
-            # The objective is flat in the logarithm of a tiny value, so begin at Banerjee's approximation.
-            versine, length = jnp.maximum(versine, limits().eps ** 2), jnp.maximum(1 - versine, 1e-8)
-            guess = length * (2 - length**2) / (versine * (1 + length))
-            return jnp.where(visited(count), guess * jnp.exp(ascend(objective, count, jnp.zeros(()))), concentration)
+    def update(self, statistics: Turns, rules: Rules) -> Self:
+        before, seen = self.by_feature(), visited(statistics.count)
+        moves = seen & rules.movable("means", before.means)
+        turned = self.with_columns(means=jnp.where(moves, statistics.direction(), before.means))
+        # The objective is flat in the logarithm of a tiny value, so begin at Banerjee's approximation.
+        versines = turned._mean_versines(statistics)
+        length = jnp.maximum(1 - versines, 1e-8)
+        guess = length * (2 - length**2) / (versines * (1 + length))
+        guessed = turned.with_columns(concentrations=jnp.where(seen, guess, before.concentrations))
+        return numerically(guessed, (statistics.count, versines), rules.holding(["means"]), VonMises._given_means)
 
-        concentrations = jax.vmap(jax.vmap(best))(before.concentrations, versines, count)
-        return self.with_columns(means=means, concentrations=concentrations)
-
-    def collapsed(self, statistics: Moments, rules: Rules, x: Any) -> Array:
+    def collapsed(self, statistics: Turns, rules: Rules, x: Any) -> Array:
         one = self.by_feature()
         scales = lax.rsqrt(1 + one.concentrations)
         flat = jnp.any((statistics.count > 0) & (scales < 8 * limits().eps))
-        spike = spread.on_one_value(None if x is None else _wrapped(x), one.means, scales)
-        return (flat | spike) & ("concentrations" not in rules.frozen)
+        spike = spread.on_one_value(
+            None if x is None or rules.holds_apart("concentrations") else wrapped(x), one.means, scales
+        )
+        return (flat | spike) & rules.trains("concentrations")
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.stack([jnp.cos(x), jnp.sin(x)], -1).reshape(len(x), -1)
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:
-        moments = self.statistics(x, weights)
-        sines, cosines = moments.first, moments.count - moments.second
-        length = safe_divide(jnp.hypot(sines, cosines), moments.count).clip(0.05, 0.9)
-        means = _wrapped(self.by_feature().means + jnp.arctan2(sines, cosines))
-        return self.with_columns(means=means, concentrations=length * (2 - length**2) / (1 - length**2))
+        turns = self.statistics(x, weights)
+        length = turns.length().clip(0.05, 0.9)
+        return self.with_columns(means=turns.direction(), concentrations=length * (2 - length**2) / (1 - length**2))
 
     def draw(self, key: Array) -> Array:
         """Draw by rejection from a wrapped Cauchy, as Best and Fisher do. JAX has no sampler for this family."""
@@ -114,11 +144,11 @@ class VonMises(Density):
             count, angles, accepted = state
             position, chance = jax.random.uniform(jax.random.fold_in(key, count), (2, *angles.shape))
             proposed = 2 * jnp.arctan(width * jnp.tan(math.pi * (position - 0.5)))
-            height = gap + concentrations * _versine(proposed)
+            height = gap + concentrations * versine_of(proposed)
             return count + 1, jnp.where(accepted, angles, proposed), accepted | ~(chance > height * jnp.exp(1 - height))
 
         first = (jnp.array(0), jnp.zeros_like(self.means), jnp.zeros(self.means.shape, bool))
-        return _wrapped(self.means + control.while_loop(lambda state: ~state[2].all(), attempt, first)[1])
+        return wrapped(self.means + control.while_loop(lambda state: ~state[2].all(), attempt, first)[1])
 
     def mean(self) -> Array:
         """Return the mean direction."""
@@ -127,3 +157,6 @@ class VonMises(Density):
     def expected(self, weights: Array, steps: Steps) -> Array:
         lengths = i1e(self.concentrations) / i0e(self.concentrations)
         return lax.complex(*(einsum("nk,k...->n...", weights, lengths * f(self.means)) for f in (jnp.cos, jnp.sin)))
+
+    def tails(self, x: np.ndarray) -> Tails:
+        return on_circle(scipy.stats.vonmises(*exact((self.concentrations, self.means))).cdf, x)

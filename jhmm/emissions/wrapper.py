@@ -1,6 +1,6 @@
 """What the families that are built around one other family share."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,11 +8,10 @@ from jax import Array
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, as_observations
-from jhmm.parameters.composite import Composite
-from jhmm.parameters.part import Rules
+from jhmm.summaries import KeptRows
 
 
-class Wrapper(Composite, Emission):
+class Wrapper(Emission):
     """A family that reads its data through the emission in the field `wrapped`."""
 
     wrapped: ClassVar[str]
@@ -43,14 +42,12 @@ class Wrapper(Composite, Emission):
     def read(self, steps: Steps) -> Any:
         return self.inner.read(steps)
 
+    def inner_rows(self, x: Any) -> Any:
+        """Return what the wrapped emission reads, given what this one does."""
+        return x
+
     def check(self, steps: Steps, place: Place) -> None:
         self.inner.check(steps, place)
-
-    def for_data(self, steps: Steps) -> Self:
-        return self.replace_unchecked(**{self.wrapped: self.inner.for_data(steps)})
-
-    def as_lags(self, steps: Steps | None) -> Any:
-        return self.inner.as_lags(steps)
 
     def invalid(self, x: Any) -> Array:
         return self.inner.invalid(x)
@@ -61,11 +58,22 @@ class Wrapper(Composite, Emission):
     def coordinates(self, key: Array, x: Any) -> Array:
         return self.inner.coordinates(key, x)
 
-    def restate(self, statistics: Any, other: Self) -> Any:
-        return statistics | {self.wrapped: self.inner.restate(statistics[self.wrapped], other.inner)}
-
-    def collapsed(self, statistics: Any, rules: Rules, x: Any) -> Array:
-        return self.inner.collapsed(statistics[self.wrapped], rules.of(self.wrapped), x)
-
     def mean(self) -> Any:
         return as_observations(self.expected(jnp.eye(self.num_states), Steps(None)))
+
+
+class KeepingRows(Wrapper):
+    """A stand-in for a family in an E-step, where Newton's method needs the rows and not the family's own sums."""
+
+    family: Emission
+    wrapped = "family"
+
+    @property
+    def num_states(self) -> int:
+        return self.family.num_states
+
+    def log_density(self, x: Any) -> Array:
+        return self.family.log_density(x)
+
+    def statistics(self, x: Any, weights: Array) -> KeptRows:
+        return KeptRows(x, weights)

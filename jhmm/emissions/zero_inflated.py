@@ -12,16 +12,19 @@ from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, as_spec, require_emission
+from jhmm.emissions.tails import Tails, exact, tails_of
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.numerics import namespace, safe_log
 from jhmm.parameters.checks import read_chances, same_states, stored
 from jhmm.parameters.composite import Chances
-from jhmm.parameters.part import Part, Rules, Spec
+from jhmm.parameters.part import Part, Spec
 from jhmm.parameters.tables import estimate_chances
 
 
 class _Zeros(NamedTuple):
     is_zero: Array  # [n]
+    x: Array
+    whole: Any  # as the base family would read it with the zeros
     rest: Any  # as the base family reads it; one without a mass at zero finds a gap there
 
 
@@ -34,6 +37,7 @@ class ZeroInflated(Wrapper):
     zero_probs: Array
     base: Emission
     wrapped = "base"
+    options = ("family",)
 
     def __init__(self, zero_probs: Any, base: Emission) -> None:
         zero_probs = read_chances(zero_probs, "zero_probs", "K")
@@ -56,7 +60,7 @@ class ZeroInflated(Wrapper):
         return self.zero_probs.shape[-1]
 
     def members(self) -> dict[str, Part]:
-        return {"zero_probs": Chances(self.zero_probs), "base": self.base}
+        return {"zero_probs": Chances.unchecked(probs=self.zero_probs), "base": self.base}
 
     def _for_base(self, steps: Steps) -> Steps:
         def hide(x: Any) -> Any:
@@ -65,7 +69,9 @@ class ZeroInflated(Wrapper):
         return steps.replace(observations=jax.tree.map(hide, steps.observations))
 
     def read(self, steps: Steps) -> _Zeros:
-        return _Zeros(Emission.read(self, steps) == 0, self.base.read(self._for_base(steps)))
+        return _Zeros(
+            (x := Emission.read(self, steps)) == 0, x, self.base.read(steps), self.base.read(self._for_base(steps))
+        )
 
     def check(self, steps: Steps, place: Place) -> None:
         self.base.check(self._for_base(steps), place)
@@ -90,8 +96,8 @@ class ZeroInflated(Wrapper):
         shares = jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights[None]
         return {"zero_probs": shares.sum(1).T, "base": self.base.statistics(x.rest, shares[0])}
 
-    def collapsed(self, statistics: Any, rules: Rules, x: _Zeros | None) -> Array:
-        return super().collapsed(statistics, rules, None if x is None else x.rest)
+    def inner_rows(self, x: _Zeros) -> Any:
+        return x.rest
 
     def coordinates(self, key: Array, x: _Zeros) -> Array:
         # Zeros lie at the low end. A feature of their own would always make them a state.
@@ -117,5 +123,8 @@ class ZeroInflated(Wrapper):
     def levels(self, x: _Zeros) -> Array:
         return (1 - self.zero_probs)[:, None] * self.base.levels(x.rest)
 
-    def permute(self, order: Array) -> Self:
-        return self.replace_unchecked(zero_probs=self.zero_probs[order], base=self.base.permute(order))
+    def tails(self, x: _Zeros) -> Tails:
+        zeros, values = exact(self.zero_probs), np.asarray(x.x)[:, None]
+        drawn = (each.reshape(len(values), -1) for each in tails_of(self.base, x.whole))
+        pairs = zip(drawn, (values > 0, values == 0, values < 0), strict=True)
+        return Tails(*(np.logaddexp(np.log1p(-zeros) + own, np.log(zeros * holds)) for own, holds in pairs))

@@ -100,7 +100,9 @@ class Packed(Struct):
     def positions(self) -> Array:
         """Return each row's step in its own sequence, [R], or -1 on padding."""
         marks = self.marks()
-        return jnp.where(marks.real, jnp.arange(self.num_rows) - self.offsets[marks.owners], -1)
+        return jnp.where(
+            marks.real, jnp.arange(self.num_rows) - namespace(marks).asarray(self.offsets)[marks.owners], -1
+        )
 
     def totals(self, by_row: Array) -> Array:
         """Sum over each sequence, [R] -> [N]."""

@@ -44,9 +44,12 @@ class Posterior(NamedTuple):
         """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
         return self.how.to_rows((inputs, self.marginals * self.weights))
 
+    def _entering(self) -> Array:
+        return jnp.where(self.how.stored(self.block.marks.starts)[None], 0, self.ratios * self.weights)
+
     def moves(self, operator: Operator, inputs: Tree) -> Array:
         """Return a number whose derivatives by the operator's log weights are their expected counts."""
-        ratios = jnp.where(self.how.stored(self.block.marks.starts)[None], 0, self.ratios * self.weights)
+        ratios = self._entering()
         if isinstance(operator, ByLane) and self.how.can_underflow:
             return operator.moves(self.previous, ratios)
         return jnp.sum(operator.step(self.how.semiring)(*to_columns((self.previous, inputs))) * to_columns(ratios))
@@ -58,6 +61,19 @@ class Posterior(NamedTuple):
             return self.moves(operator.replace(log_weights=log_weights), self.block.inputs)
 
         return jax.grad(moves)(operator.log_weights)
+
+    def counts_by_row(self, chain: Chain) -> Tree:
+        """As `counts`, for the move into each step, with a leading axis [n]."""
+        operator = chain.transition
+        if operator.is_dense and chain.view.is_plain:
+            return self.how.to_rows(self.pairs(chain) * self.weights[None])
+
+        def move(log_weights: Tree, row: Tree) -> Array:
+            previous, ratios, inputs = jax.tree.map(lambda values: values[..., None], row)
+            return jnp.sum(operator.replace(log_weights=log_weights).step(self.how.semiring)(previous, inputs) * ratios)
+
+        rows = self.how.to_rows((self.previous, self._entering(), self.block.inputs))
+        return jax.vmap(jax.grad(move), (None, 0))(operator.log_weights, rows)
 
     def pairs(self, chain: Chain) -> Tree:
         """Return xi for the shown states, [K, K, B, L], which is 0 at a first step."""
@@ -114,12 +130,9 @@ def _normalized(marginals: Array) -> Array:
 
 def _summaries(filter_: Filter, chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
     def collect(posterior: Posterior) -> tuple[Tree, None]:
-        def pairs() -> Array:
-            return posterior.how.to_rows(posterior.pairs(chain) * posterior.weights[None])
-
-        block = posterior.block
+        block, by_row = posterior.block, functools.partial(posterior.counts_by_row, chain)
         rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
-        return summarize(Expected(*rows, posterior.counts(chain.transition), pairs)), None
+        return summarize(Expected(*rows, posterior.counts(chain.transition), by_row)), None
 
     return filter_.log_partitions, sweep(filter_, chain, data, data.weights, collect)[0]
 

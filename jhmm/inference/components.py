@@ -7,6 +7,7 @@ from jax import Array
 
 from jhmm.emissions.independent import Independent
 from jhmm.emissions.mixture import Mixture
+from jhmm.emissions.scoring import for_data
 from jhmm.engine import Packed, compiled, marginals
 from jhmm.inference.posterior import smooth
 from jhmm.models.base import Model, require_model
@@ -29,7 +30,7 @@ def cluster_marginals(model: HMMMixture, data: Any) -> Array:
 def _component_marginals(model: Model, packed: Packed) -> Any:
     steps = packed.rows()
     weights = marginals(model.chain(packed.inputs).replace(view=model.emitting), packed)[2]
-    emission = model.observer.for_data(steps)
+    emission = for_data(model.observer, steps)
     x = emission.read(steps)
     if isinstance(emission, Mixture):
         return emission.responsibilities(x, weights).sum(1).T

@@ -22,7 +22,8 @@ from jhmm.data.lags import GAP, following_lags
 from jhmm.data.originals import may_be_rounded
 from jhmm.data.reading import read
 from jhmm.data.table import cast
-from jhmm.emissions.base import as_observations, encode_steps, looks_back
+from jhmm.emissions.base import as_observations, encode_steps
+from jhmm.emissions.scoring import as_lags, looks_back
 from jhmm.engine import Packed, compiled, log_normalizers
 from jhmm.inference.queries import require_generative, run_filter
 from jhmm.inference.results import Deferred
@@ -52,9 +53,9 @@ def lags_after(model: Model, packed: Packed) -> Any:
     if not looks_back(model.observer):
         return None
     last = packed.take(packed.offsets + packed.lengths - 1)
-    lags = following_lags(last.lags, model.observer.as_lags(last))
+    lags = following_lags(last.lags, as_lags(model.observer, last))
     begun = packed.lengths[:, None, None] > 0
-    return jax.tree.map(lambda own, first: jnp.where(begun, own, first), lags, model.observer.as_lags(None))
+    return jax.tree.map(lambda own, first: jnp.where(begun, own, first), lags, as_lags(model.observer, None))
 
 
 def log_predicted(chain: Chain, log_filtered: Array, is_first: Array, inputs: Steps) -> Array:
@@ -114,7 +115,7 @@ def _means(model: Model, outlook: _Outlook) -> Any:
         def given_next_state(values: Array) -> Array:
             return safe_divide(move(values.reshape(size, -1)), move(jnp.ones((size, 1)))).reshape(values.shape)
 
-        lags = following_lags(lags, emission.as_lags(Steps(as_observations(means))))
+        lags = following_lags(lags, as_lags(emission, Steps(as_observations(means))))
         return jax.tree.map(given_next_state, lags), jax.tree.map(
             lambda each: einsum("s,s...->...", probs, each), means
         )

@@ -9,7 +9,7 @@ from jax import Array
 from jhmm.data.arrays import to_float
 from jhmm.engine import Packed, compiled, draw_paths
 from jhmm.memory import require_room
-from jhmm.models.base import Model, require_model
+from jhmm.models.base import NO_DRAWS, Generative, Model, as_generative
 from jhmm.models.preparation import prepare, read_covariates
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
@@ -23,7 +23,7 @@ class Sample(Struct):
 
 
 @compiled
-def _sample(key: Array, model: Model, covariates: Any, *, num_steps: int) -> Sample:
+def _sample(key: Array, model: Generative, covariates: Any, *, num_steps: int) -> Sample:
     drawn = Sample(*model.simulate(key, num_steps, covariates))
     flaws = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves((model, covariates))]
     valid = ~jnp.array(flaws + [jnp.any(states < 0) for states in jax.tree.leaves(drawn.states)]).any()
@@ -46,7 +46,7 @@ def sample(key: Array, model: Model, num_steps: int | None = None, *, covariates
     >>> jhmm.sample(jax.random.key(0), model, 4).states.tolist()
     [0, 1, 0, 1]
     """
-    require_model(model)
+    model = as_generative(model, NO_DRAWS)
     covariates = jax.tree.map(to_float, read_covariates(model, covariates))
     lengths = {len(values) for values in jax.tree.leaves(covariates)}
     num_steps = read_count(max(lengths, default=None) if num_steps is None else num_steps, "num_steps", least=0)

@@ -13,6 +13,7 @@ from jhmm.chain.semirings import LOG
 from jhmm.data.builders import sequence
 from jhmm.data.channels import fields_of, one_row
 from jhmm.data.frames import keep_columns
+from jhmm.emissions.scoring import as_lags
 from jhmm.engine import Packed, compiled
 from jhmm.inference.prediction import lags_after, log_predicted
 from jhmm.inference.queries import filtered_fields, run_filter
@@ -78,7 +79,7 @@ def filter_start(model: Model, lag: int = 0) -> FilterState:
     """
     require_model(model)
     recent = jnp.full((read_count(lag, "lag", least=0) + 1, model.view.size), -jnp.inf, float)
-    lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), model.observer.as_lags(None))
+    lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), as_lags(model.observer, None))
     return FilterState(recent, jnp.int32(0), jnp.zeros(()), jnp.zeros(()), lags)
 
 

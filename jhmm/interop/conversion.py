@@ -8,12 +8,12 @@ import numpy as np
 import jhmm.emissions as emissions
 from jhmm.emissions.base import Emission
 from jhmm.extras import import_extra
+from jhmm.initials.softmax import Softmax
 from jhmm.models.base import Model, require_model
 from jhmm.models.hmm import HMM
 from jhmm.models.mixture import Mixture
 from jhmm.parameters.checks import rounded_inward
-from jhmm.parameters.composite import by_name
-from jhmm.transitions.logistic import Softmax
+from jhmm.parameters.part import by_name
 
 COVARIANCE_TYPES = ("spherical", "diag", "full", "tied")
 
@@ -126,8 +126,8 @@ def _emission_to(emission: Emission, kind: str | None, hmm: Any) -> tuple[Any, d
     if all(isinstance(part, emissions.Poisson) for part in parts.values()):
         # JAX sorts a dict, so that order is the only lasting one. Names that are numbers go by their value.
         names = sorted(parts, key=int if all(map(str.isdecimal, parts)) else str)
-        rates = np.stack([np.asarray(parts[name].mean(), float) for name in names], 1)
-        return hmm.PoissonHMM, {}, {"n_features": len(parts), "lambdas_": rates}
+        rates = np.column_stack([np.asarray(parts[name].mean(), float) for name in names])
+        return hmm.PoissonHMM, {}, {"n_features": rates.shape[1], "lambdas_": rates}
 
     cls, arguments, fitted = hmm.GaussianHMM, {}, {}
     means, matrices, own_kind = _moments(emission.components if isinstance(emission, emissions.Mixture) else emission)

@@ -29,6 +29,7 @@ _ADVICE = {
     Status.OUT_OF_STEPS: "Raise max_steps or tol.",
     Status.COLLAPSED: "A state shrank onto repeated values; use fewer states, or give a prior.",
     Status.FAILED: "The likelihood was not finite; rescale the data, or give a prior.",
+    Status.UNBOUNDED: "Some weights run to infinity; give them a jhmm.priors.Normal.",
 }
 
 

@@ -20,7 +20,8 @@ from jhmm.learning.loop import Run
 from jhmm.learning.setup import Plan
 from jhmm.models.crf import CRF
 from jhmm.numerics import finite_max, is_traced, materialized, safe_divide
-from jhmm.parameters.part import Rules
+from jhmm.parameters.rules import Rules
+from jhmm.parameters.space import Space
 from jhmm.struct import Struct, static
 
 DAMPING = 0.2  # features overlap, so the Hessian's diagonal overrates its smallest curvatures
@@ -148,11 +149,12 @@ class _Problem(Struct):
 
     start: CRF
     data: _Data | Shards
-    rules: Rules  # its prior is l2
+    l2: Array
+    frozen: frozenset[str] = static()
     complete: bool = static()  # whether every step has a label
 
     def constraints(self) -> dict[str, Any]:
-        return {path: each for path, each in self.start.constraints().items() if path not in self.rules.frozen}
+        return Space.of(self.start, Rules({}, self.frozen)).constraints
 
     def flatten(self, fields: dict[str, Array]) -> tuple[Array, Any]:
         return ravel_pytree({path: fields[path] for path in self.constraints()})
@@ -166,7 +168,7 @@ class _Problem(Struct):
         }
 
     def objective(self, change: Array) -> tuple[Array, Array, Array, Any]:
-        weights, l2 = materialized(self.weights(change)), self.rules.prior
+        weights, l2 = materialized(self.weights(change)), self.l2
         model = self.start.with_fields(weights)
         loss, counts, variances = _evaluate(model, self.data, self.complete)
         gradient = {
@@ -177,15 +179,16 @@ class _Problem(Struct):
         def diagonal() -> Array:
             return DAMPING * self.flatten(variances())[0] + 2 * l2
 
-        return loss - model.log_prior(l2), self.flatten(gradient)[0].astype(float), -loss, diagonal
+        penalty = l2 * sum(jnp.sum(jnp.where(each == -jnp.inf, 0, each) ** 2) for each in weights.values())
+        return loss + penalty, self.flatten(gradient)[0].astype(float), -loss, diagonal
 
 
 @functools.partial(compiled, runs=1)
 def _pose(
-    model: CRF, packed: Packed | Shards, overflow: Any, rules: Rules, *, complete: bool
+    model: CRF, packed: Packed | Shards, overflow: Any, l2: Array, *, frozen: frozenset[str], complete: bool
 ) -> tuple[_Problem, Array, Array]:
     """Return the problem, where to start, and the number of steps."""
-    problem = _Problem(model, packed if isinstance(packed, Shards) else _by_row(packed, overflow), rules, complete)
+    problem = _Problem(model, packed if isinstance(packed, Shards) else _by_row(packed, overflow), l2, frozen, complete)
     start = jnp.zeros(sum(each.current.size for each in problem.constraints().values()))
     return problem, start, summed(lambda own: own.weighted_total(own.lengths.astype(float)), packed)
 
@@ -202,11 +205,11 @@ def require_labels(data: Batch | Shards) -> None:
         raise ValueError("A CRF learns from labels, but the data have none; pass jhmm.batch(features, labels=).")
 
 
-def run_lbfgs(model: CRF, data: Batch | Shards, plan: Plan, overflow: Overflow | None = None) -> Run:
-    """Run L-BFGS on checked data. The plan's prior is l2."""
+def run_lbfgs(model: CRF, data: Batch | Shards, plan: Plan, l2: Array, overflow: Overflow | None = None) -> Run:
+    """Run L-BFGS on checked data, where only whole fields are frozen and the penalty `l2` is the only prior."""
     complete = isinstance(data, Batch) and not is_traced(data.packed.inputs.labels, data.lengths)
     if isinstance(data, Batch) and complete:
         complete = bool(np.sum(np.asarray(data.packed.inputs.labels) >= 0) == np.sum(np.asarray(data.lengths)))
-    problem, start, size = _pose(model, data.packed, overflow, plan.rules, complete=complete)
+    problem, start, size = _pose(model, data.packed, overflow, l2, frozen=plan.rules.frozen, complete=complete)
     run = minimize(Partial(_Problem.objective, problem), start, plan, size)
     return run._replace(point=_model_at(problem, run.point))

@@ -1,12 +1,12 @@
 """From raw data to the best model."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jhmm.data.containers import Batch, Steps, observations_per_sequence
@@ -15,8 +15,9 @@ from jhmm.engine import Packed, compiled, mapped, rehearse
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.loop import RESTARTS, Run
-from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.outcome import Fit, Status, is_meaningless
 from jhmm.learning.setup import (
+    EM_OPTIONS,
     MAX_STEPS,
     TOL,
     Plan,
@@ -27,54 +28,53 @@ from jhmm.learning.setup import (
     require_possible,
 )
 from jhmm.learning.starts import draw_start, read_blueprint
-from jhmm.models.base import Model
+from jhmm.models.base import Generative, Model, as_generative
 from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint
 from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count
+from jhmm.parameters.part import refuse_unknown
+from jhmm.parameters.paths import fixed_entries
+from jhmm.parameters.rules import Rules, within
+from jhmm.parameters.space import log_prior
 
 NUM_RESTARTS = 10
+FIT_OPTIONS = (*EM_OPTIONS, "num_restarts")
 
 
-def _read_training_options(
-    model: Model,
-    num_restarts: int = NUM_RESTARTS,
-    max_steps: int = MAX_STEPS,
-    tol: float = TOL,
-    hard: bool = False,
-    freeze: Any = (),
-    prior: Any = None,
-    progress: bool = False,
-) -> Plan:
-    return read_plan(model, freeze, prior, hard, max_steps, tol, progress).replace(
-        num_restarts=read_count(num_restarts, "num_restarts")
+def _with_rules(blueprint: Blueprint, plan: Plan, keeps_emission: bool) -> Blueprint:
+    """Return the blueprint whose starts keep the ties, and what is frozen. A drawn emission has no values yet."""
+    model, rules = blueprint.model, plan.rules.replace(priors={})
+    paths = [path for path, _ in model.fields() if keeps_emission or within(path, model.observed) is None]
+    fields = dict(model.fields())
+    singles_out = any(not isinstance(each, str) for each in plan.tie) or any(
+        np.any(mask != mask.take([0], axis))
+        for path, pattern in rules.patterns
+        for axis in [place for place, name in enumerate(fields[path].axes) if name == "K"] or range(pattern.frozen.ndim)
+        for mask in (pattern.frozen, pattern.tied | fixed_entries(model).get(path, False))
     )
+    kept = rules.renamed({path: path for path in paths})
+    return blueprint.replace(rules=rules, kept=kept, exchangeable=blueprint.exchangeable and not singles_out)
 
 
 def read_fit(family: Any, data: Any, num_states: Any, **options: Any) -> tuple[Blueprint, Batch, Plan]:
     """Check the arguments of `fit`."""
-    training = {
-        name: options.pop(name)
-        for name in list(inspect.signature(_read_training_options).parameters)[1:]
-        if name in options
-    }
-    blueprint, batch = read_blueprint(family, data, num_states, **options)
-    plan = _read_training_options(blueprint.model, **training)
-    require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
-    # Frozen moves keep their even spread, not a random draw.
-    kept = frozenset(path for path in plan.rules.frozen if not path.startswith(blueprint.model.learned[-1]))
-    return blueprint.replace(kept=kept), batch, plan
+    training = {name: options.pop(name) for name in FIT_OPTIONS if name in options}
+    blueprint, batch = read_blueprint(family, data, num_states, options, FIT_OPTIONS)
+    plan = read_plan(blueprint.model, **{"num_restarts": NUM_RESTARTS, **training})
+    require_distinct_covariates(blueprint.model, batch, plan.rules)
+    return _with_rules(blueprint, plan, "emission" not in blueprint.drawn), batch, plan
 
 
-def _in_order(model: Model, prior: Any, steps: Steps) -> Model:
+def _in_order(model: Model, rules: Rules, steps: Steps) -> Model:
     """Order states by the mean of the first feature in which they differ, unless the prior tells them apart."""
     levels = model.observer.levels(model.observer.read(steps))
     means = levels.reshape(-1, model.num_states, levels.shape[1]).mean(0)  # over the states before, if those matter
     ordered = model.permute(jnp.argsort(means[:, jnp.argmax(jnp.ptp(means, 0) > 0)]))
-    if prior is None:
+    if not rules.priors:
         return ordered
-    same = jnp.isclose(ordered.log_prior(prior), model.log_prior(prior), rtol=64 * limits().eps, atol=1e-5)
+    same = jnp.isclose(log_prior(ordered, rules), log_prior(model, rules), rtol=64 * limits().eps, atol=1e-5)
     return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
 
 
@@ -83,8 +83,8 @@ def _each(function: Callable[..., Any], stacked: bool) -> Callable[..., Any]:
 
 
 @functools.partial(compiled, runs=1)
-def _draw_starts(key: Array, blueprint: Blueprint, packed: Packed, *, count: int, stacked: bool) -> Model:
-    def draw(key: Array, packed: Packed) -> Model:
+def _draw_starts(key: Array, blueprint: Blueprint, packed: Packed, *, count: int, stacked: bool) -> Generative:
+    def draw(key: Array, packed: Packed) -> Generative:
         return mapped(draw_start, (0, 0, None, None))(
             jax.random.split(key, count), jnp.arange(count), blueprint, packed
         )
@@ -93,11 +93,11 @@ def _draw_starts(key: Array, blueprint: Blueprint, packed: Packed, *, count: int
 
 
 @functools.partial(compiled, runs=1)
-def _choose(runs: Run, packed: Packed, size: Array, prior: Any, *, hard: bool, ordered: bool, stacked: bool) -> Fit:
+def _choose(runs: Run, blueprint: Blueprint, packed: Packed, size: Array, plan: Plan, *, stacked: bool) -> Fit:
     """Return the best of the runs that neither failed nor collapsed."""
 
     def choose(runs: Run, packed: Packed, size: Array) -> Fit:
-        trouble = jnp.maximum(runs.status, Status.OUT_OF_STEPS.value)
+        trouble = jnp.where(is_meaningless(runs.status), runs.status, 0)
         best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
         run = jax.tree.map(
             lambda values: lax.dynamic_index_in_dim(values, best, 0, False, allow_negative_indices=False), runs
@@ -106,9 +106,9 @@ def _choose(runs: Run, packed: Packed, size: Array, prior: Any, *, hard: bool, o
         most = size if packed.weights is None else jnp.maximum(size, observations_per_sequence(packed).sum())
         too_few = most < max(jax.tree.leaves(run.point.view.sizes()))
         run = run._replace(status=jnp.where(too_few, Status.FAILED.value, run.status))
-        if ordered:
-            run = run._replace(point=_in_order(run.point, prior, packed.some_rows()))
-        return to_fit(run, packed, size, hard)
+        if blueprint.exchangeable:
+            run = run._replace(point=_in_order(run.point, plan.rules, packed.some_rows()))
+        return to_fit(run, blueprint.model, packed, size, plan)
 
     return _each(choose, stacked)(runs, packed, size)
 
@@ -118,9 +118,7 @@ def fit_packed(key: Array, blueprint: Blueprint, packed: Packed, plan: Plan, sta
     starts = _draw_starts(key, blueprint, packed, count=plan.num_restarts, stacked=stacked)
     size = count_observations(packed, stacked)
     runs = run_em(starts, packed, size, plan, ("problems", RESTARTS) if stacked else (RESTARTS,))
-    return _choose(
-        runs, packed, size, plan.rules.prior, hard=plan.hard, ordered=blueprint.exchangeable, stacked=stacked
-    )
+    return _choose(runs, blueprint, packed, size, plan.replace(progress=False), stacked=stacked)
 
 
 def rehearse_fit(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> None:
@@ -151,6 +149,7 @@ def fit(
     tol: float = TOL,
     hard: bool = False,
     freeze: Any = (),
+    tie: Any = (),
     prior: Any = None,
     progress: bool = False,
     **options: Any,
@@ -158,7 +157,7 @@ def fit(
     """Fit an HMM to data: draw starts from the data, run EM from all of them at once, and keep the best.
 
     States come in ascending order of the mean of the first feature, unless labels, a structure or given
-    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `prior` and `progress`, see `fit_em`.
+    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `tie`, `prior` and `progress`, see `fit_em`.
 
     Args:
         key: A JAX random key.
@@ -173,7 +172,8 @@ def fit(
         final: Fixed weights on the last state, [K].
         num_restarts: The number of starts. Time and memory grow with it.
         options: The family's own, such as `num_symbols=` or `tied=`, and the model's: `longest=` and `durations=`
-            for an `HSMM`, `num_clusters=` for an `HMMMixture`, and `parents=` for a `CoupledHMM`.
+            for an `HSMM`, `num_clusters=` and `shared_emission=` for an `HMMMixture`, and
+            `parents=` for a `CoupledHMM`.
 
     >>> import jax, jhmm
     >>> fit = jhmm.fit(jax.random.key(0), jhmm.emissions.Poisson, [30, 32, 31, 1, 2, 0], num_states=2)
@@ -182,7 +182,7 @@ def fit(
     """
     options |= {"model": model, "initial": initial, "transition": transition, "final": final}
     options |= {"num_restarts": num_restarts, "max_steps": max_steps, "tol": tol, "hard": hard, "progress": progress}
-    return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, prior=prior, **options))
+    return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, tie=tie, prior=prior, **options))
 
 
 def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None = None, **options: Any) -> Fit:
@@ -206,10 +206,10 @@ def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
 
     Zeros in tables and frozen fields stay as they are. States keep no particular order.
     """
-    batch = prepare_as_trained(model, data, is_start=True)
-    plan = _read_training_options(model, **options)
+    refuse_unknown(options, FIT_OPTIONS, "refit")
+    batch = prepare_as_trained(as_generative(model), data, is_start=True)
+    plan = read_plan(model, **{"num_restarts": NUM_RESTARTS, **options})
     require_observations(batch)
-    require_distinct_covariates(model, batch, plan.rules.frozen)
-    return fit_checked(
-        key, Blueprint(model, frozenset({*model.learned, "emission"}), False, plan.rules.frozen), batch, plan
-    )
+    require_distinct_covariates(model, batch, plan.rules)
+    blueprint = Blueprint(model, frozenset({*vars(model), "emission"}), False)
+    return fit_checked(key, _with_rules(blueprint, plan, True), batch, plan)

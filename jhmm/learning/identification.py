@@ -10,17 +10,22 @@ from jhmm.models.base import Model
 from jhmm.models.encoding import rows_read
 from jhmm.numerics import is_traced
 from jhmm.parameters.linear import Linear
+from jhmm.parameters.rules import Rules
 
 
-def require_distinct_covariates(model: Model, batch: Batch | Shards, frozen: frozenset[str]) -> None:
-    """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to."""
+def require_distinct_covariates(model: Model, batch: Batch | Shards, rules: Rules) -> None:
+    """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to.
+
+    A prior, or frozen weights, may tell them apart.
+    """
     if not isinstance(batch, Batch) or batch.packed.inputs.covariates is None or is_traced(batch):
         return
     table = unpack(batch)
     counted = True if table.weights is None else np.repeat(np.asarray(table.weights) > 0, table.sizes)
     for path, part, rows in rows_read(model, table.steps, table.starts()):
-        if isinstance(part, Linear) and f"{path}.weights" not in frozen:
+        own = rules.of(path)
+        if isinstance(part, Linear) and own.movable("weights") is True and not own.priors:
             values = np.asarray(part.select(table.steps.covariates), float)[np.asarray(rows) & counted]
             if len(values) > values.shape[1]:  # with fewer rows, no one column is to blame
                 names = part.columns or names_of(table.steps.covariates)
-                refuse_redundant(values, names, f"{path}.intercepts" not in frozen, type(part).__name__)
+                refuse_redundant(values, names, own.movable("intercepts") is True, type(part).__name__)

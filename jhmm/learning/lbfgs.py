@@ -125,7 +125,7 @@ def _advance_in_place(
         new = new._replace(may_stop=new.may_stop & (number == count - 1))
         return jax.tree.map(lambda values, value: values.at[number].set(value), carry[0], new), search
 
-    blank = Evaluation(jnp.zeros(STRIDE), jnp.zeros(STRIDE), jnp.zeros(STRIDE, bool), jnp.zeros(STRIDE, bool))
+    blank = Evaluation(jnp.zeros(STRIDE), jnp.zeros(STRIDE), *jnp.zeros((3, STRIDE), bool))
     return control.fori_loop(0, count, step, (blank, search))
 
 

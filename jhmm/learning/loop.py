@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ class Evaluation(NamedTuple):
     log_likelihood: Array
     collapsed: Array
     may_stop: Array  # false where the slope shows that a flat stretch of the objective is no optimum
+    unbounded: Any = np.False_
 
 
 Advance = Callable[[Tree, Tree], tuple[Evaluation, Tree]]
@@ -128,14 +129,21 @@ def _first_state(start: Tree, max_steps: int, num_axes: int) -> _State:
 
     nan, false = full(np.nan, float_dtype()), full(False, bool)
     history, status = full(np.nan, float_dtype(), max_steps + 1), full(Status.OUT_OF_STEPS, np.int32)
-    return _State(Run(start, Evaluation(nan, nan, false, false), history, full(-1, np.int32), status), start, ~false)
+    return _State(
+        Run(start, Evaluation(nan, nan, false, false, false), history, full(-1, np.int32), status), start, ~false
+    )
+
+
+def with_troubles(status: Tree, evaluation: Evaluation) -> Tree:
+    """Return the status of a run that ended at a point with this evaluation."""
+    xp = namespace(status, evaluation)
+    status, collapsed, unbounded = map(xp.asarray, (status, evaluation.collapsed, evaluation.unbounded))
+    status = xp.where(unbounded & (status <= Status.OUT_OF_STEPS.value), np.int32(Status.UNBOUNDED), status)
+    return xp.where(collapsed & (status != Status.FAILED.value), np.int32(Status.COLLAPSED), status)
 
 
 def _finished(run: Run) -> Run:
-    xp = namespace(run.status)
-    status, collapsed = xp.asarray(run.status), xp.asarray(run.evaluation.collapsed)
-    status = xp.where(collapsed & (status != Status.FAILED.value), np.int32(Status.COLLAPSED), status)
-    return run._replace(status=to_device(status))
+    return run._replace(status=to_device(with_troubles(run.status, run.evaluation)))
 
 
 @contextlib.contextmanager

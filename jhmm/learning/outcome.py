@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.numerics import is_traced
-from jhmm.struct import Struct, describe
+from jhmm.struct import Struct, describe, static
 
 
 class Status(enum.IntEnum):
@@ -17,6 +17,7 @@ class Status(enum.IntEnum):
     OUT_OF_STEPS = 1
     COLLAPSED = 2  # a state shrank onto repeated values, which gives a likelihood that means nothing
     FAILED = 3  # the objective was NaN or infinite
+    UNBOUNDED = 4  # the likelihood rises as some weights run to infinity, so it has no maximum
 
     def __repr__(self) -> str:
         return f"Status.{self.name}"
@@ -63,6 +64,10 @@ class Fit(Outcome):
     num_steps: Array
     status_code: Array
     num_observations: Any = None  # the steps at which anything was observed, counted by their weights
+    freeze: tuple[str, ...] = static(default=())  # these three are as the trainer was given them
+    tie: tuple[str | tuple[str, ...], ...] = static(default=())
+    prior: dict[str, Any] | None = None  # by the path of each field
+    zeros: dict[str, Array] | None = None  # by path, the entries that were on a boundary from the start
 
     def __repr__(self) -> str:
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code
@@ -70,6 +75,6 @@ class Fit(Outcome):
         return describe("Fit", {"status": status} | fields)
 
 
-def has_failed(fit: Fit) -> Any:
-    """Return whether a concrete fit has the status `FAILED`."""
-    return fit.status == Status.FAILED
+def is_meaningless(status: Any) -> Any:
+    """Return whether a fit with this status, or these codes, has a likelihood that cannot be compared."""
+    return (status == Status.COLLAPSED.value) | (status == Status.FAILED.value)

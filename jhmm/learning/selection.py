@@ -10,15 +10,15 @@ from jax import Array
 
 from jhmm.data.arrays import to_float
 from jhmm.engine import Packed
+from jhmm.learning.criteria import criterion_of
 from jhmm.learning.fitting import fit_checked, read_fit, rehearse_fit
-from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import count_observations, total_log_likelihood
+from jhmm.learning.outcome import Fit, is_meaningless
+from jhmm.learning.setup import total_log_likelihood
 from jhmm.learning.starts import read_sizes
-from jhmm.models.base import Model, require_model
-from jhmm.models.preparation import prepare
-from jhmm.numerics import namespace, to_device
-from jhmm.parameters.checks import read_count, require
-from jhmm.parameters.part import constraints_of
+from jhmm.numerics import to_device
+from jhmm.parameters.checks import read_count
+from jhmm.parameters.prior_reading import read_priors
+from jhmm.parameters.priors import PseudoCounts
 from jhmm.struct import Struct, static
 
 FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
@@ -31,40 +31,6 @@ class Selection(Struct):
     candidates: tuple[Any, ...] = static()
     scores: Array  # one for each candidate; lower is better, and a fit that collapsed or failed scores inf
     fit: Fit  # the chosen model, on all the data
-
-
-def num_parameters(model: Model, freeze: Any = ()) -> int:
-    """Count free parameters. An estimated zero counts; what a structure leaves out, ties or `freeze` names does not.
-
-    >>> import jhmm
-    >>> jhmm.num_parameters(jhmm.HMM([1, 0], [[0.9, 0.1], [0, 1]], jhmm.emissions.Poisson([1, 5])))
-    5
-    """
-    require_model(model)
-    frozen = model.read_frozen(freeze)
-    total = sum(constraint.count() for path, constraint in constraints_of(model).items() if path not in frozen)
-    return total if isinstance(total, jax.core.Tracer) else int(total)
-
-
-def _criterion(name: str, model: Model, freeze: Any, log_likelihood: Array, size: Array) -> Array:
-    """Return the AIC or the BIC of `size` scored steps."""
-    size = require(size, size > 0, "The number of scored steps in data", f"so there is no {name.upper()}")
-    xp = namespace(size, log_likelihood)
-    size, log_likelihood = xp.asarray(size), xp.asarray(log_likelihood)
-    penalty = xp.log(size) if name == "bic" else xp.where(size > 0, 2.0, np.nan)
-    return to_device((num_parameters(model, freeze) * penalty - 2 * log_likelihood).astype(log_likelihood.dtype))
-
-
-def aic(model: Model, data: Any, freeze: Any = ()) -> Array:
-    """Return 2 k - 2 log L, over all sequences, for k = `num_parameters(model, freeze)`. Lower is better."""
-    packed = prepare(model, data).packed
-    return _criterion("aic", model, freeze, total_log_likelihood(model, packed), count_observations(packed))
-
-
-def bic(model: Model, data: Any, freeze: Any = ()) -> Array:
-    """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed."""
-    packed = prepare(model, data).packed
-    return _criterion("bic", model, freeze, total_log_likelihood(model, packed), count_observations(packed))
 
 
 def _training_sets(key: Array, packed: Packed, num_folds: int) -> Iterator[Packed]:
@@ -113,13 +79,14 @@ def select(
 
     def cross_validate(k: int) -> float:
         blueprint, batch, plan = jobs[k]
-        if plan.rules.prior is None and blueprint.model.takes_pseudo_counts:
-            plan = plan.replace(rules=plan.rules.replace(prior=blueprint.model.read_prior(FOLD_PSEUDO_COUNT, "prior")))
+        has_tables = any(field.declared.kind.prior is PseudoCounts for _, field in blueprint.model.fields())
+        if has_tables and not plan.rules.priors:
+            plan = plan.replace(rules=plan.rules.replace(priors=read_priors(blueprint.model, FOLD_PSEUDO_COUNT)))
         total = 0.0
         for training in _training_sets(key, batch.packed, num_folds):
             fit = fit_checked(key, blueprint, batch.replace(packed=training), plan)
             held_out = float(total_log_likelihood(fit.model, batch.packed)) - float(fit.log_likelihood)
-            total += np.inf if int(fit.status) > Status.OUT_OF_STEPS else -held_out
+            total += np.inf if is_meaningless(fit.status) else -held_out
         return total
 
     for job in jobs.values() if criterion != "cv" else ():
@@ -129,9 +96,7 @@ def select(
     def score(k: int) -> float:
         if criterion == "cv":
             return cross_validate(k)
-        fit, frozen = fits[k], jobs[k][2].rules.frozen
-        value = _criterion(criterion, fit.model, frozen, fit.log_likelihood, fit.num_observations)
-        return np.inf if int(fit.status) > Status.OUT_OF_STEPS else float(value)
+        return np.inf if is_meaningless(fits[k].status) else float(criterion_of(criterion, fits[k]))
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]

@@ -2,25 +2,31 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
-from jhmm.data.containers import Batch, is_small, observations_per_sequence
+from jhmm.data.containers import Batch, Steps, is_small, observations_per_sequence
 from jhmm.data.originals import originals
 from jhmm.data.shards import local_parts
 from jhmm.engine import Packed, Shards, compiled, is_outermost, log_normalizers, summed
 from jhmm.inference.queries import log_probs
-from jhmm.learning.outcome import Fit, Status
-from jhmm.models.base import Model
+from jhmm.learning.loop import Run
+from jhmm.learning.outcome import Fit, is_meaningless
+from jhmm.models.base import Generative, Model
 from jhmm.models.rounding import require_fine_precision
-from jhmm.numerics import is_traced, to_device
+from jhmm.numerics import is_traced, namespace, to_device
 from jhmm.parameters.checks import read_count
-from jhmm.parameters.part import Rules
+from jhmm.parameters.reading import Names, Ties, read_names, read_rules, read_ties
+from jhmm.parameters.rules import Rules
+from jhmm.parameters.space import conformed
 from jhmm.struct import Struct, static
 
+M = TypeVar("M", bound=Model)
+
+EM_OPTIONS = ("max_steps", "tol", "hard", "freeze", "tie", "prior", "progress")
 MAX_STEPS = 1000
 TOL = 1e-8
 
@@ -34,29 +40,52 @@ class Plan(Struct):
     hard: bool = static()
     progress: bool = static(default=False)
     num_restarts: int = static(default=1)
-
-
-def read_rules(model: Model, freeze: Any, prior: Any) -> Rules:
-    """Check the options of an M-step against the model."""
-    return Rules(None if prior is None else model.read_prior(prior, "prior"), model.read_frozen(freeze))
+    freeze: Names = static(default=())  # as the user named them
+    tie: Ties = static(default=())
 
 
 def read_plan(
     model: Model,
-    freeze: Any,
-    prior: Any,
+    *,
+    freeze: Any = (),
+    tie: Any = (),
+    prior: Any = None,
     hard: bool = False,
-    max_steps: int = 0,
-    tol: Any = 0.0,
+    max_steps: int = MAX_STEPS,
+    tol: Any = TOL,
     progress: bool = False,
+    num_restarts: int = 1,
 ) -> Plan:
     """Check a trainer's options against the model."""
-    rules = read_rules(model, freeze, prior)
+    freeze, tie = read_names(freeze, "freeze"), read_ties(tie)
+    rules = read_rules(model, freeze, tie, prior, model.observed if isinstance(model, Generative) else "")
     if not is_traced(tol):
         if tol is None or np.ndim(tol) or np.isnan(tol):
             raise ValueError(f"tol is {tol!r}, but must be a number: the least gain per observation.")
         tol = float(tol)
-    return Plan(rules, tol, read_count(max_steps, "max_steps", least=0), bool(hard), bool(progress))
+    sizes = read_count(max_steps, "max_steps", least=0), read_count(num_restarts, "num_restarts")
+    return Plan(rules, tol, sizes[0], bool(hard), bool(progress), sizes[1], freeze, tie)
+
+
+_conformed = compiled(conformed, runs=1)
+
+
+def with_ties_met(model: M, plan: Plan) -> M:
+    """Return the model to start from: tied entries that differ take their mean."""
+    return _conformed(model, plan.rules) if plan.tie else model
+
+
+def make_fit(run: Run, start: Model, total: Array, size: Array, plan: Plan, inputs: Steps | None = None) -> Fit:
+    """Return the result of a run whose points are models. `inputs` give it the names of columns."""
+    model, before, zeros = run.point, dict(start.fields()), {}
+    for path, field in model.fields():
+        if field.declared.name in ("nonnegative", "probability", "distribution"):
+            old, new = (namespace(value).asarray(value) for value in (before[path].value, field.value))
+            on_boundary = (old == 0) | ((old == 1) & (field.declared.name == "probability"))
+            zeros[path] = to_device(namespace(old, new).logical_and(on_boundary, new == old))
+    model = model if inputs is None else model.named_after(inputs)
+    options = plan.freeze, plan.tie, plan.rules.priors or None
+    return Fit(model, total, run.history, run.num_steps, run.status, size, *options, zeros)
 
 
 @compiled
@@ -114,7 +143,7 @@ def require_observations(data: Batch | Shards) -> None:
 def judged_by_precision(fit: Fit, data: Batch | Shards) -> Fit:
     """Return a fit, unless it is concrete, and so narrow that it is one of rounded values."""
     if not is_traced(fit.status):
-        require_fine_precision(fit.model.observer, originals.get(data), int(fit.status) >= Status.COLLAPSED)
+        require_fine_precision(fit.model.observer, originals.get(data), is_meaningless(fit.status))
     return fit
 
 

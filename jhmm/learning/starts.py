@@ -1,8 +1,7 @@
 """From the arguments of `fit` to starting models."""
 
 import functools
-import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ from jhmm.emissions.independent import Channels, as_spec
 from jhmm.emissions.multinomial import Multinomial
 from jhmm.engine import Packed, compiled
 from jhmm.learning.setup import require_observations
-from jhmm.models.base import Model
+from jhmm.models.base import NO_EM, Generative, Model
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.factorial import FactorialHMM
 from jhmm.models.hmm import HMM
@@ -31,10 +30,12 @@ from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint, Draw, excerpt, is_template
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_count
-from jhmm.parameters.part import Part, Spec
+from jhmm.parameters.part import Part, Spec, refuse_unknown
+from jhmm.parameters.reading import read_rules
+from jhmm.parameters.space import conformed
 
 
-def _kind_of_model(family: Any, num_states: Any, options: dict[str, Any]) -> type[Model]:
+def _kind_of_model(family: Any, num_states: Any, options: dict[str, Any]) -> type[Generative]:
     """Return the model that the arguments describe."""
     if isinstance(num_states, tuple | list) or isinstance(family, tuple):
         return CoupledHMM if isinstance(family, tuple) else FactorialHMM
@@ -55,7 +56,9 @@ def read_sizes(num_states: Any) -> Any:
 def _read_num_states(num_states: Any, family: Any, transition: Any) -> Any:
     if num_states is None and not (transition is None or is_template(transition)):
         return transition.num_states if isinstance(transition, Part) else len(transition)
-    return read_sizes(family.num_states if num_states is None and isinstance(family, Part) else num_states)
+    if num_states is None and isinstance(family, Part):
+        num_states = family.size_of("K") if hasattr(family, "run_length") else family.num_states
+    return read_sizes(num_states)
 
 
 def columns_read_by(family: Any) -> tuple[str, ...] | None:
@@ -67,10 +70,25 @@ def columns_read_by(family: Any) -> tuple[str, ...] | None:
     return family.feature_names if isinstance(family, Emission) else None
 
 
+def _spec_of(family: Any) -> Spec:
+    if isinstance(family, tuple):
+        return Spec(Channels, {"families": tuple(map(_spec_of, family))})
+    return Spec(type(family), {}) if isinstance(family, Emission) else as_spec(family)
+
+
+def _refuse_strays(options: Collection[str], model: type[Model], family: Any, others: Collection[str]) -> None:
+    """Refuse a keyword that neither the model nor the family takes, in the name of the one that it looks meant for."""
+    spec = _spec_of(family)
+    known = {*spec.known_options() - {"family", "families"}, *model.options, *others, "model"}
+    for_models = {name for kind in (HMM, HSMM, HMMMixture, CoupledHMM, Mixture) for name in kind.options}
+    refuse_unknown(for_models.intersection(options), known, model.__name__)
+    refuse_unknown(options, known, f"{model.__name__} with {spec.family.__name__}")
+
+
 def read_blueprint(
-    family: Any, data: Any, num_states: Any, model: type[Model] | None = None, **options: Any
+    family: Any, data: Any, num_states: Any, options: Mapping[str, Any], others: Collection[str] = ()
 ) -> tuple[Blueprint, Batch]:
-    """Check what is to be fitted against the data, and pack them."""
+    """Check what is to be fitted against the data, and pack them. `others` are the caller's own keywords."""
     data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
     steps = data.packed.rows() if table is None else table.steps
@@ -78,11 +96,14 @@ def read_blueprint(
         raise ValueError("There is no data to train on: every sequence is empty.")
 
     options = {name: value for name, value in options.items() if value is not None}
-    model = _kind_of_model(family, num_states, options) if model is None else model
+    model = options.pop("model", None) or _kind_of_model(family, num_states, options)
     if not (isinstance(model, type) and issubclass(model, Model)):
         raise ValueError(f"model is {model!r}, but must be a class such as jhmm.Mixture. For an instance, use refit.")
-    own = {name: options.pop(name) for name in inspect.signature(model.blueprint).parameters if name in options}
-    num_states = _read_num_states(num_states, family, own.get("transition"))
+    if not issubclass(model, Generative):
+        raise ValueError(NO_EM.format(model.__name__))
+    own = {name: options.pop(name) for name in model.options if name in options}
+    _refuse_strays(options, model, family, others)
+    num_states = _read_num_states(num_states, family, own.get("transition") if model in (HMM, HSMM) else None)
     if table is not None:
         # Labels show which axis is time, and bags of words are wide by nature.
         kind = family.family if isinstance(family, Spec) else family
@@ -96,10 +117,7 @@ def read_blueprint(
     def make_emission(size: Any) -> Any:
         if given:
             return family
-        spec = (
-            Spec(Channels, {"families": tuple(map(as_spec, family))}) if isinstance(family, tuple) else as_spec(family)
-        )
-        return spec.template(steps, size, **options).as_field()
+        return _spec_of(family).template(steps, size, **options).as_field()
 
     blueprint = model.blueprint(make_emission, steps, num_states, **own)
     blueprint = blueprint.replace(
@@ -109,6 +127,7 @@ def read_blueprint(
         and steps.labels is None
         and not isinstance(blueprint.model.observer, ByChain),
     )
+    blueprint = blueprint.replace(rules=read_rules(blueprint.model))
     batch = prepare_as_trained(blueprint.model, data if isinstance(data, Batch) else table, is_start=True)
     require_observations(batch)
     return blueprint, batch
@@ -130,17 +149,21 @@ def _check_size(channels: list[Any], num_states: int, weights: Any, may_be_wide:
 
 
 @functools.partial(compiled, runs=1)
-def draw_start(key: Array, attempt: Array, blueprint: Blueprint, packed: Packed, *, labelled: bool = False) -> Model:
+def draw_start(
+    key: Array, attempt: Array, blueprint: Blueprint, packed: Packed, *, labelled: bool = False
+) -> Generative:
     """Return a starting model on packed data. `labelled` says that every state is known."""
     model = blueprint.model
     rows = excerpt(packed, max(jax.tree.leaves(model.view.sizes())))
     started = model.start(
         Draw(key, attempt, rows, packed.lengths.max(), blueprint.drawn, labelled, blueprint.exchangeable)
     )
-    return started.with_fields(model.values_of(blueprint.kept))
+    if blueprint.kept.frozen or any(pattern.frozen.any() for _, pattern in blueprint.kept.patterns):
+        started = conformed(started, blueprint.kept, model)
+    return conformed(started, blueprint.rules)
 
 
 def initialize(key: Array, family: Any, data: Any, num_states: Any = None, **options: Any) -> Any:
     """Return one starting model, as `fit` makes them, and with its arguments other than those of `fit_em`."""
-    blueprint, batch = read_blueprint(family, data, num_states, **options)
+    blueprint, batch = read_blueprint(family, data, num_states, options)
     return draw_start(key, 0, blueprint, batch.packed).named_after(batch.packed.inputs)

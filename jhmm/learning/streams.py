@@ -9,19 +9,30 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.expectations import Expected
+from jhmm.data.arrays import is_number
 from jhmm.data.containers import Steps
 from jhmm.data.table import cast
-from jhmm.emissions.base import looks_back
+from jhmm.emissions.scoring import looks_back
 from jhmm.engine import compiled
-from jhmm.learning.em import e_step, evaluate, expect, maximize
+from jhmm.learning.em import evaluate, expect, maximize, needing_rows
 from jhmm.learning.loop import Evaluation, train_on_host
 from jhmm.learning.outcome import Fit
-from jhmm.learning.setup import MAX_STEPS, TOL, Plan, count_observations, read_plan, require_possible
-from jhmm.models.base import Model, Statistics, require_model
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    Plan,
+    count_observations,
+    make_fit,
+    read_plan,
+    require_possible,
+    with_ties_met,
+)
+from jhmm.models.base import Generative, Statistics, as_generative
 from jhmm.models.preparation import prepare_training
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_real, require, stored
 from jhmm.parameters.linear import covariate_readers
+from jhmm.parameters.priors import PseudoCounts
 from jhmm.struct import Struct
 from jhmm.summaries import keeps_rows, scale
 
@@ -36,12 +47,14 @@ def _each_batch(batches: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
 
 
 def fit_em_batches(
-    model: Model,
+    model: Generative,
     batches: Iterable[Any] | Callable[[], Iterable[Any]],
     *,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
+    hard: bool = False,
     freeze: Any = (),
+    tie: Any = (),
     prior: Any = None,
     progress: bool = False,
 ) -> Fit:
@@ -53,8 +66,8 @@ def fit_em_batches(
     """
     if isinstance(batches, Iterator):
         raise ValueError("batches is an iterator, which one step would use up; pass a function that makes it anew.")
-    require_model(model)
-    plan = read_plan(model, freeze, prior, False, max_steps, tol)
+    plan = read_plan(as_generative(model), freeze=freeze, tie=tie, prior=prior, hard=hard, max_steps=max_steps, tol=tol)
+    by_rows = needing_rows(model, plan.rules)
 
     def count(data: Any) -> float:
         nonlocal model
@@ -66,9 +79,15 @@ def fit_em_batches(
     if sum(sizes) == 0:
         raise ValueError("There is no data to train on: batches is empty, or all of it is missing.")
 
-    def advance(model: Model) -> tuple[Evaluation, Model]:
+    def statistics_of(model: Generative, data: Any, hard: bool) -> Statistics:
+        batch = prepare_training(model, data)
+        statistics = expect(model, batch.packed, hard=hard, by_rows=by_rows)
+        require_possible(statistics.log_likelihood, model, batch)
+        return jax.device_get(statistics)
+
+    def advance(model: Generative) -> tuple[Evaluation, Generative]:
         total, number = None, 0
-        for statistics in _each_batch(batches, lambda data: jax.device_get(e_step(model, data))):
+        for statistics in _each_batch(batches, lambda data: statistics_of(model, data, plan.hard)):
             precise = jax.tree.map(lambda leaf: leaf.astype(float), statistics)  # float64, as batches may be many
             total, number = precise if total is None else total + precise, number + 1
         if number != len(sizes):
@@ -76,8 +95,13 @@ def fit_em_batches(
         return evaluate(model, total, plan.rules), maximize(model, total, plan.rules)
 
     size = stored(np.array(sum(sizes)))
+    model = with_ties_met(model, plan)
     run = train_on_host(advance, model, size, plan.max_steps, plan.tol, progress=progress)
-    return Fit(run.point, run.evaluation.log_likelihood, run.history, run.num_steps, run.status, size)
+    total = run.evaluation.log_likelihood
+    if plan.hard:  # the run knows only the best paths' share
+        parts = _each_batch(batches, lambda data: float(statistics_of(run.point, data, False).log_likelihood))
+        total = stored(np.array(sum(parts)))
+    return make_fit(run, model, total, size, plan)
 
 
 class OnlineEM(Struct):
@@ -90,7 +114,9 @@ class OnlineEM(Struct):
     plan: Plan
 
 
-def online_em_start(model: Model, *, decay: float = 0.6, freeze: Any = (), prior: Any = 0.01) -> OnlineEM:
+def online_em_start(
+    model: Generative, *, decay: float = 0.6, freeze: Any = (), tie: Any = (), prior: Any = 0.01
+) -> OnlineEM:
     """Begin stepwise EM, which updates the model after every batch and never sees one again.
 
     Args:
@@ -98,14 +124,16 @@ def online_em_start(model: Model, *, decay: float = 0.6, freeze: Any = (), prior
             0.5, which forgets fastest, to 1, which averages all batches alike.
         prior: As for `fit_em`. The default keeps what early batches lack from becoming impossible for good.
     """
-    require_model(model)
+    model = as_generative(model)
     decay = read_real(decay, "decay", "")
     decay = require(decay, (decay > 0.5) & (decay <= 1), "decay", "but must be above 0.5 and at most 1")
-    return _online_start(model, stored(decay), read_plan(model, freeze, prior))
+    has_tables = any(field.declared.kind.prior is PseudoCounts for _, field in model.fields())
+    plan = read_plan(model, freeze=freeze, tie=tie, prior=prior if has_tables or not is_number(prior) else None)
+    return _online_start(with_ties_met(model, plan), stored(decay), plan)
 
 
 @compiled
-def _online_start(model: Model, decay: Array, plan: Plan) -> OnlineEM:
+def _online_start(model: Generative, decay: Array, plan: Plan) -> OnlineEM:
     """Count the model as one observation in each state, so that a small first batch cannot collapse it."""
     draws = 16
     if (
@@ -137,9 +165,7 @@ def _online_step(state: OnlineEM, packed: Any) -> tuple[OnlineEM, Array]:
     average = new if state.statistics is None else scale(state.statistics, 1 - share) + scale(new, share)
     # Scaled to all data so far, against which the prior is to weigh.
     model = maximize(state.model, scale(average, seen + 1), state.plan.rules)
-    return state.replace(
-        model=model, statistics=state.model.restate(average, model), num_batches=seen
-    ), new.log_likelihood
+    return state.replace(model=model, statistics=average, num_batches=seen), new.log_likelihood
 
 
 def online_em_step(state: OnlineEM, data: Any) -> tuple[OnlineEM, Array]:

@@ -16,7 +16,7 @@ from jhmm.engine import Packed, compiled
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, judged_by_precision, read_plan, require_possible
+from jhmm.learning.setup import Plan, count_observations, judged_by_precision, read_plan, require_possible
 from jhmm.learning.starts import columns_read_by, draw_start, read_blueprint
 from jhmm.models.starts import Blueprint, is_template
 from jhmm.numerics import is_traced
@@ -31,13 +31,21 @@ def _unless_unlabelled(status: Array, packed: Packed) -> Array:
 
 
 def _count(blueprint: Blueprint, packed: Packed, plan: Plan) -> Fit:
-    blueprint, size = blueprint.replace(drawn=blueprint.drawn & {"emission"}), count_observations(packed)
+    blueprint = blueprint.replace(drawn=blueprint.drawn & {"emission"}, rules=plan.rules.replace(priors={}))
+    size = count_observations(packed)
     run = run_em(draw_start(jax.random.key(0), 0, blueprint, packed, labelled=True), packed, size, plan)
-    return to_fit(run._replace(status=_unless_unlabelled(run.status, packed)), packed, size, False)
+    return to_fit(run._replace(status=_unless_unlabelled(run.status, packed)), blueprint.model, packed, size, plan)
 
 
 def fit_supervised(
-    family: Any, data: Any, num_states: Any = None, *, prior: Any = None, freeze: Any = (), **options: Any
+    family: Any,
+    data: Any,
+    num_states: Any = None,
+    *,
+    prior: Any = None,
+    freeze: Any = (),
+    tie: Any = (),
+    **options: Any,
 ) -> Fit:
     """Count and normalise, on data with a label at every step. `num_states` defaults to the largest label plus one.
 
@@ -67,9 +75,9 @@ def fit_supervised(
         if num_states is None and (transition is None or is_template(transition)) and not isinstance(family, Part):
             num_states = jax.tree.map(lambda known: int(np.max(known, initial=0)) + 1, labels)
             num_states = num_states.get("state") if isinstance(num_states, dict) else num_states
-    blueprint, batch = read_blueprint(family, data, num_states, **options)
-    plan = read_plan(blueprint.model, freeze, prior, max_steps=MAX_STEPS, tol=1e-10)
-    require_distinct_covariates(blueprint.model, batch, plan.rules.frozen)
+    blueprint, batch = read_blueprint(family, data, num_states, options, ("freeze", "tie", "prior"))
+    plan = read_plan(blueprint.model, freeze=freeze, tie=tie, prior=prior, tol=1e-10)
+    require_distinct_covariates(blueprint.model, batch, plan.rules)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.
     result = _count(blueprint, batch.packed, plan)

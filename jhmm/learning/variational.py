@@ -22,12 +22,14 @@ from jhmm.engine import Packed, compiled, marginals
 from jhmm.learning.em import maximize
 from jhmm.learning.loop import Evaluation, train
 from jhmm.learning.outcome import Outcome
-from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations
+from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations, with_ties_met
 from jhmm.models.base import Statistics
 from jhmm.models.factorial import FactorialHMM
 from jhmm.models.preparation import prepare
 from jhmm.numerics import einsum, finite_max, safe_log
-from jhmm.parameters.part import Rules
+from jhmm.parameters.part import Part
+from jhmm.parameters.rules import Rules
+from jhmm.parameters.space import log_prior
 from jhmm.transitions.dense import Dense
 
 TOL = 1e-6
@@ -95,7 +97,7 @@ def _sweep(model: Any, packed: Packed, before: Array) -> _Sweep:
     chains = (
         effects,
         _stacked(model.initials, 1, size),
-        _stacked([transition.matrix for transition in model.transitions], 2, size),
+        _stacked([transition.as_matrix() for transition in model.transitions], 2, size),
         None if steps.labels is None else jnp.stack(steps.labels),
         before,
     )
@@ -128,7 +130,7 @@ def _statistics(model: Any, packed: Packed, sweep: _Sweep) -> Statistics:
     return Statistics(
         tuple(starts[m, :size] for m, size in enumerate(sizes)),
         tuple(sweep.counts[m, :size, :size] for m, size in enumerate(sizes)),
-        Products(states, lax.collapse(mixed, 1, 3)[:, real], squares),
+        Products(model.emission.frame(), states, lax.collapse(mixed, 1, 3)[:, real], squares),
     )
 
 
@@ -136,8 +138,8 @@ def _advance(rules: Rules, packed: Packed, point: tuple[Any, Array]) -> tuple[Ev
     model, before = point
     sweep = _sweep(model, packed, before)
     bound = packed.weighted_total(sweep.bounds)
-    evaluation = Evaluation(bound + model.log_prior(rules.prior), bound, jnp.array(False), jnp.array(True))
-    if rules.frozen != model.free_shapes().keys():
+    evaluation = Evaluation(bound + log_prior(model, rules), bound, jnp.array(False), jnp.array(True))
+    if rules.frozen != dict(model.fields()).keys():
         model = maximize(model, _statistics(model, packed, sweep), rules)
     return evaluation, (model, sweep.marginals)
 
@@ -157,6 +159,8 @@ def _run(model: Any, batch: Batch, plan: Plan) -> MeanField:
 def _require_additive(model: Any) -> None:
     if not isinstance(model, FactorialHMM) or not isinstance(model.emission, AdditiveGaussian):
         raise ValueError("Mean-field takes a FactorialHMM with an AdditiveGaussian emission.")
+    if any(isinstance(initial, Part) for initial in model.initials):
+        raise ValueError("Mean-field takes initials that are probabilities.")
 
 
 def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: float = TOL) -> MeanField:
@@ -167,7 +171,7 @@ def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: flo
     """
     _require_additive(model)
     batch = prepare(model, data)
-    return _run(model, batch, read_plan(model, model.learned, None, False, max_steps, tol))
+    return _run(model, batch, read_plan(model, freeze=tuple(model.members()), max_steps=max_steps, tol=tol))
 
 
 def fit_mean_field(
@@ -177,6 +181,7 @@ def fit_mean_field(
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     freeze: Any = (),
+    tie: Any = (),
     prior: Any = None,
     progress: bool = False,
 ) -> MeanField:
@@ -186,4 +191,5 @@ def fit_mean_field(
         raise ValueError("fit_mean_field learns Dense transitions only; pass each structure's .matrix.")
     batch = prepare(model, data)
     require_observations(batch)
-    return _run(model, batch, read_plan(model, freeze, prior, False, max_steps, tol, progress))
+    plan = read_plan(model, freeze=freeze, tie=tie, prior=prior, max_steps=max_steps, tol=tol, progress=progress)
+    return _run(with_ties_met(model, plan), batch, plan)

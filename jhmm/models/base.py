@@ -1,8 +1,10 @@
 """The interface of a model."""
 
 import abc
+import dataclasses
 import functools
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +20,32 @@ from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.labels import check_labels
 from jhmm.emissions.base import Emission
+from jhmm.emissions.independent import require_emission
+from jhmm.emissions.scoring import for_data
 from jhmm.engine import draw_paths, pack
 from jhmm.models.starts import Blueprint, Draw, MakeEmission
-from jhmm.parameters.composite import Composite
-from jhmm.parameters.part import Rules
-from jhmm.struct import Struct
-from jhmm.summaries import add
+from jhmm.parameters.checks import same_states
+from jhmm.parameters.composite import as_part
+from jhmm.parameters.part import Part, Problem, Terms, under_path
+from jhmm.parameters.rules import within
+from jhmm.parameters.space import jittered
+from jhmm.struct import Struct, Tree
+from jhmm.summaries import Rows, add
+from jhmm.transitions.base import by_column, move_statistics, move_terms
+from jhmm.transitions.long_run import stays_in_view
+
+NO_EM = (
+    "A {} is a model of the labels given the features, and its weights are no probabilities that counts could "
+    "estimate, so EM has no meaning for it. Use jhmm.fit_gradient, whose l2= is the prior."
+)
+NO_DRAWS = (
+    "A {} is conditional on its features, so it cannot draw them. To draw labels for given features, use "
+    "jhmm.sample_posterior."
+)
 
 
 class Statistics(Struct):
-    """Expected sufficient statistics, from `e_step`. Those of two calls under the same model add, with `+`."""
+    """Expected sufficient statistics, from `e_step`. Those of two calls add, with `+`."""
 
     initial: Any  # [K], expected starts
     transition: Any  # expected moves, shaped like the structure's table
@@ -41,6 +59,13 @@ class Statistics(Struct):
         return self if zero == 0 else NotImplemented  # so that `sum` works
 
 
+class Moves(NamedTuple):
+    """Probabilities of moving, to show."""
+
+    table: Array  # with the state entered last
+    given: str | None = None  # the names of the other axes, unless they are that state's own past
+
+
 def _scores(emission: Emission, emitting: View, view: View, steps: Steps) -> Array:
     return view.restrict(emitting.spread(emission.scores(steps)), steps.labels)
 
@@ -49,25 +74,23 @@ def _no_scores(num_states: int, steps: Steps) -> Array:
     return jnp.zeros((steps.num_rows, num_states))
 
 
-class Model(Composite):
-    """Something that queries and trainers can run on.
+class Model(Part):
+    """Something that queries can run on: it gives a chain, and has an emission that scores the steps."""
 
-    Its members are the initial distribution, the moves and the emission, in that order unless it overrides
-    `update`. The emission is always the last.
-    """
+    observed: ClassVar[str] = "emission"  # the field that holds the emission
+    bare: ClassVar[tuple[str, ...]] = ()  # the fields that are members though they hold arrays, tuples or dicts
 
     @abc.abstractmethod
     def dynamics(self) -> Chain:
-        """Return the chain without its scorer."""
+        """Return the chain without its scorer, such as `jhmm.chain.Chain.of(log_initial, operator)`."""
 
-    @abc.abstractmethod
-    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
-        """Return the statistics of the initial distribution and of the moves."""
+    def members(self) -> dict[str, Part]:
+        fields = ((name, vars(self)[name]) for name in self._defaults)
+        return {name: as_part(value) for name, value in fields if name in self.bare or isinstance(value, Part)}
 
     @property
-    @abc.abstractmethod
-    def is_stacked(self) -> bool:
-        """Whether its leaves hold several models along a leading axis, as the result of a `vmap` does."""
+    def num_states(self) -> int:
+        return self.size_of("K") or self.observer.num_states
 
     @property
     def view(self) -> View:
@@ -82,45 +105,91 @@ class Model(Composite):
     @property
     def observer(self) -> Emission:
         """The emission, or several as one."""
-        return self.members()[self.learned[-1]]  # type: ignore[return-value]
-
-    @classmethod
-    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any) -> Blueprint:
-        """Return what `fit` is to fit, with the emission as given. Further arguments are the model's options."""
-        raise ValueError(f"fit cannot build a {cls.__name__}; build one, and pass it to jhmm.refit or jhmm.fit_em.")
-
-    def start(self, draw: Draw) -> Self:
-        """Return the model with starting values for the members to be drawn."""
-        raise ValueError(f"A {type(self).__name__} has no random starts.")
+        return getattr(self, self.observed)
 
     def chain(self, inputs: Steps) -> Chain:
         """Return the chain for data of the kind of `inputs`."""
         return self.dynamics().replace(
-            scorer=Partial(_scores, self.observer.for_data(inputs), self.emitting, self.view)
+            scorer=Partial(_scores, for_data(self.observer, inputs), self.emitting, self.view)
         )
 
     def check(self, steps: Steps, place: Place) -> None:
         super().check(steps, place)
         check_labels(self.view, steps.labels, place)
 
+    def named_after(self, steps: Steps) -> Self:
+        has_names = steps.covariates is not None or not isinstance(steps.observations, np.ndarray | Array)
+        return super().named_after(steps) if has_names else self
+
+    def permute(self, order: Array) -> Self:
+        raise ValueError(f"The states of a {type(self).__name__} have no one order to change.")
+
+
+def _of_dynamics(model: Model, statistics: tuple[Tree, Tree]) -> Terms:
+    chain, (starts, moves) = model.dynamics(), statistics
+    if isinstance(starts, Rows):
+        first = Terms(starts.weights.T, chain.log_start(by_column(starts.x)))
+    else:
+        first = Terms(starts, chain.log_initial)
+    return first.flat() if moves is None else Terms.together([first, move_terms(chain.transition, moves)])
+
+
+class Generative(Model):
+    """A model of the probability of states and observations, which can be sampled, and trained by EM.
+
+    One of your own declares its parameters, holds a family in the field `emission`, and defines `dynamics`. Newton's
+    method then finds the M-step of those parameters. The built-in models split that step among their members.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        emission = require_emission(self.observer, self.observed)
+        same_states(**{type(self).__name__: self.emitting.sizes(), self.observed: emission.num_states})
+
+    def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
+        """Return the statistics of the initial distribution and of the moves."""
+        chain = self.dynamics()
+        starts: Array | Rows = expected.initial
+        if chain.opening is not None:
+            starts = Rows(expected.inputs.covariates, expected.marginals * expected.starts[:, None])
+        return starts, None if expected.transition is None else move_statistics(chain.transition, expected)
+
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        """Return the M-step of all but the emission, from what `summarize_moves` gave."""
+        return {"": Problem(self, (starts, moves), _of_dynamics)}
+
     def summarize(self, expected: Expected) -> Statistics:
         """Return the statistics of some steps."""
-        emission, steps = self.observer.for_data(expected.inputs), expected.inputs
+        emission, steps = for_data(self.observer, expected.inputs), expected.inputs
         weights = self.emitting.marginals(expected.marginals, steps)
         return Statistics(*self.summarize_moves(expected), emission.statistics(emission.read(steps), weights))
 
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        by_member = zip(self.learned, (statistics.initial, statistics.transition, statistics.emission), strict=True)
-        return self.update_members(dict(by_member), rules)
+    def problems(self, statistics: Statistics) -> dict[str, Problem]:
+        of_emission = under_path(self.observed, self.observer.problems(statistics.emission))
+        return self.problems_of_moves(statistics.initial, statistics.transition) | of_emission
 
-    def restate(self, statistics: Statistics, other: Self) -> Statistics:
-        """Return statistics gathered under this model as they would be under `other`, with the same posteriors."""
-        return statistics.replace(emission=self.observer.restate(statistics.emission, other.observer))
+    def by_member(self, **statistics: Tree) -> dict[str, Problem]:
+        """Return the M-steps of some members, each from its own statistics."""
+        members = self.members()
+        each = (under_path(name, members[name].problems(own)) for name, own in statistics.items())
+        return {path: problem for problems in each for path, problem in problems.items()}
 
-    def collapsed(self, statistics: Statistics, rules: Rules, steps: Steps | None) -> Array:
-        """Return whether a state has shrunk onto repeated values. `steps` are some of the data, if any are at hand."""
-        x = None if steps is None else self.observer.read(steps)
-        return self.observer.collapsed(statistics.emission, rules.of(self.learned[-1]), x)
+    @classmethod
+    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any, **options: Any) -> Blueprint:
+        """Return what `fit` is to fit, with the emission as given. It takes the keywords listed in `options`."""
+        needed = {name for name, default in cls._defaults.items() if default is dataclasses.MISSING}
+        if needed - {*cls.declared, *options, cls.observed}:
+            raise ValueError(f"fit cannot build a {cls.__name__}; build one, and pass it to jhmm.refit or jhmm.fit_em.")
+        model = cls.of_sizes({"K": num_states}, **{cls.observed: make_emission(num_states)}, **options)
+        return Blueprint(model, frozenset(cls.declared.keys() - options.keys()), False)
+
+    def start(self, draw: Draw) -> Self:
+        """Return the model with starting values for the members to be drawn."""
+        sizes = {path: field.value.size for path, field in self.fields()}
+        drawn = [path for path in sizes if path.partition(".")[0] in draw.drawn and within(path, self.observed) is None]
+        noise, uniforms = draw.uniforms(sum(map(sizes.__getitem__, drawn)), 2 + 2 * self.observer.num_states)
+        moved = jittered(self, noise, sizes.keys() - set(drawn))
+        return moved.replace_unchecked(**{self.observed: draw.emission(self.observer, uniforms)})
 
     def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
         """Draw one sequence's states and observations."""
@@ -136,6 +205,16 @@ class Model(Composite):
         observations = self.observer.sample(emission_key, self.emitting.states(path, steps, choice_key), covariates)
         return self.view.states(path, steps, choice_key), observations
 
+    def dwell_times(self, covariates: Tree) -> Tree:
+        """Do the work of `jhmm.dwell_times`."""
+        return stays_in_view(self.dynamics().transition, self.view)
+
+    def moves_to_show(self, covariates: Tree) -> Mapping[Any, Moves]:
+        """Return the probabilities of moving, for each chain."""
+        if not self.view.is_plain:
+            raise ValueError(f"A {type(self).__name__} moves between inner states, so it has no matrix to draw.")
+        return {0: Moves(jnp.exp(self.dynamics().transition.log_matrices(None)[..., 0]))}
+
 
 def require_model(model: Any) -> None:
     """Refuse what is not one model."""
@@ -144,3 +223,11 @@ def require_model(model: Any) -> None:
         raise ValueError(f"model is a {type(model).__name__}, but must be a model such as jhmm.HMM{hint}.")
     if model.is_stacked:
         raise ValueError("model holds several models along a leading axis; map over them with jax.vmap.")
+
+
+def as_generative(model: Any, refusal: str = NO_EM) -> Generative:
+    """Return one model, unless it is only conditional on its observations."""
+    require_model(model)
+    if not isinstance(model, Generative):
+        raise ValueError(refusal.format(type(model).__name__))
+    return model

@@ -7,18 +7,21 @@ import numpy as np
 from jax import Array
 
 from jhmm.chain.definition import Chain
+from jhmm.chain.expectations import Expected
 from jhmm.chain.network import Network
 from jhmm.data.arrays import to_array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, require_emission
 from jhmm.memory import require_states
+from jhmm.models.base import Moves
 from jhmm.models.factorial import SeveralChains
-from jhmm.models.starts import Blueprint, Draw, MakeEmission, rough_table
+from jhmm.models.markovian import for_each
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, rough_conditional
 from jhmm.parameters.checks import read_probabilities, same_states, stored
-from jhmm.parameters.part import Part
+from jhmm.parameters.part import Part, Problem
 from jhmm.parameters.tables import log_probabilities
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 _FEWER = "Give each chain fewer parents=, or fit groups of chains apart."
 
@@ -48,10 +51,14 @@ class CoupledHMM(SeveralChains):
     transitions: tuple[Array, ...]
     emissions: tuple[Emission, ...]
     parents: tuple[tuple[int, ...], ...] = static(default=())
-    learned = ("initials", "transitions", "emissions")
+    observed = "emissions"
+    bare = ("initials", "transitions")
+    options = ("initial", "parents")
 
     def __init__(self, initials: Any, transitions: Any, emissions: Any, parents: Any = None) -> None:
         self._read_initials(initials, transitions=transitions, emissions=emissions)
+        if any(isinstance(each, Part) for each in self.initials):
+            raise ValueError("The initials of a CoupledHMM are probabilities, one array for each chain.")
         sizes, parents, tables = self.chain_sizes, _read_parents(parents, len(initials)), []
         for m, (table, emission) in enumerate(zip(transitions, emissions, strict=True)):
             same_states(
@@ -70,7 +77,15 @@ class CoupledHMM(SeveralChains):
         self._assign(transitions=tuple(tables), emissions=tuple(emissions), parents=parents)
 
     @classmethod
-    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any, parents: Any = None) -> Blueprint:
+    def blueprint(
+        cls,
+        make_emission: MakeEmission,
+        steps: Steps,
+        num_states: Any,
+        initial: Any = None,
+        parents: Any = None,
+        **_: Any,
+    ) -> Blueprint:
         count = len(steps.observations) if isinstance(steps.observations, tuple) else 1
         sizes = num_states if isinstance(num_states, tuple) else (num_states,) * count
         if len(sizes) != count:
@@ -78,7 +93,13 @@ class CoupledHMM(SeveralChains):
         parents = _read_parents(parents, count)
         require_states(math.prod(sizes), _FEWER)
         tables = [np.full([sizes[chain] for chain in (*own, m)], 1 / sizes[m]) for m, own in enumerate(parents)]
-        model = cls([np.full(size, 1 / size) for size in sizes], tables, make_emission(sizes), parents)
+        given = zip(for_each(initial, count, "initial", 1), sizes, strict=True)
+        model = cls(
+            [np.full(size, 1 / size) if each is None else each for each, size in given],
+            tables,
+            make_emission(sizes),
+            parents,
+        )
         return Blueprint(model, frozenset({"transitions"}), False)
 
     def start(self, draw: Draw) -> Self:
@@ -86,20 +107,43 @@ class CoupledHMM(SeveralChains):
         if "transitions" in draw.drawn:
             stays, *noises = draw.uniforms(len(transitions), *(table.size for table in transitions))
             transitions = tuple(
-                rough_table(table, noise, stay, own.index(m) if m in own else None)
+                rough_conditional(table, noise, stay, own.index(m) if m in own else None)
                 for m, (table, noise, stay, own) in enumerate(
                     zip(transitions, noises, stays, self.parents, strict=True)
                 )
             )
         return self.replace_unchecked(
-            transitions=transitions, emissions=draw.channels(Channels(self.emissions), draw.rows.steps.labels)
+            transitions=transitions, emissions=draw.channels(self.observer, draw.rows.steps.labels)
         )
 
+    @property
+    def chain_sizes(self) -> tuple[int, ...]:
+        return tuple(probs.shape[-1] for probs in self.initials)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.initials[0].ndim > 1
+
+    @property
+    def observer(self) -> Channels:
+        return Channels.unchecked(parts=self.emissions)
+
     def members(self) -> dict[str, Part]:
-        return super().members() | {"emissions": Channels(self.emissions)}
+        return super().members() | {"emissions": self.observer}
 
     def dynamics(self) -> Chain:
         scopes = tuple((*own, len(self.parents) + m) for m, own in enumerate(self.parents))
         operator = Network(tuple(map(log_probabilities, self.transitions)), self.chain_sizes, scopes)
         require_states(operator.width, _FEWER)
-        return self._chain_with(operator)
+        log_initial = self.view.spread(tuple(log_probabilities(probs)[None] for probs in self.initials))[0]
+        return Chain(log_initial, operator, None, self.view)
+
+    def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
+        return tuple(counts[0] for counts in self.view.marginals(expected.initial[None], None)), expected.transition
+
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return self.by_member(initials=starts, transitions=moves)
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        names = (", ".join(f"chain {parent}" for parent in own) for own in self.parents)
+        return dict(enumerate(map(Moves, self.transitions, names)))

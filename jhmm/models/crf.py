@@ -1,6 +1,6 @@
 """The linear-chain conditional random field."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -9,19 +9,16 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
-from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Matrix
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.categorical import Categorical
-from jhmm.models.base import Model, Statistics, require_model
-from jhmm.models.features import NO_DRAWS, NO_EM, Features, SparseFeatures, read_log_weights
+from jhmm.models.base import Model, require_model
+from jhmm.models.features import Features, SparseFeatures
 from jhmm.models.hmm import HMM
-from jhmm.models.starts import Blueprint, Draw, MakeEmission
 from jhmm.numerics import finite_max, is_traced, namespace, safe_log
-from jhmm.parameters.checks import read_count, same_states, stored
-from jhmm.parameters.constraints import Constraint, Real
-from jhmm.parameters.part import Rules
+from jhmm.parameters.checks import read_count, read_log_weights, same_states, stored
+from jhmm.parameters.fields import parameter
 from jhmm.struct import static
 from jhmm.transitions.base import as_log_weights
 
@@ -79,12 +76,12 @@ class CRF(Model):
     [1, 1]
     """
 
-    initial: Array
-    transition: Array
+    initial: Array = parameter("log weight", axes="K")
+    transition: Array = parameter("log weight", axes="K K")
     features: Features
-    final: Array | None = None
+    final: Array | None = parameter("log weight", axes="K", default=None)
     forbidden: tuple[Move, ...] = static(default=())
-    learned = ("features",)
+    observed = "features"
 
     def __init__(
         self, initial: Any, transition: Any, features: Features, final: Any = None, forbidden: Iterable[Move] = ()
@@ -157,21 +154,8 @@ class CRF(Model):
     def chain(self, inputs: Steps) -> Chain:
         return self.dynamics().replace(scorer=Partial(_scores, self.features))
 
-    def constraints(self) -> dict[str, Constraint]:
-        own = {name: pair for name, pair in self._own().items() if pair[0] is not None}
-        return {name: Real(values, jnp.ones(()), ~barred) for name, (values, barred) in own.items()} | (
-            super().constraints()
-        )
-
-    def with_fields(self, values: Mapping[str, Any]) -> Self:
-        return super().with_fields(values).replace_unchecked(**{name: values[name] for name in _PLACES.keys() & values})
-
-    def log_prior(self, prior: Any) -> Array:
-        """Return minus `prior` times the sum of the squares of all finite weights."""
-        if prior is None:
-            return jnp.zeros(())
-        weights = [constraint.current for constraint in self.constraints().values()]
-        return -prior * sum(jnp.sum(jnp.where(each == -jnp.inf, 0, each) ** 2) for each in weights)
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        return {name: barred for name, (values, barred) in self._own().items() if values is not None}
 
     def permute(self, order: Array) -> Self:
         initial, transition, final = (values[order] for values in self.log_weights())
@@ -179,25 +163,3 @@ class CRF(Model):
             return type(self)(initial, transition[:, order], self.features.permute(order), final)
         ends = [(new, None) for new, old in enumerate(order.tolist()) if (old, None) in self.forbidden]
         return type(self)(initial, transition[:, order], self.features.permute(order), None, ends)
-
-    @classmethod
-    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any) -> Blueprint:
-        raise ValueError(NO_EM)
-
-    def start(self, draw: Draw) -> Self:
-        raise ValueError(NO_EM)
-
-    def read_prior(self, prior: Any, name: str) -> dict[str, Any]:
-        raise ValueError(NO_EM)
-
-    def summarize(self, expected: Expected) -> Statistics:
-        raise ValueError(NO_EM)
-
-    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
-        raise ValueError(NO_EM)
-
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        raise ValueError(NO_EM)
-
-    def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
-        raise ValueError(NO_DRAWS)

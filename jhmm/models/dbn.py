@@ -19,14 +19,16 @@ from jhmm.data.arrays import to_array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, require_emission
+from jhmm.emissions.scoring import for_data
 from jhmm.memory import require_states
-from jhmm.models.base import Model, Statistics
+from jhmm.models.base import Generative, Moves, Statistics
 from jhmm.models.slices import Hidden, Parents, Slice, leaf_weights
-from jhmm.models.starts import Draw, rough_table
+from jhmm.models.starts import Draw, rough_conditional
 from jhmm.parameters.checks import read_probabilities, stored
-from jhmm.parameters.part import Part
+from jhmm.parameters.composite import as_part
+from jhmm.parameters.part import Part, Problem
 from jhmm.parameters.tables import log_probabilities
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 Edges = tuple[tuple[str, tuple[str, ...]], ...]
 _FEWER = "Link fewer variables across slices, or for independent chains use FactorialHMM with jhmm.mean_field."
@@ -45,7 +47,7 @@ def _read_edges(edges: Any, children: list[str], hidden: list[str], argument: st
     return {child: edges.get(child, ()) for child in children}
 
 
-class DBN(Model):
+class DBN(Generative):
     """A dynamic Bayesian network: discrete hidden variables, and observed leaves of any family, by name.
 
     An observation is a dict or a DataFrame of the leaves. Results and labels are dicts of the hidden variables.
@@ -76,7 +78,7 @@ class DBN(Model):
     initials: dict[str, Array]
     parents: Edges = static()
     previous: Edges = static()
-    learned = ("initials", "tables", "emissions")
+    observed = "emissions"
 
     def __init__(
         self,
@@ -158,7 +160,7 @@ class DBN(Model):
     def _inside(self, log: Any = log_probabilities) -> Slice:
         linking, sizes = self.linking, tuple((name, self.tables[name].shape[-1]) for name in sorted(self.tables))
         local = {name: log(table) for name, table in self.tables.items() if name not in linking}
-        return Slice(local, Channels(self.emissions), self.parents, sizes, linking)
+        return Slice(local, self.observer, self.parents, sizes, linking)
 
     def _operator(self, log: Any = log_probabilities) -> Network:
         linking, parents, previous = self.linking, dict(self.parents), dict(self.previous)
@@ -179,8 +181,12 @@ class DBN(Model):
     def emitting(self) -> View:
         return Parents(**vars(self.view))
 
+    @property
+    def observer(self) -> Channels:
+        return Channels.unchecked(parts=self.emissions)
+
     def members(self) -> dict[str, Part]:
-        return super().members() | {"emissions": Channels(self.emissions)}
+        return {"initials": as_part(self.initials), "tables": as_part(self.tables), "emissions": self.observer}
 
     def _first_scope(self, name: str) -> tuple[str, ...]:
         return (*dict(self.parents)[name], name)
@@ -194,7 +200,7 @@ class DBN(Model):
 
     def chain(self, inputs: Steps) -> Chain:
         self.view.label_sizes(inputs.labels or {})
-        inside = self._inside().replace(emission=self.observer.for_data(inputs))
+        inside = self._inside().replace(emission=for_data(self.observer, inputs))
         best = Partial(Slice.best_scores, inside) if inside.log_tables else None
         return self.dynamics().replace(scorer=Partial(Slice.scores, inside), best_scorer=best)
 
@@ -211,7 +217,7 @@ class DBN(Model):
         return {name: first[name] for name in self.initials}, moves
 
     def summarize(self, expected: Expected) -> Statistics:
-        inside = self._inside().replace(emission=self.observer.for_data(expected.inputs))
+        inside = self._inside().replace(emission=for_data(self.observer, expected.inputs))
         posterior, (starts, moves) = (
             inside.posterior(expected.marginals, expected.inputs),
             self.summarize_moves(expected),
@@ -219,15 +225,23 @@ class DBN(Model):
         leaves = inside.emission.statistics(inside.emission.read(expected.inputs), leaf_weights(posterior))
         return Statistics(starts, moves | posterior["tables"], leaves)
 
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return self.by_member(initials=starts, tables=moves)
+
+    def moves_to_show(self, covariates: Tree) -> dict[str, Moves]:
+        previous, parents = dict(self.previous), dict(self.parents)
+        given = {name: [*(f"previous {each}" for each in previous[name]), *parents[name]] for name in self.initials}
+        return {name: Moves(self.tables[name], ", ".join(own)) for name, own in given.items()}
+
     def start(self, draw: Draw) -> Self:
         names, previous = sorted(self.tables), dict(self.previous)
         stays, *noises = draw.uniforms(len(names), *(self.tables[name].size for name in names))
         tables = {
-            name: rough_table(
+            name: rough_conditional(
                 self.tables[name], noise, stay, previous[name].index(name) if name in previous[name] else None
             )
             for name, noise, stay in zip(names, noises, stays, strict=True)
         }
         known, parents = draw.rows.steps.labels or {}, dict(self.parents)
         labels = {name: known.get(parents[name][0]) if len(parents[name]) == 1 else None for name in self.emissions}
-        return self.replace_unchecked(tables=tables, emissions=draw.channels(Channels(self.emissions), labels))
+        return self.replace_unchecked(tables=tables, emissions=draw.channels(self.observer, labels))

@@ -12,13 +12,15 @@ from jhmm.data.levels import Numbers
 from jhmm.emissions.base import Emission, encode_steps, one_array
 from jhmm.emissions.independent import Channels, split_channels
 from jhmm.emissions.wrapper import Wrapper
+from jhmm.initials.stationary import Stationary
 from jhmm.models.base import Model
 from jhmm.numerics import namespace
-from jhmm.parameters.composite import by_name
-from jhmm.parameters.linear import OnCovariates, covariate_readers
+from jhmm.parameters.linear import ReadsCovariates, covariate_readers
+from jhmm.parameters.part import by_name
+from jhmm.parameters.rules import within
 from jhmm.transitions.base import Transition
 
-Reader = tuple[str, OnCovariates, Numbers]
+Reader = tuple[str, ReadsCovariates, Numbers]
 """The path of a part that reads covariates, the part, and the rows at which it does, [n]."""
 
 
@@ -29,7 +31,7 @@ def _regressions(path: str, emission: Emission, steps: Steps, everywhere: Number
         channels = {} if steps.observations is None else split_channels(steps, emission.parts)
         for name, part in by_name(emission.parts).items():
             yield from _regressions(f"{path}.{name}", part, channels.get(name, steps), everywhere)
-    elif isinstance(emission, OnCovariates) and steps.observations is not None:
+    elif isinstance(emission, ReadsCovariates) and emission.design and steps.observations is not None:
         responses = one_array(steps, type(emission))
         yield path, emission, ~namespace(responses).isnan(responses).all(tuple(range(1, responses.ndim)))
     else:
@@ -39,15 +41,20 @@ def _regressions(path: str, emission: Emission, steps: Steps, everywhere: Number
 def rows_read(model: Model, steps: Steps, starts: Numbers) -> Iterator[Reader]:
     """Yield each part that reads covariates, with the rows at which it does. `starts` [n] marks first steps.
 
-    No move enters a first step, an initial distribution reads no other, and a regression needs a response.
+    No move enters a first step, an initial distribution reads no other, and a regression needs a response. A
+    stationary start reads the moves at a first step too.
     """
     everywhere = np.ones(len(starts), bool)
-    for name, member in model.members().items():
-        if name == model.learned[-1]:
-            yield from _regressions(name, model.observer, steps, everywhere)
-        else:
-            rows = starts if name == "initial" else ~starts if isinstance(member, Transition) else everywhere
-            yield from ((name, part, rows) for part in covariate_readers(member))
+    yield from _regressions(model.observed, model.observer, steps, everywhere)
+    others = [(path, part) for path, part in model.walk() if within(path, model.observed) is None]
+    entered = everywhere if any(isinstance(part, Stationary) for _, part in others) else ~starts
+    for path, part in others:
+        if isinstance(part, ReadsCovariates):
+            yield (
+                path,
+                part,
+                starts if path.startswith("initial") else entered if isinstance(part, Transition) else everywhere,
+            )
 
 
 def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Place | None) -> Steps:
@@ -61,7 +68,7 @@ def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Pla
     steps = encode_steps(model.observer, readers, steps, place)
     if not readers or not may_have_gaps(steps.covariates):
         return steps
-    reads = [(part.columns, rows) for _, part, rows in rows_read(model, steps, starts())]
+    reads = [(part.design and part.design.columns, rows) for _, part, rows in rows_read(model, steps, starts())]
     return steps.replace(covariates=fill_unread(steps.covariates, reads))
 
 

@@ -1,13 +1,14 @@
 """Independent chains with one joint observation."""
 
+import abc
 import functools
 import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
@@ -19,12 +20,14 @@ from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import TOO_MANY_CHAINS, ByChain, JointSize
 from jhmm.emissions.independent import require_emission
+from jhmm.initials.base import as_initial, read_initial
 from jhmm.memory import require_states
-from jhmm.models import ends
-from jhmm.models.base import Model
-from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
-from jhmm.parameters.checks import read_probabilities, same_states, stored
-from jhmm.parameters.tables import log_probabilities
+from jhmm.models.base import Generative, Moves
+from jhmm.models.markovian import Markov, for_each, initial_of, moves_of, structure_of
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, is_template
+from jhmm.parameters.checks import same_states
+from jhmm.parameters.part import Problem
+from jhmm.struct import Tree
 from jhmm.transitions.base import Transition
 from jhmm.transitions.dense import Dense, as_transition
 
@@ -73,22 +76,29 @@ def _times(matrix: Array, values: Array, inputs: Any) -> Array:
     return LINEAR.matvec(matrix, values)
 
 
-class SeveralChains(Model):
+def _joint_opening(view: View, openings: tuple[Any, ...], inputs: Steps) -> Array:
+    scores = [None if each is None else each(inputs).T for each in openings]
+    count = next(len(each) for each in scores if each is not None)
+    return view.spread(
+        tuple(jnp.zeros((count, size)) if each is None else each for each, size in zip(scores, view.shape, strict=True))
+    ).T
+
+
+class SeveralChains(Generative):
     """What models of M chains share: `initials`, and results and labels that are tuples with one entry a chain."""
 
-    initials: tuple[Array, ...]
+    initials: tuple[Any, ...]
 
     def _read_initials(self, initials: Any, **others: Any) -> None:
         if not len(initials) or any(len(other) != len(initials) for other in others.values()):
             found = ", ".join(f"{name} has {len(other)}" for name, other in {"initials": initials, **others}.items())
             raise ValueError(f"Give one entry for each chain: {found}.")
-        read = (read_probabilities(probs, f"initials[{m}]", "K") for m, probs in enumerate(initials))
-        self._assign(initials=tuple(map(stored, read)))
+        self._assign(initials=tuple(read_initial(each, f"initials[{m}]").as_field() for m, each in enumerate(initials)))
 
     @property
+    @abc.abstractmethod
     def chain_sizes(self) -> tuple[int, ...]:
         """The number of states of each chain."""
-        return tuple(probs.shape[-1] for probs in self.initials)
 
     @property
     def num_states(self) -> int:
@@ -96,19 +106,8 @@ class SeveralChains(Model):
         return math.prod(self.chain_sizes)
 
     @property
-    def is_stacked(self) -> bool:
-        return self.initials[0].ndim > 1
-
-    @property
     def view(self) -> View:
         return View(self.chain_sizes, tuple(range(len(self.initials))))
-
-    def _chain_with(self, operator: Operator) -> Chain:
-        log_initial = self.view.spread(tuple(log_probabilities(probs)[None] for probs in self.initials))[0]
-        return Chain(log_initial, operator, None, self.view)
-
-    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
-        return tuple(counts[0] for counts in self.view.marginals(expected.initial[None], None)), expected.transition
 
 
 class FactorialHMM(SeveralChains):
@@ -117,7 +116,7 @@ class FactorialHMM(SeveralChains):
     For M chains of K states a step costs M K^(M+1). Results and labels are tuples with one entry a chain.
 
     Args:
-        initials: One distribution [K_m] for each chain.
+        initials: For each chain a distribution [K_m], `jhmm.Stationary()` or a `jhmm.Softmax`.
         transitions: One matrix [K_m, K_m] or constant structure for each chain.
         emission: `AdditiveGaussian`, `NoisyOr`, or any family over the joint states, which are numbered with the
             first chain's state as the leading digit.
@@ -131,32 +130,58 @@ class FactorialHMM(SeveralChains):
 
     transitions: tuple[Transition, ...]
     emission: Emission
-    learned = ("initials", "transitions", "emission")
+    bare = ("initials", "transitions")
+    options = ("initial", "transition")
 
     def __init__(self, initials: Any, transitions: Any, emission: Emission) -> None:
         self._read_initials(initials, transitions=transitions)
         transitions = tuple(map(as_transition, transitions))
-        for m, (size, transition) in enumerate(zip(self.chain_sizes, transitions, strict=True)):
+        self._assign(transitions=transitions)
+        for m, (initial, transition) in enumerate(self._chains()):
             if not transition.is_simple:
                 raise ValueError(f"transitions[{m}] is a {type(transition).__name__}, but must be one constant matrix.")
-            same_states(**{f"initials[{m}]": size, f"transitions[{m}]": transition.num_states})
+            same_states(**initial.sizes(f"initials[{m}]", transition), **{f"transitions[{m}]": transition.num_states})
         same_states(**{"the joint state": self.num_states}, emission=require_emission(emission, "emission").num_states)
         if isinstance(emission, ByChain) and emission.chain_sizes != self.chain_sizes:
             raise ValueError(f"The chains have the sizes {self.chain_sizes}, but emission has {emission.chain_sizes}.")
-        self._assign(transitions=transitions, emission=emission)
+        self._assign(emission=emission)
 
     @classmethod
     def blueprint(
-        cls, make_emission: MakeEmission, steps: Steps, num_states: Any, transition: Any = Dense
+        cls,
+        make_emission: MakeEmission,
+        steps: Steps,
+        num_states: Any,
+        initial: Any = None,
+        transition: Any = Dense,
+        **_: Any,
     ) -> Blueprint:
         sizes = num_states if isinstance(num_states, tuple) else (num_states,)
-        transitions = [instance_of(transition, steps, size) for size in sizes]
-        model = cls([np.full(size, 1 / size) for size in sizes], transitions, make_emission(JointSize(sizes)))
-        return Blueprint(model, frozenset({"transitions"} if is_template(transition) else ()), False)
+        given = for_each(transition, len(sizes), "transition", 2)
+        transitions = [structure_of(each, steps, size) for each, size in zip(given, sizes, strict=True)]
+        initials = [
+            initial_of(*pair, steps)
+            for pair in zip(for_each(initial, len(sizes), "initial", 1), transitions, strict=True)
+        ]
+        model = cls(initials, transitions, make_emission(JointSize(sizes)))
+        return Blueprint(model, frozenset({"transitions"} if all(map(is_template, given)) else ()), False)
+
+    def _chains(self) -> list[Markov]:
+        return [
+            Markov(as_initial(initial), moves) for initial, moves in zip(self.initials, self.transitions, strict=True)
+        ]
+
+    @property
+    def chain_sizes(self) -> tuple[int, ...]:
+        return tuple(each.num_states for each in self.transitions)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.transitions[0].is_stacked
 
     def start(self, draw: Draw) -> Self:
         by_chain = isinstance(self.emission, ByChain)
-        sizes = (each.table().size for each in self.transitions)
+        sizes = (each.noise_size for each in self.transitions)
         uniforms, stays, *noises = draw.uniforms(
             0 if by_chain else 2 + 2 * self.num_states, len(self.transitions), *sizes
         )
@@ -184,16 +209,41 @@ class FactorialHMM(SeveralChains):
 
     def dynamics(self) -> Chain:
         require_states(self.num_states, TOO_MANY_CHAINS)
-        operators = [transition.operator() for transition in self.transitions]
-        weights, bare = zip(*((each.log_weights, each.replace(log_weights=None)) for each in operators), strict=True)
-        return self._chain_with(_Product(weights, bare))
+        chains = [each.chain() for each in self._chains()]
+        weights, bare = zip(
+            *((c.transition.log_weights, c.transition.replace(log_weights=None)) for c in chains), strict=True
+        )
+        log_initial = self.view.spread(tuple(each.log_initial[None] for each in chains))[0]
+        openings = tuple(each.opening for each in chains)
+        opening = Partial(_joint_opening, self.view, openings) if any(openings) else None
+        return Chain(log_initial, _Product(weights, bare), None, self.view, None, opening)
+
+    def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
+        starts = (
+            initial.statistics(expected._replace(marginals=own), moves.inner.shown, moves)
+            for (initial, moves), own in zip(self._chains(), self.view.marginals(expected.marginals, None), strict=True)
+        )
+        return tuple(starts), expected.transition
+
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        each = (
+            chain.problems(starts[m], moves[m], (f"initials.{m}", f"transitions.{m}"))
+            for m, chain in enumerate(self._chains())
+        )
+        return {path: problem for problems in each for path, problem in problems.items()}
+
+    def dwell_times(self, covariates: Tree) -> tuple[Array, ...]:
+        return tuple(each.dwell_times(covariates) for each in self.transitions)
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        return {m: moves_of(each, covariates) for m, each in enumerate(self.transitions)}
 
     def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
         """Draw each chain by itself, so that there may be any number."""
         emission_key, *keys = jax.random.split(key, 1 + len(self.initials))
         states = tuple(
-            simulate_path(key, ends.chain_from(initial, moves.operator(), moves.recent(1)), None, num_steps)
-            for key, initial, moves in zip(keys, self.initials, self.transitions, strict=True)
+            simulate_path(key, each.chain(), Steps(None, None, covariates), num_steps)
+            for key, each in zip(keys, self._chains(), strict=True)
         )
         if isinstance(self.emission, ByChain):
             return states, self.emission.sample_given(emission_key, states)

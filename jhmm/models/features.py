@@ -7,31 +7,15 @@ import numpy as np
 from jax import Array
 
 from jhmm import control
-from jhmm.data.arrays import Place, refuse, to_array
+from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, any_by_row, one_array, split_missing
 from jhmm.numerics import einsum, is_traced, namespace
-from jhmm.parameters.checks import read_count, read_real, stored
-from jhmm.parameters.constraints import Constraint, Real
-from jhmm.parameters.part import Rules
+from jhmm.parameters.checks import read_count, read_log_weights, read_real, stored
+from jhmm.parameters.fields import parameter
 from jhmm.struct import static
 
 MAX_FEATURES = 1 << 24  # indices travel as floats, and float32 holds every whole number up to here
-NO_EM = (
-    "A CRF is a model of the labels given the features, and its weights are no probabilities that counts could "
-    "estimate, so EM has no meaning for it. Use jhmm.fit_gradient, whose l2= is the prior."
-)
-NO_DRAWS = (
-    "A CRF is conditional on its features, so it cannot draw them. To draw labels for given features, use "
-    "jhmm.sample_posterior."
-)
-
-
-def read_log_weights(value: Any, name: str, axes: str) -> Any:
-    """As `read_real`, but -inf is welcome."""
-    values = to_array(value, name)
-    xp, forbids = namespace(values), values == -np.inf
-    return xp.where(forbids, -np.inf, read_real(xp.where(forbids, 0, values), name, axes))
 
 
 class Features(Emission):
@@ -44,30 +28,14 @@ class Features(Emission):
         """Return the rows with the value of every feature squared."""
         return x**2
 
-    def update(self, statistics: Any, rules: Rules) -> Self:
-        raise ValueError(NO_EM)
-
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
-        raise ValueError(NO_DRAWS)
-
 
 class _Weighted(Features):
-    weights: Array  # [F, K]
-
-    @property
-    def num_states(self) -> int:
-        return self.weights.shape[-1]
+    weights: Array = parameter("log weight", axes="F K")
 
     @property
     def num_features(self) -> int:
         """F."""
         return self.weights.shape[-2]
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"weights": Real(self.weights, jnp.ones(()))}
-
-    def permute(self, order: Array) -> Self:
-        return self.replace_unchecked(weights=self.weights[:, order])
 
 
 class DenseFeatures(_Weighted):
@@ -201,9 +169,6 @@ class GivenScores(Features):
     @property
     def event_shape(self) -> tuple[int, ...]:
         return (self.size,)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {}
 
     def check(self, steps: Steps, place: Place) -> None:
         if not is_traced(x := self.read(steps)):

@@ -1,5 +1,6 @@
 """A mixture of HMMs, from one of which each whole sequence comes."""
 
+import operator
 from typing import Any, Self
 
 import jax
@@ -11,18 +12,23 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Operator, Step
 from jhmm.chain.semirings import Semiring
-from jhmm.chain.views import View
+from jhmm.chain.views import Lookup, View
 from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
-from jhmm.models.base import Model, Statistics
+from jhmm.initials.base import entering
+from jhmm.models.base import Generative, Moves
 from jhmm.models.hmm import HMM
-from jhmm.models.starts import Blueprint, Draw, MakeEmission
+from jhmm.models.markovian import for_each, initial_of, moves_of, structure_of
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, is_template
 from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_probabilities, stored
-from jhmm.parameters.part import Rules
-from jhmm.parameters.tables import estimate_probabilities, log_probabilities
+from jhmm.parameters.part import Part, Problem
+from jhmm.parameters.tables import estimate_probabilities, log_probabilities, rough_table
+from jhmm.struct import Tree
+from jhmm.transitions.base import InnerStates, Transition
+from jhmm.transitions.dense import Dense, as_transition
 
 
 class _Blocks(Operator):
@@ -39,7 +45,34 @@ class _Blocks(Operator):
         ).reshape(values.shape)
 
 
-class HMMMixture(Model):
+class _Diagonal(Operator):
+    """A matrix with any operators of one size on its diagonal. `log_weights` is a tuple of theirs."""
+
+    blocks: tuple[Operator, ...]
+
+    def _operators(self) -> list[Operator]:
+        return [block.replace(log_weights=own) for block, own in zip(self.blocks, self.log_weights, strict=True)]
+
+    @property
+    def reads_inputs(self) -> bool:
+        return any(block.reads_inputs for block in self.blocks)
+
+    @property
+    def num_states(self) -> int:
+        return sum(block.num_states for block in self._operators())
+
+    @property
+    def width(self) -> int:
+        return sum(block.width for block in self._operators())
+
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        steps = [block.step(semiring, reverse) for block in self._operators()]
+        return lambda values, inputs: jnp.concatenate(
+            [step(own, inputs) for step, own in zip(steps, jnp.split(values, len(steps)), strict=True)]
+        )
+
+
+class HMMMixture(Generative):
     """Each sequence draws one of C clusters, and then follows that cluster's HMM of K states.
 
     Results and labels are dicts with the keys `"cluster"` and `"state"`. See `jhmm.cluster_marginals`.
@@ -47,56 +80,102 @@ class HMMMixture(Model):
     Args:
         weights: The clusters' probabilities, [C].
         initials: [C, K].
-        transitions: [C, K, K].
-        emission: One emission with C K states, in which cluster c's come at c K to c K + K - 1.
+        transitions: [C, K, K], or a structure from `jhmm.transitions` for each cluster.
+        emission: One emission with C K states, in which cluster c's come at c K to c K + K - 1, or with K states
+            that all clusters share.
     """
 
     weights: Array
     initials: Array
-    transitions: Array
+    transitions: Array | tuple[Transition, ...]
     emission: Emission
-    learned = ("weights", "initials", "transitions", "emission")
+    bare = ("weights", "initials", "transitions")
+    options = ("num_clusters", "initial", "transition", "shared_emission")
 
     def __init__(self, weights: Any, initials: Any, transitions: Any, emission: Emission) -> None:
         weights, initials = (
             read_probabilities(weights, "weights", "C"),
             read_probabilities(initials, "initials", "C, K"),
         )
-        transitions, size = (
-            read_probabilities(transitions, "transitions", "C, K, K"),
-            require_emission(emission, "emission").num_states,
-        )
+        if any(isinstance(each, Transition) for each in for_each(transitions, len(weights), "transitions", 2)):
+            transitions = tuple(map(as_transition, for_each(transitions, len(weights), "transitions", 2)))
+            if len({(each.inner.shown.shape, each.inner.emitting.shape) for each in transitions}) > 1:
+                raise ValueError("The transitions of all clusters must have the same number of states, and order.")
+            shape = (len(transitions), *2 * [transitions[0].num_states])
+        else:
+            transitions = stored(read_probabilities(transitions, "transitions", "C, K, K"))
+            shape = transitions.shape
+        self._assign(weights=stored(weights), initials=stored(initials), transitions=transitions, emission=emission)
+        size, own = require_emission(emission, "emission").num_states, self._inner().emitting.sizes()
         if (
-            transitions.shape != weights.shape + 2 * initials.shape[1:]
+            shape != weights.shape + 2 * initials.shape[1:]
             or len(initials) != len(weights)
-            or size != initials.size
+            or size not in (own, len(weights) * own)
         ):
             raise ValueError(
-                f"weights has shape {weights.shape}, initials {initials.shape} and transitions {transitions.shape}, "
-                f"and emission has {size} states, but they must be [C], [C, K] and [C, K, K], with C K states."
+                f"weights has shape {weights.shape}, initials {initials.shape} and transitions {shape}, and emission "
+                f"has {size} states, but they must be [C], [C, K] and [C, K, K], with C K states, or K to share."
             )
-        self._assign(
-            weights=stored(weights), initials=stored(initials), transitions=stored(transitions), emission=emission
-        )
+
+    def _structures(self) -> tuple[Transition, ...]:
+        if isinstance(self.transitions, tuple):
+            return self.transitions
+        return tuple(Dense.unchecked(matrix=matrix) for matrix in self.transitions)
+
+    def _inner(self) -> InnerStates:
+        """Return the states within one cluster."""
+        plain = View(self.initials.shape[-1:])
+        return self.transitions[0].inner if isinstance(self.transitions, tuple) else InnerStates(plain, plain)
+
+    @property
+    def shares_emission(self) -> bool:
+        """Whether all clusters emit alike."""
+        return self.emission.num_states == self._inner().emitting.sizes()
 
     def component(self, number: int) -> HMM:
         """Return one cluster's HMM."""
-        own = self.emission.permute(jnp.arange(self.num_states).reshape(self.initials.shape)[number])
+        states = jnp.arange(self.emission.num_states).reshape(-1, self._inner().emitting.sizes())
+        own = self.emission if self.shares_emission else self.emission.permute(states[number])
         return HMM(self.initials[number], self.transitions[number], own)
 
     @classmethod
     def blueprint(
-        cls, make_emission: MakeEmission, steps: Steps, num_states: int, num_clusters: Any = None
+        cls,
+        make_emission: MakeEmission,
+        steps: Steps,
+        num_states: int,
+        num_clusters: Any = None,
+        initial: Any = None,
+        transition: Any = Dense,
+        shared_emission: bool = False,
+        **_: Any,
     ) -> Blueprint:
         count = read_count(num_clusters, "num_clusters")
-        initials, transitions = (np.full((count, *[num_states] * axes), 1 / num_states) for axes in (1, 2))
-        model = cls(np.full(count, 1 / count), initials, transitions, make_emission(count * num_states))
-        return Blueprint(model, frozenset({"transitions"}), False)
+        given = for_each(transition, count, "transition", 2)
+        structures = [structure_of(each, steps, num_states) for each in given]
+        initials = [
+            initial_of(*pair, steps) for pair in zip(for_each(initial, count, "initial", 1), structures, strict=True)
+        ]
+        if any(isinstance(each, Part) for each in initials):
+            raise ValueError("The initial distributions of an HMMMixture are probabilities.")
+        transitions = (
+            [each.as_matrix() for each in structures] if all(type(each) is Dense for each in structures) else structures
+        )
+        emission = make_emission(structures[0].inner.emitting.sizes() * (1 if shared_emission else count))
+        # Clusters that began with the same moves and one emission would stay alike.
+        is_drawn = all(map(is_template, given)) or (shared_emission and all(each is transition for each in given))
+        return Blueprint(
+            cls(np.full(count, 1 / count), initials, transitions, emission),
+            frozenset({"transitions"} if is_drawn else ()),
+            False,
+        )
 
     def start(self, draw: Draw) -> Self:
         """Cluster sequences by their level, spread and pace of change, and then each cluster's steps."""
         (count, size), rows = self.initials.shape, draw.rows
-        noise, across, within = draw.uniforms(self.transitions.size, 2 * count, 2 * count * size)
+        is_array = not isinstance(self.transitions, tuple)
+        sizes = [count * size * size] if is_array else [each.noise_size + 1 for each in self._structures()]
+        *noises, across, within = draw.uniforms(*sizes, 2 * count, 2 * count * size)
         x = self.emission.read(rows.steps)
         points = draw.points(self.emission, x)
         continues = (jnp.diff(rows.owners, prepend=-1) == 0) * rows.weights
@@ -120,14 +199,24 @@ class HMMMixture(Model):
         def split(uniforms: Array, weights: Array) -> Array:
             return memberships(cluster(uniforms, points, weights, known.get("state"), 4), size, weights)
 
-        members = jax.vmap(split, (0, 1), 1)(within.reshape(count, size, 2), memberships(clusters, count, rows.weights))
+        by_cluster = memberships(clusters, count, rows.weights)
+        if self.shares_emission:
+            states = split(within[: 2 * size].reshape(size, 2), rows.weights)
+            members = safe_divide(by_cluster, rows.weights[:, None])[..., None] * states[:, None]
+        else:
+            members = jax.vmap(split, (0, 1), 1)(within.reshape(count, size, 2), by_cluster)
         fields: dict[str, Any] = {}
         if "emission" in draw.drawn:
-            fields["emission"] = self.emission.start(draw.key, x, lax.collapse(members, 1, 3))
-        if "transitions" in draw.drawn:
+            own = members.sum(1, keepdims=True) if self.shares_emission else members
+            own = jnp.tile(own, (1, 1, self._inner().emitting.sizes() // size))
+            fields["emission"] = self.emission.start(draw.key, x, lax.collapse(own, 1, 3))
+        if "transitions" in draw.drawn and isinstance(self.transitions, tuple):
+            pairs = zip(self.transitions, noises, strict=True)
+            fields["transitions"] = tuple(each.start(0.9 * noise[0], noise[1:]) for each, noise in pairs)
+        elif "transitions" in draw.drawn and not isinstance(self.transitions, tuple):
             moves = einsum("nci,ncj->cij", jnp.roll(members, 1, 0), members * (continues > 0)[:, None, None])
-            rough = estimate_probabilities(moves, self.transitions) + 0.2 * (1 + noise.reshape(moves.shape)) / size
-            fields["transitions"] = estimate_probabilities(rough * (self.transitions > 0), self.transitions)
+            seen = (estimate_probabilities(moves, self.transitions) + 0.3 / size) * (self.transitions > 0)
+            fields["transitions"] = rough_table(seen, noises[0], 0.0, False)
         return self.replace_unchecked(**fields)
 
     @property
@@ -141,19 +230,40 @@ class HMMMixture(Model):
 
     @property
     def view(self) -> View:
-        return View(self.initials.shape, (0, 1), ("cluster", "state"))
+        own = self._inner().shown
+        return View((len(self.initials), *own.shape), (0, len(own.shape)), ("cluster", "state"))
 
     @property
     def emitting(self) -> View:
-        return View((self.num_states,))
+        count, own = len(self.initials), self._inner().emitting
+        if self.shares_emission:
+            return View((count, *own.shape), len(own.shape))
+        if own.size == own.sizes():
+            return View((count * own.size,))
+        targets = own.sizes() * np.arange(count)[:, None] + np.arange(own.size) % own.sizes()
+        return Lookup((count * own.size,), targets=tuple(targets.ravel().tolist()))
 
     def dynamics(self) -> Chain:
-        log_initial = log_probabilities(self.weights)[:, None] + log_probabilities(self.initials)
-        return Chain(log_initial.ravel(), _Blocks(log_probabilities(self.transitions)), None, self.view)
+        by_state = log_probabilities(self.weights)[:, None] + log_probabilities(self.initials)
+        log_initial = jax.vmap(lambda own: entering(own, self._inner()))(by_state).ravel()
+        if not isinstance(self.transitions, tuple):
+            return Chain(log_initial, _Blocks(log_probabilities(self.transitions)), None, self.view)
+        blocks = [each.operator() for each in self.transitions]
+        weights, bare = zip(*((each.log_weights, each.replace(log_weights=None)) for each in blocks), strict=True)
+        return Chain(log_initial, _Diagonal(weights, bare), None, self.view)
 
-    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
-        return expected.initial.reshape(self.initials.shape), expected.transition
+    def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
+        starts = self._inner().shown.marginals(expected.initial.reshape(len(self.initials), -1), None)
+        if not isinstance(self.transitions, tuple):
+            return starts, expected.transition
+        moves = (each.statistics(expected.of_moves(operator.itemgetter(c))) for c, each in enumerate(self.transitions))
+        return starts, tuple(moves)
 
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        counts = statistics.initial.sum(1), statistics.initial, statistics.transition, statistics.emission
-        return self.update_members(dict(zip(self.learned, counts, strict=True)), rules)
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return self.by_member(weights=starts.sum(1), initials=starts, transitions=moves)
+
+    def dwell_times(self, covariates: Tree) -> Array:
+        return jnp.stack([each.dwell_times(covariates) for each in self._structures()], -2)
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        return {c: moves_of(each, covariates) for c, each in enumerate(self._structures())}

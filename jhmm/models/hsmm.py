@@ -1,5 +1,6 @@
 """The hidden semi-Markov model, whose stays have a distribution of their own."""
 
+import operator
 from typing import Any, Self
 
 import jax
@@ -16,17 +17,19 @@ from jhmm.data.containers import Steps
 from jhmm.durations import Durations, Table
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
-from jhmm.models import ends
-from jhmm.models.base import Model, Statistics
+from jhmm.initials.base import Initial, as_initial, read_initial
+from jhmm.models.base import Generative, Moves
+from jhmm.models.markovian import Markov, initial_of, is_left_to_right, moves_of, read_final, structure_of
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
-from jhmm.numerics import is_traced, nan_unless
+from jhmm.numerics import einsum, is_traced, nan_unless
 from jhmm.parameters.checks import read_probabilities, require, same_states, stored
-from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.part import Part, Rules
-from jhmm.transitions.base import Transition
-from jhmm.transitions.dense import as_transition
-from jhmm.transitions.logistic import Softmax
-from jhmm.transitions.stationary import Stationary
+from jhmm.parameters.constraints import Constraint
+from jhmm.parameters.part import Part, Problem
+from jhmm.parameters.rules import Rules, within
+from jhmm.struct import Tree
+from jhmm.transitions.base import InnerStates, Transition
+from jhmm.transitions.dense import Dense, as_transition
+from jhmm.transitions.table import Table as MoveTable
 
 
 class _Stays(Operator):
@@ -40,6 +43,10 @@ class _Stays(Operator):
     @property
     def num_states(self) -> int:
         return self.log_weights[1][0].size
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.jumps.reads_inputs
 
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         jump = self.jumps.replace(log_weights=self.log_weights[0]).step(semiring, reverse)
@@ -63,14 +70,15 @@ class _Stays(Operator):
         return None if jumps is None else jumps + jnp.diag(counts[1][1].sum(1))
 
 
-class HSMM(Model):
+class HSMM(Generative):
     """A hidden semi-Markov model: each state lasts for a number of steps that it draws, and then changes.
 
     A step costs K (K + longest). The first stay begins with the sequence, and the last may run past its end.
 
     Args:
         initial: The distribution of the first state: [K], or a `jhmm.Softmax` of covariates.
-        transition: A matrix [K, K] or a constant structure, with a diagonal of zeros.
+        transition: A matrix [K, K] or a structure, which says where a stay that ends leads. Its diagonal is 0, or 1
+            for a state that is never left. A `Logistic` is taken given that the state changes.
         durations: A table [K, longest] whose column d is a stay of d + 1 steps, or one of `jhmm.durations`.
         emission: A family from `jhmm.emissions`.
         final: A fixed weight on the last state, [K].
@@ -81,39 +89,46 @@ class HSMM(Model):
     [0, 0, 1, 0, 0]
     """
 
-    initial: Array | Softmax
+    initial: Array | Initial
     transition: Transition
     durations: Array | Durations
     emission: Emission
     final: Array | None = None
-    learned = ("initial", "transition", "durations", "emission")
+    options = ("initial", "transition", "final", "durations", "longest")
 
     def __init__(self, initial: Any, transition: Any, durations: Any, emission: Emission, final: Any = None) -> None:
-        transition, final = as_transition(transition), ends.read_final(final)
-        if initial is Stationary or isinstance(initial, Stationary) or not transition.is_simple:
-            raise ValueError("An HSMM takes constant transitions of the first order, and no Stationary() start.")
-        with jax.ensure_compile_time_eval():
-            stays = jnp.where(transition.moves() == 0, transition.table(), 0).sum(1)
-        stays = require(
-            stays, stays == 0, "The diagonal of transition", "but must be 0, as durations say how long a state stays"
+        initial, transition, final = read_initial(initial), as_transition(transition), read_final(final)
+        sizes = initial.sizes("initial", None)
+        if not transition.inner.shown.is_plain:
+            raise ValueError("An HSMM takes transitions of the first order.")
+        if transition.reads_covariates and hasattr(transition, "without_stays"):
+            transition = transition.without_stays()
+        else:
+            with jax.ensure_compile_time_eval():
+                back, stay, on = transition.flows()
+                cause = "but must be 0, as durations say how long a state stays, or 1 for a state that is never left"
+                stay = require(stay, (stay == 0) | (back + on == 0), "The diagonal of transition", cause)
+            if is_traced(stay):
+                spoilt = {path: nan_unless(~jnp.isnan(stay).any(), field.value) for path, field in transition.fields()}
+                transition = transition.with_fields(spoilt)
+        durations = (
+            durations
+            if isinstance(durations, Durations)
+            else Table.unchecked(probs=stored(read_probabilities(durations, "durations", "K, longest")))
         )
-        transition = (
-            transition.with_table(nan_unless(stays[:, None] == 0, transition.table()))
-            if is_traced(stays)
-            else transition
-        )
-        if not isinstance(durations, Durations):
-            durations = Table(stored(read_probabilities(durations, "durations", "K, longest")))
-        initial = ends.read_initial(initial)
         same_states(
-            initial=ends.size_of(initial),
+            **sizes,
             transition=transition.num_states,
             durations=durations.num_states,
             emission=require_emission(emission, "emission").num_states,
             **({} if final is None else {"final": len(final)}),
         )
         self._assign(
-            initial=initial, transition=transition, durations=durations.as_field(), emission=emission, final=final
+            initial=initial.as_field(),
+            transition=transition,
+            durations=durations.as_field(),
+            emission=emission,
+            final=final,
         )
 
     @classmethod
@@ -123,27 +138,37 @@ class HSMM(Model):
         steps: Steps,
         num_states: int,
         initial: Any = None,
-        transition: Any = None,
+        transition: Any = Dense,
         final: Any = None,
         durations: Any = Table,
         longest: int | None = None,
+        **_: Any,
     ) -> Blueprint:
         if num_states < 2:
             raise ValueError("An HSMM changes state after every stay, so it needs at least 2 states.")
-        drawn = {"transition": transition is None, "durations": is_template(durations)}
+        drawn = {"transition": is_template(transition), "durations": is_template(durations)}
         exchangeable = all(drawn.values()) and final is None and (initial is None or is_template(initial))
+        structure = structure_of(
+            (1 - np.eye(num_states)) / (num_states - 1) if transition is Dense else transition, steps, num_states
+        )
+        if transition is not Dense and hasattr(structure, "without_stays"):
+            with jax.ensure_compile_time_eval():
+                structure = structure.without_stays()
         model = cls(
-            np.full(num_states, 1 / num_states) if initial is None else instance_of(initial, steps, num_states),
-            (1 - np.eye(num_states)) / (num_states - 1) if transition is None else transition,
+            initial_of(initial, structure, steps),
+            structure,
             instance_of(durations, steps, num_states, **({} if longest is None else {"longest": longest})),
             make_emission(num_states),
             final,
         )
-        return Blueprint(model, frozenset(name for name in drawn if drawn[name]), exchangeable)
+        return Blueprint(
+            model, frozenset(name for name in drawn if drawn[name]), exchangeable and structure.exchangeable
+        )
 
     def start(self, draw: Draw) -> Self:
-        length, noise, uniforms = draw.uniforms(1, self.transition.table().size, 2 + 2 * self.num_states)
-        members: dict[str, Part] = {"emission": draw.emission(self.emission, uniforms)}
+        length, noise, uniforms = draw.uniforms(1, self.transition.noise_size, 2 + 2 * self.num_states)
+        left_to_right = not draw.exchangeable and is_left_to_right(self.transition)
+        members: dict[str, Part] = {"emission": draw.emission(self.emission, uniforms, left_to_right=left_to_right)}
         if "transition" in draw.drawn:
             members["transition"] = self.transition.start(jnp.zeros(()), noise)
         if "durations" in draw.drawn:
@@ -151,7 +176,12 @@ class HSMM(Model):
         return self.with_members(members)
 
     def _stays(self) -> Durations:
-        return self.durations if isinstance(self.durations, Durations) else Table(self.durations)
+        return self.durations if isinstance(self.durations, Durations) else Table.unchecked(probs=self.durations)
+
+    def _is_absorbing(self) -> Array:
+        """Return the states that are never left, [K]. Their durations play no part."""
+        back, _, on = self.transition.flows()
+        return back + on == 0
 
     @property
     def num_states(self) -> int:
@@ -169,33 +199,59 @@ class HSMM(Model):
 
     @property
     def is_stacked(self) -> bool:
-        return ends.is_stacked(self.initial)
+        return as_initial(self.initial).is_stacked
 
     @property
     def view(self) -> View:
         return View((self.num_states, self.longest))
 
     def members(self) -> dict[str, Part]:
-        return super().members() | {"durations": self._stays()}
+        return {
+            "initial": as_initial(self.initial),
+            "transition": self.transition,
+            "durations": self._stays(),
+            "emission": self.emission,
+        }
 
-    def constraints(self) -> dict[str, Constraint]:
-        constraints = super().constraints()
-        if "transition.matrix" in constraints:  # the diagonal is no parameter
-            constraints["transition.matrix"] = Simplex(self.transition.table(), ~np.eye(self.num_states, dtype=bool))
-        return constraints
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        return {"transition.matrix": np.eye(self.num_states, dtype=bool)} if type(self.transition) is Dense else {}
+
+    def constraints(self, rules: Rules) -> dict[str, Constraint]:
+        """Staying is no parameter, and neither is anything of a state that is never left."""
+        found, absorbing = super().constraints(rules), self._is_absorbing()
+        for path, each in found.items():
+            if within(path, "durations") is not None or (
+                path.startswith("transition.") and isinstance(self.transition, MoveTable)
+            ):
+                idle = absorbing.reshape(-1, *[1] * (each.current.ndim - 1)) if each.current.ndim else np.True_
+                if isinstance(self.transition, MoveTable) and path.startswith("transition.") and each.current.ndim:
+                    idle |= self.transition.moves() == 0
+                found[path] = each.replace_unchecked(idle=idle if each.idle is None else idle | each.idle)
+        return found
 
     def dynamics(self) -> Chain:
+        # A state that is never left jumps to itself at every step, so that a path through it has one set of ages.
+        at_once = jnp.array([0, -jnp.inf])[:, None, None]
+        hazards = jnp.where(self._is_absorbing()[None, :, None], at_once, self._stays().log_hazards())
         jumps = self.transition.operator()
-        operator = _Stays((jumps.log_weights, self._stays().log_hazards()), jumps.replace(log_weights=None))
-        return ends.chain_from(self.initial, operator, self.view, np.arange(self.num_states) * self.longest, self.final)
+        stays = _Stays((jumps.log_weights, hazards), jumps.replace(log_weights=None))
+        inner = InnerStates(self.view, self.view, np.arange(self.num_states) * self.longest)
+        return Markov(as_initial(self.initial), self.transition).chain(self.final, stays, inner)
 
-    def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
-        return ends.initial_statistics(self.initial, expected, self.view), expected.transition
+    def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
+        jumps = self.transition.statistics(expected.of_moves(operator.itemgetter(0)))
+        choices = jnp.where(self._is_absorbing()[None, :, None], 0, expected.transition[1])
+        return as_initial(self.initial).statistics(expected, self.view, self.transition), (jumps, choices)
 
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        by_member = zip(self.learned, (statistics.initial, *statistics.transition, statistics.emission), strict=True)
-        return self.update_members(dict(by_member), rules)
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return self.by_member(initial=starts, transition=moves[0], durations=moves[1])
+
+    def dwell_times(self, covariates: Tree) -> Array:
+        lengths = einsum("kd,d->k", self.duration_probs, jnp.arange(1.0, self.longest + 1))
+        return jnp.where(self._is_absorbing(), jnp.inf, lengths)
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        return {0: moves_of(self.transition, covariates)}
 
     def permute(self, order: Array) -> Self:
-        permuted = self.with_members({name: member.permute(order) for name, member in self.members().items()})
-        return permuted.replace_unchecked(final=None if self.final is None else self.final[order])
+        return Part.permute(self, order).replace_unchecked(final=None if self.final is None else self.final[order])

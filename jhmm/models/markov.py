@@ -3,6 +3,7 @@
 import collections
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,15 +11,19 @@ from jax import Array
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Redraw
+from jhmm.data.containers import Steps
 from jhmm.data.levels import Levels, numbers_of, to_column
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.grams import BEFORE_START, Grams
 from jhmm.memory import TooLargeError, require_room
-from jhmm.models.base import Model, Statistics
+from jhmm.models.base import Generative, Moves
 from jhmm.models.hmm import HMM
+from jhmm.models.starts import Blueprint, Draw, MakeEmission
 from jhmm.parameters.checks import read_nonnegative, read_probabilities, rounded_inward, same_states, stored
-from jhmm.parameters.part import Rules
+from jhmm.parameters.part import Problem
+from jhmm.struct import Tree
 from jhmm.transitions.dense import read_matrix
+from jhmm.transitions.long_run import long_run_stays, stays_of
 from jhmm.transitions.sparse import Sparse
 
 MAX_MOVES = 1 << 22  # between contexts, where they must all be listed
@@ -31,7 +36,7 @@ class _Automaton(NamedTuple):
     moves: Any  # a SciPy sparse matrix, [S, S]
 
 
-class MarkovChain(Model):
+class MarkovChain(Generative):
     """A chain of order k over the symbols 0 to V - 1, from `jhmm.fit_markov_chain` or `from_matrix`.
 
     It stores only the contexts seen, and after any other all symbols are equally likely. The first k symbols of a
@@ -40,7 +45,6 @@ class MarkovChain(Model):
     """
 
     emission: Grams
-    learned = ("emission",)
 
     @classmethod
     def from_counts(
@@ -110,8 +114,26 @@ class MarkovChain(Model):
     def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
         return None, None
 
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        return self.update_members({"emission": statistics.emission}, rules)
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return {}
+
+    @classmethod
+    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: Any, **options: Any) -> Blueprint:
+        raise ValueError("fit cannot build a MarkovChain; use jhmm.fit_markov_chain.")
+
+    def start(self, draw: Draw) -> Self:
+        raise ValueError("A MarkovChain has no random starts.")
+
+    def dwell_times(self, covariates: Tree) -> Array:
+        if self.order <= 1:
+            return stays_of(self.moves_to_show(None)[0].table)
+        contexts = self.to_hmm()
+        return long_run_stays(contexts.transition.operator(), vars(contexts.emission)["probs"])
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        shape = (self.num_symbols,) * max(self.order, 1)
+        require_room((*shape, self.num_symbols, self.order + 1), "The table of all contexts")
+        return {0: Moves(jax.vmap(self.emission.following)(np.array(list(np.ndindex(shape)))).reshape(*shape, -1))}
 
     def _automaton(self) -> _Automaton:
         from scipy.sparse import csr_array  # slow to import

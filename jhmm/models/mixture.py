@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,15 +12,18 @@ from jhmm.chain.operators import Redraw
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
-from jhmm.models import ends
-from jhmm.models.base import Model, Statistics
+from jhmm.initials.base import as_initial, read_initial
+from jhmm.initials.softmax import Softmax
+from jhmm.models.base import Generative, Moves
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
 from jhmm.parameters.checks import same_states
-from jhmm.parameters.part import Rules
-from jhmm.transitions.logistic import Softmax
+from jhmm.parameters.part import Part, Problem
+from jhmm.struct import Tree
+from jhmm.transitions.base import InnerStates, require_covariates
+from jhmm.transitions.long_run import stays_of
 
 
-class Mixture(Model):
+class Mixture(Generative):
     """Every row draws one of K components by itself. `smooth(...).marginals` are the responsibilities.
 
     Args:
@@ -33,15 +37,17 @@ class Mixture(Model):
 
     weights: Array | Softmax
     emission: Emission
-    learned = ("weights", "emission")
+    options = ("weights",)
 
     def __init__(self, weights: Any, emission: Emission) -> None:
-        weights = ends.read_initial(weights, "weights")
-        same_states(weights=ends.size_of(weights), emission=require_emission(emission, "emission").num_states)
-        self._assign(weights=weights, emission=emission)
+        weights = read_initial(weights, "weights")
+        same_states(**weights.sizes("weights", None), emission=require_emission(emission, "emission").num_states)
+        self._assign(weights=weights.as_field(), emission=emission)
 
     @classmethod
-    def blueprint(cls, make_emission: MakeEmission, steps: Steps, num_states: int, weights: Any = None) -> Blueprint:
+    def blueprint(
+        cls, make_emission: MakeEmission, steps: Steps, num_states: int, weights: Any = None, **_: Any
+    ) -> Blueprint:
         given = np.full(num_states, 1 / num_states) if weights is None else instance_of(weights, steps, num_states)
         return Blueprint(cls(given, make_emission(num_states)), frozenset(), weights is None or is_template(weights))
 
@@ -51,15 +57,18 @@ class Mixture(Model):
 
     @property
     def num_states(self) -> int:
-        return ends.size_of(self.weights)
+        return as_initial(self.weights).num_states
 
     @property
     def is_stacked(self) -> bool:
-        return ends.is_stacked(self.weights)
+        return as_initial(self.weights).is_stacked
+
+    def members(self) -> dict[str, Part]:
+        return {"weights": as_initial(self.weights), "emission": self.emission}
 
     def dynamics(self) -> Chain:
-        chain = ends.chain_from(self.weights, None, self.view)
-        return chain.replace(transition=Redraw(chain.log_initial, chain.opening))
+        log_weights, opening = as_initial(self.weights).opening(InnerStates(self.view, self.view), None)
+        return Chain(log_weights, Redraw(log_weights, opening), None, self.view, None, opening)
 
     def summarize_moves(self, expected: Expected) -> tuple[Any, Any]:
         # A row with nothing known would only pull the weights back to what they were.
@@ -68,10 +77,19 @@ class Mixture(Model):
             False if steps.labels is None else steps.labels >= 0
         )
         marginals = expected.marginals * known[:, None]
-        return ends.initial_statistics(self.weights, expected._replace(marginals=marginals), self.view), None
+        return as_initial(self.weights).statistics(expected._replace(marginals=marginals), self.view, None), None
 
-    def update(self, statistics: Statistics, rules: Rules) -> Self:
-        return self.update_members({"weights": statistics.initial, "emission": statistics.emission}, rules)
+    def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
+        return self.by_member(weights=starts)
+
+    def dwell_times(self, covariates: Tree) -> Array:
+        weights = (
+            self.weights.probs_at(require_covariates(covariates)) if isinstance(self.weights, Softmax) else self.weights
+        )
+        return stays_of(jnp.repeat(weights[..., None, :], self.num_states, -2))
+
+    def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
+        raise ValueError("A Mixture has no probabilities of moving between states, so no matrix to draw.")
 
     def permute(self, order: Array) -> Self:
-        return self.with_members({name: member.permute(order) for name, member in self.members().items()})
+        return Part.permute(self, order)

@@ -16,7 +16,8 @@ from jhmm.data.reading import read
 from jhmm.data.shards import local_parts
 from jhmm.data.table import Table, unpack
 from jhmm.emissions.autoregression import condition_after_gaps
-from jhmm.emissions.base import encode_steps, looks_back, remember
+from jhmm.emissions.base import encode_steps
+from jhmm.emissions.scoring import looks_back, remember
 from jhmm.engine import Packed, Shards, compiled, mapped
 from jhmm.models.base import Model, require_model
 from jhmm.models.encoding import encode, is_encoded

@@ -8,8 +8,7 @@ import numpy as np
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.spread import MOST_ROUNDING, Widths
-from jhmm.emissions.walking import each_family, values_of
-from jhmm.emissions.wrapper import Wrapper
+from jhmm.emissions.walking import each_family, innermost, values_of
 from jhmm.models.base import Model
 from jhmm.numerics import float_dtype, is_traced, limits
 from jhmm.parameters.checks import USE_FLOAT64
@@ -50,9 +49,7 @@ def _check_regression(y: np.ndarray, intercepts: np.ndarray, scales: np.ndarray)
 
 
 def _check_family(family: Emission, steps: Steps, collapsed: bool) -> None:
-    inner = family
-    while isinstance(inner, Wrapper):
-        inner = inner.inner
+    inner = innermost(family)
     widths = cast(HasWidths, inner).state_widths() if hasattr(inner, "state_widths") else None
     if widths is None or (collapsed and widths.is_regression):
         return

@@ -1,5 +1,6 @@
 """What a model has at hand to draw its starting values from."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,8 +15,9 @@ from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels
 from jhmm.engine import Packed
 from jhmm.numerics import safe_divide
-from jhmm.parameters.composite import by_name, like
-from jhmm.parameters.part import Part, Spec
+from jhmm.parameters.part import Part, Spec, by_name, like
+from jhmm.parameters.rules import Rules
+from jhmm.parameters.tables import rough_table
 from jhmm.struct import Struct, static
 
 MakeEmission = Callable[[Any], Emission]
@@ -28,7 +30,8 @@ class Blueprint(Struct):
     model: Any
     drawn: frozenset[str] = static()  # members
     exchangeable: bool = static()  # whether nothing given tells one state from another
-    kept: frozenset[str] = static(default=frozenset())  # fields of those members that stay all the same
+    rules: Rules = dataclasses.field(default_factory=Rules)  # whose ties a start must keep
+    kept: Rules = dataclasses.field(default_factory=Rules)  # whose frozen entries stay as they are in `model`
 
 
 def is_template(value: Any) -> bool:
@@ -144,13 +147,8 @@ class Draw(NamedTuple):
         return like(emission.parts, started)
 
 
-def rough_table(table: Array, noise: Array, stay: Array, own_axis: int | None) -> Array:
-    """Return a random table with the zeros of `table`, which favours the state on `own_axis`, if any, by `stay`."""
-    weights = (table > 0) * jnp.exp(2 * noise.reshape(table.shape))
-    weights /= weights.sum(-1, keepdims=True)
-    if own_axis is not None:
-        same = lax.broadcasted_iota(int, table.shape, own_axis) == lax.broadcasted_iota(
-            int, table.shape, table.ndim - 1
-        )
-        weights = (1 - 0.9 * stay) * weights + 0.9 * stay * (same & (table > 0))
-    return weights / weights.sum(-1, keepdims=True)
+def rough_conditional(table: Array, noise: Array, stay: Array, own_axis: int | None) -> Array:
+    """Return a random table of a variable given its parents, which favours its own state on `own_axis`, if any."""
+    states = [lax.broadcasted_iota(int, table.shape, axis % table.ndim) for axis in (own_axis or 0, -1)]
+    stays = own_axis is not None and states[0] == states[1]
+    return rough_table(1.0 * (table > 0), noise, 0.9 * stay * (own_axis is not None), stays, power=3)

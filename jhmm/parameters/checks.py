@@ -38,6 +38,13 @@ def read_real(value: Any, name: str, axes: str | None) -> Any:
     return require(values, abs(values) <= limits().max, name, f"but must be a finite {limits().dtype}")
 
 
+def read_log_weights(value: Any, name: str, axes: str | None) -> Any:
+    """As `read_real`, but -inf is welcome."""
+    values = to_array(value, name)
+    xp, forbids = namespace(values), values == -np.inf
+    return xp.where(forbids, -np.inf, read_real(xp.where(forbids, 0, values), name, axes))
+
+
 def read_positive(value: Any, name: str, axes: str | None) -> Any:
     """As `read_real`, for values above zero."""
     values = read_real(value, name, axes)

@@ -1,113 +1,210 @@
-"""Maps from unconstrained numbers onto each kind of parameter.
+"""Maps from unconstrained numbers, in a field's own shape, onto each kind of parameter.
 
 Each is built around a current value, which zeros map to, and a unit of change means about as much for
 every parameter, whatever the scale of the data.
 """
 
 import abc
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.numerics import cholesky, einsum, safe_log
-from jhmm.struct import Struct, static
+from jhmm.numerics import Mask, cholesky, diagonal, einsum, limits, safe_divide, safe_log
+from jhmm.struct import Struct, Tree, static
 
 
 class Constraint(Struct, abc.ABC):
     """The values that one field may take, near `current`."""
 
     current: Array
+    movable: Mask | None = dataclasses.field(default=None, kw_only=True)  # the entries that are not frozen, if not all
+    idle: Mask | None = dataclasses.field(default=None, kw_only=True)  # entries that the structure makes no use of
+
+    least_change: ClassVar[float] = -np.inf  # in one M-step
 
     @abc.abstractmethod
     def value(self, free: Array) -> Array:
-        """Return the field's value."""
+        """Return the field's value. `free` is 0 at every entry that is not movable."""
 
-    def shape(self) -> tuple[int, ...]:
-        """Return the shape of the unconstrained numbers."""
-        return self.current.shape
+    def linked(self, values: Array) -> Array:
+        """Return each entry on the scale of its prior and its interval: as it is, its logarithm or its logit."""
+        return values
 
-    def count(self) -> int:
-        """Return the degrees of freedom."""
-        return int(np.prod(self.shape()))
+    def unlinked(self, values: Array) -> Array:
+        """Undo `linked`."""
+        return values
 
-    def for_covariates(self, covariates: Any) -> "Constraint":
-        """Return the constraint with units that suit some rows of the data's covariates."""
-        return self
+    def pinned(self) -> Array:
+        """Return the entries that lie on a boundary, which no trainer leaves."""
+        return jnp.isinf(self.linked(self.current))
+
+    def estimated(self) -> Array:
+        """Return the entries that are parameters, also where the estimate is on a boundary."""
+        found = jnp.ones(self.current.shape, bool)
+        found = found if self.movable is None else found & self.movable
+        return found if self.idle is None else found & ~self.idle
+
+    def count(self, shares: Array) -> Array:
+        """Return the degrees of freedom, given each entry's share of a parameter: 0, 1, or less where it is tied."""
+        return shares.sum()
+
+    def independent(self) -> Array:
+        """Return the entries whose unconstrained numbers are enough to reach every value."""
+        return self.estimated()
+
+    def restricted(self, movable: np.ndarray | None, is_tied: bool) -> "Constraint":
+        """Return the constraint under which only some entries move, and some may be tied one by one."""
+        return self.replace_unchecked(movable=movable)
 
 
 class Real(Constraint):
-    """Any number, moving in steps of `unit`."""
+    """Any number, moving in steps of `unit`. One that is infinite stays so, and is no parameter."""
 
-    unit: Array
-    movable: Any = None  # the entries that are parameters, if not all
+    unit: Array | float = 1.0
 
     def value(self, free: Array) -> Array:
-        return self.current + self.unit * (free if self.movable is None else self.movable * free)
+        return self.current + self.unit * free
 
-    def count(self) -> int:
-        return self.current.size if self.movable is None else np.broadcast_to(self.movable, self.shape()).sum()
+    def estimated(self) -> Array:
+        return super().estimated() & ~self.pinned()
+
+
+class Scaling(NamedTuple):
+    """Where P covariates lie, and how widely."""
+
+    centres: Array
+    spreads: Array
+
+    @classmethod
+    def of(cls, covariates: Array, weights: Array | None = None) -> Self:
+        """Return the scaling of rows [n, P], with weights [n]."""
+        weights = jnp.ones(len(covariates)) if weights is None else weights
+        shares = safe_divide(weights, weights.sum())[:, None]
+        centres = (shares * covariates).sum(0)
+        return cls(centres, jnp.sqrt((shares * (covariates - centres[None]) ** 2).sum(0)))
 
 
 class Slopes(Real):
-    """Weights [..., P] on covariates, whose scale only the data show."""
+    """Weights on covariates, whose scale only the data show."""
 
-    select: Any = None  # a `jax.tree_util.Partial` from all covariates to these, [n, P]
+    select: Callable[[Tree], Array] | None = None  # a `jax.tree_util.Partial` from all covariates to these, [n, P]
+    centres: Array | None = None  # the covariates at which a change of slope leaves the predictor as it is
+    intercepts: str = static(default="intercepts")  # the field
+    axes: tuple[int, ...] = static(default=(-1,))  # which run over the covariates
 
-    def for_covariates(self, covariates: Any) -> Constraint:
-        sizes = jnp.sqrt(jnp.mean(self.select(covariates) ** 2, 0))
-        return self.replace(
-            unit=self.unit / jnp.where(sizes > 0, sizes, 1).reshape((1,) * (self.unit.ndim - 1) + (-1,))
+    def scaled(self, scaling: Scaling, centred: bool) -> Self:
+        """Return the constraint in units that suit the covariates."""
+        centres, spreads = jax.lax.stop_gradient(scaling)
+        varies = centred & (spreads > 16 * limits().eps * abs(centres))
+        sizes = jnp.where(varies, spreads, jnp.hypot(centres, spreads))
+        shape = [size if axis - self.current.ndim in self.axes else 1 for axis, size in enumerate(self.current.shape)]
+        return self.replace_unchecked(
+            unit=self.unit / jnp.where(sizes > 0, sizes, 1).reshape(shape),
+            centres=jnp.where(varies, centres, 0).reshape(shape) if centred else None,
         )
+
+    def at_centre(self, change: Array) -> Array:
+        """Return by how much a change of the weights moves the predictors at `centres`."""
+        assert self.centres is not None
+        return (change * self.centres).sum(self.axes)
 
 
 class Positive(Constraint):
-    """Positive numbers, the same for all states if `tied`. A zero stays zero."""
+    """Positive numbers. A zero stays zero."""
 
-    tied: bool = static(default=False)
-
-    def shape(self) -> tuple[int, ...]:
-        return (1, *self.current.shape[1:]) if self.tied else self.current.shape
+    least_change = -10.0  # a scale on repeated values would shrink until its derivatives overflowed
 
     def value(self, free: Array) -> Array:
         return self.current * jnp.exp(free)
 
+    def linked(self, values: Array) -> Array:
+        return safe_log(values)
 
-class Simplex(Constraint):
-    """Distributions along the last axis. A zero stays zero."""
-
-    allowed: Any = None  # the entries that the structure has room for, if not all
-
-    def value(self, free: Array) -> Array:
-        return jax.nn.softmax(safe_log(self.current) + free, axis=-1)
-
-    def count(self) -> int:
-        cells = self.current.size if self.allowed is None else self.allowed.sum()
-        return cells - self.current.size // self.current.shape[-1]
+    def unlinked(self, values: Array) -> Array:
+        return jnp.exp(values)
 
 
 class Probability(Constraint):
     """Numbers from 0 to 1. One at either end stays there."""
 
     def value(self, free: Array) -> Array:
-        return jax.nn.sigmoid(safe_log(self.current) - safe_log(1 - self.current) + free)
+        moved = self.unlinked(self.linked(self.current) + free)
+        return moved if self.movable is None else jnp.where(self.movable, moved, self.current)
+
+    def linked(self, values: Array) -> Array:
+        return safe_log(values) - safe_log(1 - values)
+
+    def unlinked(self, values: Array) -> Array:
+        return jax.nn.sigmoid(values)
+
+
+class Simplex(Probability):
+    """Distributions along the last axis. A zero stays zero, and what is frozen leaves the rest of its row to share."""
+
+    def totals(self, values: Array) -> Array:
+        """Give each entry the sum over its distribution."""
+        return values.sum(-1, keepdims=True)
+
+    def softmax(self, logits: Array) -> Array:
+        """Turn logits into distributions."""
+        return jax.nn.softmax(logits, axis=-1)
+
+    def value(self, free: Array) -> Array:
+        if self.movable is None:
+            return self.softmax(safe_log(self.current) + free)
+        own = jnp.where(self.movable, self.current, 0)
+        left = self.totals(own)
+        return jnp.where(self.movable, left * self.softmax(jnp.where(left > 0, safe_log(own) + free, 0)), self.current)
+
+    def count(self, shares: Array) -> Array:
+        return shares.sum() - jnp.any(shares > 0, -1).sum()
+
+    def independent(self) -> Array:
+        """A softmax has one number too many, so the largest entry of each row is held."""
+        largest = jnp.where(self.estimated(), self.current, -1).argmax(-1)
+        return self.estimated() & ~jax.nn.one_hot(largest, self.current.shape[-1], dtype=bool)
 
 
 class Covariance(Constraint):
-    """Symmetric positive definite matrices [K, D, D], the same for all states if `tied`, or one [D, D]."""
+    """Symmetric positive definite matrices [..., D, D]. The lower triangle holds the parameters."""
 
-    tied: bool = static(default=False)
+    least_change = -10.0
 
-    def shape(self) -> tuple[int, ...]:
-        size = self.current.shape[-1]
-        return (1 if self.tied else self.current.size // size**2, size * (size + 1) // 2)
+    def _on_diagonal(self) -> np.ndarray:
+        return np.broadcast_to(np.eye(self.current.shape[-1], dtype=bool), self.current.shape)
 
     def value(self, free: Array) -> Array:
-        rows, columns = np.tril_indices(self.current.shape[-1])
-        entries = jnp.where((rows == columns)[None], jnp.exp(free), free)
-        current = self.current.reshape(-1, *self.current.shape[-2:])
-        change = jnp.zeros_like(current).at[:, rows, columns].set(entries)
-        factor = einsum("kij,kjl->kil", cholesky(current), change)
-        return einsum("kij,klj->kil", factor, factor).reshape(self.current.shape)
+        factor = einsum("...ij,...jl->...il", cholesky(self.current), self.unlinked(jnp.tril(free)))
+        moved = einsum("...ij,...lj->...il", factor, factor)
+        return moved if self.movable is None else jnp.where(self.movable, moved, self.current)
+
+    def linked(self, values: Array) -> Array:
+        return jnp.where(self._on_diagonal(), safe_log(jnp.where(self._on_diagonal(), values, 1)), values)
+
+    def unlinked(self, values: Array) -> Array:
+        return jnp.where(self._on_diagonal(), jnp.exp(jnp.where(self._on_diagonal(), values, 0)), values)
+
+    def count(self, shares: Array) -> Array:
+        """Ties hold on both sides of the diagonal, so a group has the same share of each triangle."""
+        return jnp.where(self._on_diagonal(), shares, shares / 2).sum()
+
+    def independent(self) -> Array:
+        return jnp.tril(self.estimated())
+
+    def restricted(self, movable: np.ndarray | None, is_tied: bool) -> Constraint:
+        in_part = movable is not None and np.any(movable != movable[..., :1, :1])
+        return (_CovarianceByEntry if in_part or is_tied else Covariance)(self.current, movable=movable)
+
+
+class _CovarianceByEntry(Covariance):
+    """Each entry moves by itself. A step that leaves the definite matrices gives NaN, and is not taken."""
+
+    def value(self, free: Array) -> Array:
+        scales, below = jnp.sqrt(diagonal(self.current)), jnp.tril(free, -1)
+        units = 0.3 * scales[..., None] * scales[..., None, :]
+        return jnp.where(self._on_diagonal(), self.current * jnp.exp(free), self.current + units * (below + below.mT))

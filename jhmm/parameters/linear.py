@@ -1,7 +1,7 @@
 """What all parts that are linear in covariates share."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import abc
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +11,58 @@ from jax.tree_util import Partial
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.covariates import names_of, read_names, refuse_missing, select_covariates
-from jhmm.data.factors import Design, Factors, GivenFactors, Indicators, choose_design, expand, read_factors
+from jhmm.data.factors import Design, Indicators, choose_design, expand, read_factors
 from jhmm.data.levels import has_levels
-from jhmm.numerics import einsum, limits, safe_divide
-from jhmm.parameters.checks import stored
+from jhmm.numerics import Mask, cholesky, einsum, limits, safe_divide
 from jhmm.parameters.constraints import Constraint, Real, Slopes
-from jhmm.parameters.newton import ascend
-from jhmm.parameters.part import Part, Rules
-from jhmm.struct import static
+from jhmm.parameters.part import Part
+from jhmm.parameters.rules import Rules
 
 
-class OnCovariates(Part):
+class ReadsCovariates(Part):
+    """A part that reads some covariates."""
+
+    @property
+    @abc.abstractmethod
+    def design(self) -> Design | None:
+        """What it reads, or None if this instance reads none."""
+
+    @abc.abstractmethod
+    def select(self, covariates: Any) -> Any:
+        """Return its own covariates, [n, P]."""
+
+    def check_covariates(self, steps: Steps, place: Place) -> None:
+        """Refuse covariates that are absent, of the wrong shape, or have a gap."""
+        names = self.design and self.design.columns
+        refuse_missing(self.select(steps.covariates), names or names_of(steps.covariates), place)
+
+
+class OnCovariates(ReadsCovariates):
     """A part with `weights` [..., P] on the covariates named in `columns`, or else on all, by position.
 
     `factors` holds the levels of each text or categorical covariate, whose indicators are columns such as `site[b]`.
     """
 
-    weights: Array
-    columns: tuple[str, ...] | None = static(default=None, kw_only=True)
-    factors: Factors | None = static(default=None, kw_only=True)
+    if TYPE_CHECKING:  # each subclass declares them, in the order of its own constructor
+        weights: Array
+        columns: Any
+        factors: Any
+    options: ClassVar[tuple[str, ...]] = ("columns",)
+
+    def __post_init__(self) -> None:
+        """A factor's name stands for its indicators."""
+        super().__post_init__()
+        known, names = read_factors(self.factors), read_names(self.columns, None, "columns")
+        if known is not None:
+            names = expand(names or dict(known), known)
+            if unused := [name for name, _ in known if not set(expand([name], known)) & set(names)]:
+                raise ValueError(f"factors has {unused[0]!r}, but columns lacks it, or it has only one level.")
+        self._assign(columns=read_names(names, self.weights.shape[-1], "columns"), factors=known)
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, columns: Any = None, **options: Any) -> Self:
+        design, size = cls.choose_columns(steps, columns)
+        return cls.of_sizes({"K": num_states, "P": size}, **design._asdict(), **options)
 
     @classmethod
     def choose_columns(cls, steps: Steps, columns: Any) -> tuple[Design, int]:
@@ -43,15 +76,6 @@ class OnCovariates(Part):
         design = Design(design.columns or names_of(covariates), None)
         return design, select_covariates(covariates, design.columns, None, cls.__name__).shape[1]
 
-    def assign_design(self, columns: Any, factors: GivenFactors) -> None:
-        """Store the names of the covariates, after the weights. A factor's name stands for its indicators."""
-        known, names = read_factors(factors), read_names(columns, None, "columns")
-        if known is not None:
-            names = expand(names or dict(known), known)
-            if unused := [name for name, _ in known if not set(expand([name], known)) & set(names)]:
-                raise ValueError(f"factors has {unused[0]!r}, but columns lacks it, or it has only one level.")
-        self._assign(columns=read_names(names, self.weights.shape[-1], "columns"), factors=known)
-
     @property
     def design(self) -> Design:
         """What it reads."""
@@ -60,10 +84,6 @@ class OnCovariates(Part):
     def select(self, covariates: Any) -> Any:
         """Return its own covariates, [n, P]."""
         return select_covariates(covariates, self.columns, self.weights.shape[-1], type(self).__name__)
-
-    def check_covariates(self, steps: Steps, place: Place) -> None:
-        """Refuse covariates that are absent, of the wrong shape, or have a gap."""
-        refuse_missing(self.select(steps.covariates), self.columns or names_of(steps.covariates), place)
 
     def named_after(self, steps: Steps) -> Self:
         names, part = names_of(steps.covariates), self
@@ -76,57 +96,52 @@ class OnCovariates(Part):
         return part.replace_unchecked(factors=own or None)
 
 
-def covariate_readers(part: Part) -> list[OnCovariates]:
+def covariate_readers(part: Part) -> list[ReadsCovariates]:
     """Return the parts, of a model or of any other part, that read covariates."""
-    nodes = jax.tree.leaves(part, lambda node: isinstance(node, OnCovariates))
-    return [node for node in nodes if isinstance(node, OnCovariates)]
+    nodes = jax.tree.leaves(part, lambda node: isinstance(node, ReadsCovariates))
+    return [node for node in nodes if isinstance(node, ReadsCovariates) and node.design is not None]
 
 
 class Linear(OnCovariates):
     """A part with the linear predictors `intercepts` [...] plus `weights` [..., P] times the covariates."""
 
-    intercepts: Array
-
-    def assign_coefficients(self, weights: Any, intercepts: Any, columns: Any, factors: GivenFactors) -> None:
-        """Store values that have been read, if their shapes agree."""
-        if weights.shape[:-1] != intercepts.shape:
-            raise ValueError(f"weights has shape {weights.shape} and intercepts {intercepts.shape}; they must agree.")
-        self._assign(weights=stored(weights), intercepts=stored(intercepts))
-        self.assign_design(columns, factors)
+    if TYPE_CHECKING:
+        intercepts: Array
 
     def predictors(self, covariates: Array) -> Array:
         """Return the linear predictors, [..., n], at its own covariates [n, P]."""
         return einsum("...p,np->...n", self.weights, covariates) + self.intercepts[..., None]
 
-    def coefficient_constraints(self, unit: Array, movable: Any = None) -> dict[str, Constraint]:
-        """Return the constraints of both fields, for predictors that move in steps of `unit`, shaped as they are."""
-        by_covariate = None if movable is None else movable[..., None]
-        return {
-            "weights": Slopes(self.weights, unit[..., None], by_covariate, Partial(type(self).select, self)),
-            "intercepts": Real(self.intercepts, unit, movable),
-        }
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        found = super().own_constraints(rules)
+        unit = jnp.broadcast_to(cast(Real, found["intercepts"]).unit, self.intercepts.shape)
+        return found | {"weights": Slopes(self.weights, unit[..., None], Partial(type(self).select, self))}
 
 
-def ascend_predictors(
-    terms: Callable[[Array], Array], counts: Array, predictors: Array, covariates: Array, movable: Any, rules: Rules
-) -> tuple[Array, Array]:
-    """Return the changes of weights [M, P] and intercepts [M] that maximise `sum(counts * terms(predictors))`.
+def runs_to_infinity(coefficients: Array, free: Mask, covariates: Array, information: Array, mass: Array) -> Array:
+    """Return which of M predictors have large weights that the data say nothing against, as under separation.
 
-    `predictors` and `counts` are [M, n], and only the predictors that are `movable`, [M], change. The search
-    runs on standardised covariates, so their units and origins do not matter.
+    Args:
+        coefficients: The weights on `covariates` [n, P] and then the intercept, [M, P + 1].
+        free: The weights that nothing else holds, [M, P].
+        information: What each row tells of each predictor, [M, n].
+        mass: The weight of each row, [n].
     """
-    mass = counts.sum(0)[:, None]
-    shares = safe_divide(mass, mass.sum())
-    centre = (shares * covariates).sum(0, keepdims=True) * ("intercepts" not in rules.frozen)
-    spread = jnp.sqrt((shares * (covariates - centre) ** 2).sum(0, keepdims=True))
-    unit = jnp.where(spread > 16 * limits().eps * abs(centre), safe_divide(jnp.ones(()), spread), 0)
-    unit *= "weights" not in rules.frozen
-    constant = jnp.full((len(covariates), 1), float("intercepts" not in rules.frozen))
-    design = jnp.concatenate([(covariates - centre) * unit, constant], 1)
+    seen = mass[:, None] > 0
+    low, high = covariates.min(0, where=seen, initial=jnp.inf), covariates.max(0, where=seen, initial=-jnp.inf)
+    centres, halves, weights = (low + high) / 2, (high - low) / 2, coefficients[:, :-1]
+    design = jnp.pad(safe_divide(covariates - centres[None], halves[None]), ((0, 0), (0, 1)), constant_values=1)
+    at_centre = coefficients[:, -1] + einsum("mp,p->m", weights, centres)
+    scaled = jnp.concatenate([jnp.where(free, weights * halves[None], 0), at_centre[:, None]], 1)
+    held = jnp.pad(~jnp.broadcast_to(free, weights.shape), ((0, 0), (0, 1)))
+    curvatures = einsum("mn,np,nq->mpq", information, design, design)
 
-    def at(change: Array) -> Array:
-        return terms(predictors + einsum("mp,np->mn", change * movable[:, None], design))
-
-    change = ascend(at, counts, jnp.zeros((len(predictors), design.shape[1]))) * movable[:, None]
-    slopes = change[:, :-1] * unit
-    return slopes, change[:, -1] - (slopes * centre).sum(1)
+    # A very weak prior takes off the coefficients just what the data do not support.
+    rounding = 16 * limits().eps * mass.sum()
+    weak = jnp.maximum(1e-3, rounding)
+    factors = cholesky(curvatures + jnp.where(held, mass.sum(), weak)[..., None] * jnp.eye(design.shape[1])[None])
+    loose = jax.scipy.linalg.cho_solve((factors, True), weak * scaled[..., None])[..., 0]
+    # An outlier can make a sound weight look large, so the data must also fail to tell that part from 0.
+    along = loose * safe_divide((loose * scaled).sum(1), (loose * loose).sum(1))[:, None]
+    evidence = jnp.sum(information * einsum("mp,np->mn", along, design) ** 2, 1)
+    return (abs(loose[:, :-1]).max(1) > 2.5) & (evidence < jnp.maximum(1, 20 * rounding))

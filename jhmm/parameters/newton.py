@@ -1,21 +1,26 @@
-"""The numerical M-step: Newton steps that never lower the objective."""
+"""The one numerical maximiser: Newton steps that never lower the objective, on B independent problems at once."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jhmm import control
-from jhmm.numerics import carrying_nan, eigh, einsum, limits
+from jhmm.numerics import carrying_nan, eigh, einsum, limits, pseudo_inverse, safe_divide
 from jhmm.parameters.tables import visited
 
 MAX_STEPS = 60
 REACH = 4.0  # the longest step, which shrinks where all trials overshoot
 DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried side by side, from Newton's own step to a short one up the slope
+MOST_DENSE = 128  # unknowns; for more, each step is taken within a Krylov subspace
+SUBSPACE = 12
+
+Values = Callable[[Array], Array]
+"""A `jax.tree_util.Partial` from points [B, p] to the terms of each problem, [B, n]."""
 
 
 class _Search(NamedTuple):
@@ -25,48 +30,103 @@ class _Search(NamedTuple):
     number: Array
 
 
-def ascend(terms: Callable[[Any], Array], weights: Array, start: Any) -> Any:
-    """Return the pytree that maximises `sum(weights * terms(pytree))`, from `start`.
+def _shares(weights: Array) -> Array:
+    total = weights.sum(1, keepdims=True)
+    return jnp.where(visited(total), weights / jnp.where(visited(total), total, 1), 0)
 
-    A change of 1 in any entry should matter about as much as in any other. Map it for one problem a state.
+
+def _counted(values: Values, shares: Array, point: Array) -> Array:
+    # A row on its way to no weight must be free to become impossible.
+    return jnp.where(shares > limits().eps ** 2, values(point), 0)
+
+
+def _slopes(values: Values, shares: Array, point: Array) -> tuple[Array, Array]:
+    """Return the gradients, [B, p], and the terms."""
+    terms, transpose = jax.vjp(functools.partial(_counted, values, shares), point)
+    return transpose(shares)[0], terms
+
+
+def _finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
+
+
+def _hessians(slopes: Callable[[Array], tuple[Array, Array]], point: Array) -> tuple[Array, Array, Array]:
+    """Return the gradients, the terms, and minus the Hessians, [B, p, p]. One pass serves a column of every problem."""
+
+    def along(direction: Array) -> tuple[Array, Array, Array]:
+        gradient, column, terms = jax.jvp(slopes, (point,), (jnp.broadcast_to(direction, point.shape),), has_aux=True)
+        return gradient, terms, -_finite(column)
+
+    return jax.vmap(along, out_axes=(None, None, 2))(jnp.eye(point.shape[1]))
+
+
+def _in_subspace(slopes: Callable[[Array], tuple[Array, Array]], point: Array) -> tuple[Array, Array, Array, Array]:
+    """As `_hessians`, along a basis [B, p, m] that Lanczos' method builds from the gradient, which is returned too."""
+    gradient, bend, terms = jax.linearize(slopes, point, has_aux=True)
+    probes = np.random.default_rng(0).choice([-1.0, 1.0], (4, *point.shape)).astype(point.dtype)
+    units = jax.lax.rsqrt(abs(_finite(jax.vmap(bend)(probes))).mean(0) + abs(gradient) + DAMPINGS[0])
+
+    def extend(carry: tuple[Array, Array], place: Array) -> tuple[tuple[Array, Array], Array]:
+        basis, vector = carry
+        before = jnp.linalg.norm(vector, axis=1, keepdims=True)
+        for _ in range(2):  # once leaves too much rounding
+            vector -= einsum("bpm,bm->bp", basis, einsum("bpm,bp->bm", basis, vector))
+        length = jnp.linalg.norm(vector, axis=1, keepdims=True)
+        vector = jnp.where(length > 64 * limits().eps * before, safe_divide(vector, length), 0)
+        bent = -units * _finite(bend(units * vector))
+        return (basis.at[..., place].set(vector), bent), bent
+
+    first = jnp.zeros((*point.shape, SUBSPACE)), units * gradient
+    (basis, _), bent = control.scan(extend, first, jnp.arange(SUBSPACE))
+    return gradient, terms, einsum("bpm,lbp->bml", basis, bent), units[..., None] * basis
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def ascend(values: Values, weights: Array, size: int) -> Array:
+    """Return the points [B, size] that maximise `sum(weights * values(points), 1)`, found from zero.
+
+    A change of 1 in any unknown should matter about as much as in any other.
     """
-    flat, unravel = ravel_pytree(start)
-    if not flat.size:
-        return start
-    total = weights.sum()
-    shares = jnp.where(visited(total), weights / jnp.where(visited(total), total, 1), 0)
-
-    def counted(point: Array) -> Array:
-        # A row on its way to no weight must be free to become impossible.
-        return jnp.where(shares > limits().eps ** 2, terms(unravel(point)), 0)
-
-    def slopes(point: Array) -> tuple[Array, tuple[Array, Array]]:
-        values, transpose = jax.vjp(counted, point)
-        (gradient,) = transpose(shares)
-        return gradient, (gradient, values)
+    shares, total = _shares(weights), weights.sum(1)
+    slopes = functools.partial(_slopes, values, shares)
 
     def improve(state: _Search) -> _Search:
         point = state.point
-        hessian, (gradient, values) = jax.jacfwd(slopes, has_aux=True)(point)
-        curvatures, directions = eigh(-jnp.where(jnp.isfinite(hessian), hessian, 0))
-        along = einsum("p,pv->v", gradient, directions)[None] / (abs(curvatures)[None] + jnp.array(DAMPINGS)[:, None])
-        steps = einsum("sv,pv->sp", along, directions)
-        lengths = abs(steps).max(1)
-        steps *= jnp.minimum(1, state.reach / lengths)[:, None]
-        gains = jax.vmap(lambda step: jnp.sum(shares * (counted(point + step) - values)))(steps)
+        gradient, terms, hessian, *basis = (_hessians if size <= MOST_DENSE else _in_subspace)(slopes, point)
+        curvatures, directions = eigh(hessian)
+        directions = einsum("bpm,bmv->bpv", *basis, directions) if basis else directions
+        dampings = jnp.array(DAMPINGS)[:, None, None]
+        along = einsum("bp,bpv->bv", gradient, directions)[None] / (abs(curvatures)[None] + dampings)
+        steps = einsum("sbv,bpv->sbp", along, directions)
+        lengths = abs(steps).max(2)
+        steps *= jnp.minimum(1, state.reach[None] / lengths)[..., None]
+        gains = jax.vmap(lambda step: jnp.sum(shares * (_counted(values, shares, point + step) - terms), 1))(steps)
         gains = jnp.where(jnp.isfinite(gains), gains, -jnp.inf)
 
         # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
-        promised = einsum("sp,p->s", steps, gradient)
-        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(values)))
+        promised = einsum("sbp,bp->sb", steps, gradient)
+        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(terms), 1))
         last = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach)) & (gains[0] > -rounding)
-        step = jnp.where(last, steps[0], jnp.where(gains.max() > 0, steps[gains.argmax()], 0))
-        rose = gains.max() > rounding / 4
-        reach = jnp.where(rose, jnp.minimum(2 * state.reach, REACH), jnp.minimum(state.reach, lengths.max()) / 4)
-        point = carrying_nan(point + step, jnp.where(visited(total), gradient.sum(), 0))
-        return _Search(point, reach, ~last & (rose | (promised.max() > 16 * rounding)), state.number + 1)
+        best = jnp.where(last, 0, jnp.where(gains.max(0) > 0, gains.argmax(0), -1))
+        chosen = (jnp.arange(len(DAMPINGS))[:, None] == best[None]) & state.going[None]
+        step = jnp.where(chosen[..., None], steps, 0).sum(0)
+        rose = gains.max(0) > rounding / 4
+        reach = jnp.where(rose, jnp.minimum(2 * state.reach, REACH), jnp.minimum(state.reach, lengths.max(0)) / 4)
+        point = carrying_nan(point + step, jnp.where(state.going, gradient.sum(1), 0)[:, None])
+        going = state.going & ~last & (rose | (promised.max(0) > 16 * rounding))
+        return _Search(point, reach, going, state.number + 1)
 
     # Every field depends on the weights from the start, so that each enclosing `vmap` rewrites the loop only once.
-    going = visited(total)
-    first = _Search(carrying_nan(flat, total), jnp.where(going, flat.dtype.type(REACH), 0), going, going * np.int32(0))
-    return unravel(control.while_loop(lambda state: state.going & (state.number < MAX_STEPS), improve, first).point)
+    going, start = visited(total), carrying_nan(jnp.zeros((1, size)), total[:, None])
+    first = _Search(start, jnp.where(going, total.dtype.type(REACH), 0), going, going.any() * np.int32(0))
+    return control.while_loop(lambda state: state.going.any() & (state.number < MAX_STEPS), improve, first).point
+
+
+@ascend.defjvp
+def _ascend_slope(size: int, primals: tuple[Values, Array], tangents: tuple[Values, Array]) -> tuple[Array, Array]:
+    """The gradient stays 0 at the top, so by the implicit function theorem that moves by -H^-1 times its change."""
+    (values, weights), point = primals, ascend(*primals, size)
+    hessian = _hessians(functools.partial(_slopes, values, _shares(weights)), point)[2]
+    change = jax.jvp(lambda values, weights: _slopes(values, _shares(weights), point)[0], primals, tangents)[1]
+    inverse = pseudo_inverse(hessian, 16 * size * limits().eps)
+    return point, einsum("bpq,bq->bp", inverse, change)

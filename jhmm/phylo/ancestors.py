@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.emissions.mixture import Mixture
+from jhmm.emissions.scoring import for_data
 from jhmm.engine import Packed, compiled, marginals
 from jhmm.memory import require_room
 from jhmm.models.base import Model, require_model
@@ -20,7 +21,7 @@ from jhmm.phylo.pruning import prune
 def _ancestral_marginals(model: Model, packed: Packed) -> Array:
     steps = packed.rows()
     weights = marginals(model.chain(packed.inputs).replace(view=model.emitting), packed)[2]
-    emission: Any = model.observer.for_data(steps)
+    emission: Any = for_data(model.observer, steps)
     x = emission.read(steps)
     while isinstance(emission, Mixture):
         emission, weights = emission.components, emission.by_component(emission.responsibilities(x, weights))

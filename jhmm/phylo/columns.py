@@ -1,20 +1,24 @@
 """The emission whose observation is a column of an alignment."""
 
-from collections.abc import Mapping
+import dataclasses
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
 from jhmm.data import arrays
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, one_array
-from jhmm.numerics import einsum, is_traced
+from jhmm.numerics import einsum, is_traced, safe_divide
 from jhmm.parameters.checks import read_nonnegative, stored
 from jhmm.parameters.constraints import Constraint, Positive
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.maximizing import numerically
 from jhmm.parameters.newton import ascend
-from jhmm.parameters.part import Rules
+from jhmm.parameters.part import Part, Problem, Terms
+from jhmm.parameters.rules import Rules, whole_field
 from jhmm.parameters.tables import log_probabilities
 from jhmm.phylo.alignments import GAP, MASKS, Alignment, as_indices, code_violations, require_same_species
 from jhmm.phylo.pruning import Process, draw_bases, prune
@@ -27,10 +31,37 @@ LENGTHS = "tree.lengths"
 
 
 class FreeRates(Positive):
-    """Rates, whose common scale is counted with the branch lengths."""
+    """Rates that keep their mean, as only their products with the branch lengths matter."""
 
-    def count(self) -> int:
-        return self.current.size - 1
+    def value(self, free: Array) -> Array:
+        moved = super().value(free)
+        return moved * safe_divide(self.current.sum(), moved.sum())
+
+    def count(self, shares: Array) -> Array:
+        return shares.sum() - jnp.any(shares > 0)
+
+
+class _Stretched(Part):
+    """A tree whose only parameter is its size."""
+
+    size: Array = parameter("positive", axes="")
+    shape: Tree
+
+    def members(self) -> dict[str, Part]:
+        return {}
+
+    @property
+    def lengths(self) -> Array:
+        return self.size * self.shape.lengths
+
+    @property
+    def parents(self) -> tuple[int, ...]:
+        return self.shape.parents
+
+
+def _by_branch(matrix: Array, lengths: Array, changes: Array) -> Array:
+    """Return the log-probabilities of each branch, [B, 16 K], whose lengths [B, K] change by exp(changes [B, 1])."""
+    return jnp.moveaxis(log_transitions(matrix, lengths * jnp.exp(changes)), 2, 0).reshape(len(lengths), -1)
 
 
 class PatternScores(Struct):
@@ -69,8 +100,9 @@ class Columns(Emission):
 
     tree: Tree
     substitution: Substitution
-    rates: Array | GammaRates
+    rates: Array | GammaRates = parameter("nonnegative", axes="K")
     is_discrete = True
+    closed_form = {"tree": whole_field, "substitution": whole_field, "rates": whole_field}
 
     def __init__(self, tree: Tree, substitution: Substitution, rates: Any = (1.0,)) -> None:
         if not isinstance(tree, Tree):
@@ -157,55 +189,35 @@ class Columns(Emission):
         (counts,) = jax.vjp(lambda process: self._score(process, x), self.process())[1](weights)
         return counts.log_root, counts.log_moves
 
-    def constraints(self) -> dict[str, Constraint]:
-        found = {f"substitution.{name}": each for name, each in self.substitution.constraints().items()}
-        if isinstance(self.rates, GammaRates):
-            return {LENGTHS: self.tree.constraint(), **found, "rates.shape": Positive(self.rates.shape)}
-        return {LENGTHS: self.tree.constraint(), **found, "rates": FreeRates(self.rates)}
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        found = super().own_constraints(rules)
+        scale_is_free = all(rules.movable(path) is True and path not in rules.priors for path in (LENGTHS, "rates"))
+        return {"rates": FreeRates(found["rates"].current)} if found and scale_is_free else found
 
-    def with_fields(self, values: Mapping[str, Any]) -> Self:
-        lengths, rates = values.get(LENGTHS, self.tree.lengths), values.get("rates", self.rates)
-        if "rates.shape" in values:
-            rates = rates.replace_unchecked(shape=values["rates.shape"])
-        if "rates" in values and LENGTHS in values:  # only their products matter, so the lengths take the scale
-            before = jnp.sum(self.state_rates)
-            scale = jnp.where(before > 0, rates.sum(), 1) / jnp.where(before > 0, before, 1)
-            lengths, rates = lengths * scale, rates / scale
-        paths = {name: f"substitution.{name}" for name in self.substitution.constraints()}
-        substitution = self.substitution.with_fields({name: values[p] for name, p in paths.items() if p in values})
-        tree = self.tree.replace_unchecked(lengths=lengths)
-        return self.replace_unchecked(tree=tree, substitution=substitution, rates=rates)
+    def problems(self, statistics: tuple[Array, Array]) -> dict[str, Problem]:
+        return {"": Problem(self, statistics)}
+
+    def objective(self, statistics: tuple[Array, Array]) -> Terms:
+        process = self.process()
+        return Terms.together(map(Terms, statistics, (process.log_root, process.log_moves)))
 
     def update(self, statistics: tuple[Array, Array], rules: Rules) -> Self:
         """Fit what all branches share, and then each branch by itself, so that the cost is linear in their number."""
-        shared = {path: each for path, each in self.constraints().items() if path not in rules.frozen}
-        if shared.pop(LENGTHS, None) is None:
-            return self.with_fields(self._best_shared(shared, *statistics))
-        shared = {path: each for path, each in shared.items() if each.count()}
-        if shared and "rates" not in shared:  # the tree's size moves with the rest
-            shared[LENGTHS] = Positive(self.tree.lengths, tied=True)
-        values = self._best_shared(shared, *statistics)
-        return self.with_fields(values | {LENGTHS: self.with_fields(values)._best_lengths(statistics[1])})
-
-    def _best_shared(self, constraints: dict[str, Constraint], roots: Array, moves: Array) -> dict[str, Array]:
-        def values(free: dict[str, Array]) -> dict[str, Array]:
-            return {path: each.value(free[path]) for path, each in constraints.items()}
-
-        def terms(free: dict[str, Array]) -> Array:
-            process = self.with_fields(values(free)).process()
-            return jnp.concatenate([process.log_root, process.log_moves.ravel()])
-
-        start = {path: jnp.zeros(each.shape()) for path, each in constraints.items()}
-        return values(ascend(terms, jnp.concatenate([roots, moves.ravel()]), start))
+        if LENGTHS in rules.frozen:
+            return numerically(self, statistics, rules)
+        shared = {path for path, field in self.fields() if path != LENGTHS and field.value.size > (path == "rates")}
+        best = self
+        if shared - rules.frozen:  # the tree's size moves with the rest
+            held = rules.holding([] if "rates" in shared else ["rates"])
+            stretched = self.replace_unchecked(tree=_Stretched.unchecked(size=jnp.ones(()), shape=self.tree))
+            found = numerically(stretched, statistics, held)
+            best = found.replace_unchecked(tree=self.tree.replace_unchecked(lengths=found.tree.lengths))
+        return best.with_fields({LENGTHS: best._best_lengths(statistics[1])})
 
     def _best_lengths(self, moves: Array) -> Array:
-        matrix, rates = self.substitution.matrix, self.state_rates
-
-        def best(length: Array, counts: Array) -> Array:
-            change = ascend(lambda free: log_transitions(matrix, length * jnp.exp(free) * rates), counts, jnp.zeros(()))
-            return length * jnp.exp(change)
-
-        return jax.vmap(best, (0, 2))(self.tree.lengths, moves)
+        lengths = self.tree.lengths
+        values = Partial(_by_branch, self.substitution.matrix, lengths[:, None] * self.state_rates[None])
+        return lengths * jnp.exp(ascend(values, jnp.moveaxis(moves, 2, 0).reshape(len(lengths), -1), 1)[:, 0])
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         return draw_bases(key, self.process(), states)[:, : len(self.tree.names)].astype(jnp.int32)
@@ -216,6 +228,9 @@ class Columns(Emission):
 
     def levels(self, x: Any) -> Array:
         return self.state_rates[:, None]
+
+    def start(self, key: Array, x: Any, weights: Array) -> Self:
+        return self
 
     def coordinates(self, key: Array, x: Any) -> Array:
         masks = self.masks(x)
@@ -229,8 +244,8 @@ class Columns(Emission):
 class Prepared(Columns):
     """`Columns` with the work done that all rows share: the transition matrices, and an alignment's patterns."""
 
-    ready: Process
-    table: PatternScores | None = None
+    ready: Process = dataclasses.field(kw_only=True)
+    table: PatternScores | None = dataclasses.field(default=None, kw_only=True)
 
     def process(self) -> Process:
         return self.ready

@@ -11,7 +11,9 @@ from jhmm import control
 from jhmm.engine import compiled
 from jhmm.numerics import einsum, limits
 from jhmm.parameters.checks import read_count, read_positive, stored
-from jhmm.struct import Struct, static
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Part
+from jhmm.struct import static
 
 MAX_CLASSES = 1000
 SMALL_SHAPE = 1e-6  # below it, the last class has all of the rate
@@ -74,13 +76,13 @@ def _class_means(rates: "GammaRates") -> Array:
     return jnp.where(shape >= 0, jnp.where(large, by_expansion, by_series), jnp.nan)
 
 
-class GammaRates(Struct):
+class GammaRates(Part):
     """The rates of `gamma_rates`, with a `shape` that trainers learn. Pass it to `Columns` in place of an array.
 
     The classes are equally likely, so give a mixture over them `.weights`, and train it with `freeze="weights"`.
     """
 
-    shape: Array
+    shape: Array = parameter("positive", axes="")
     num_classes: int = static()
 
     def __init__(self, shape: Any, num_classes: int) -> None:

@@ -1,7 +1,6 @@
 """Reversible models of how one base becomes another."""
 
 import abc
-from collections.abc import Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -13,7 +12,9 @@ from jhmm.engine import compiled
 from jhmm.numerics import carrying_nan, limits, namespace, safe_log
 from jhmm.parameters.checks import read_nonnegative, read_positive, read_probabilities, read_real, require, stored
 from jhmm.parameters.constraints import Constraint, Positive, Simplex
-from jhmm.struct import Struct
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Part
+from jhmm.parameters.rules import Rules
 
 PAIRS = tuple(np.array(np.triu_indices(4, 1), np.int32))  # AC, AG, AT, CG, CT, GT
 TRANSITIONS = np.array([False, True, False, False, True, False])
@@ -23,43 +24,25 @@ class Shares(Simplex):
     """A distribution. Centring keeps rounding out of the one direction that changes nothing."""
 
     def value(self, free: Array) -> Array:
-        return super().value(free - free.mean())
+        return super().value(free - free.mean() if self.movable is None else free)
 
 
-class Ratios(Constraint):
-    """Positive numbers of which only the ratios matter."""
-
-    def value(self, free: Array) -> Array:
-        return self.current * jnp.exp(free - free.mean())
-
-    def count(self) -> int:
-        return self.current.size - 1
-
-
-class Fixed(Constraint):
-    """Values with nothing to learn, which `freeze` may name all the same."""
-
-    def shape(self) -> tuple[int, ...]:
-        return (0,)
+class Ratios(Positive):
+    """Positive numbers of which only the ratios matter, unless a frozen one sets their scale."""
 
     def value(self, free: Array) -> Array:
-        return self.current
+        return super().value(free - free.mean() if self.movable is None else free)
+
+    def count(self, shares: Array) -> Array:
+        return shares.sum() - (self.movable is None) * jnp.any(shares > 0)
 
 
-class Substitution(Struct, abc.ABC):
+class Substitution(Part):
     """Base i becomes j at the rate `exchangeabilities[ij] * frequencies[j]`, scaled to one substitution a unit."""
 
     @abc.abstractmethod
     def as_gtr(self) -> "GTR":
         """Return the same model in its most general form."""
-
-    @abc.abstractmethod
-    def constraints(self) -> dict[str, Constraint]:
-        """Return each trainable field's constraint."""
-
-    def with_fields(self, values: Mapping[str, Any]) -> Self:
-        """Return a copy with valid values set."""
-        return self.replace_unchecked(**values)
 
     @property
     def matrix(self) -> Array:
@@ -111,8 +94,8 @@ class GTR(Substitution):
         frequencies: The distribution of A, C, G and T, [4], at the root and in the long run.
     """
 
-    exchangeabilities: Array
-    frequencies: Array
+    exchangeabilities: Array = parameter("nonnegative", axes="6", constraint=Ratios)
+    frequencies: Array = parameter("distribution", axes="4", constraint=Shares)
 
     def __init__(self, exchangeabilities: Any, frequencies: Any) -> None:
         values, frequencies = (
@@ -140,15 +123,17 @@ class GTR(Substitution):
     def as_gtr(self) -> Self:
         return self
 
-    def constraints(self) -> dict[str, Constraint]:
-        return {"exchangeabilities": Ratios(self.exchangeabilities), "frequencies": Shares(self.frequencies)}
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        """A prior on the exchangeabilities sets their scale."""
+        scaled = {"exchangeabilities": Positive(self.exchangeabilities)} if "exchangeabilities" in rules.priors else {}
+        return super().own_constraints(rules) | scaled
 
 
 class HKY85(Substitution):
     """Transitions (A with G, C with T) are `kappa` times as fast as transversions. `frequencies`, [4], are ACGT's."""
 
-    kappa: Array
-    frequencies: Array
+    kappa: Array = parameter("positive", axes="")
+    frequencies: Array = parameter("distribution", axes="4", constraint=Shares)
 
     def __init__(self, kappa: Any, frequencies: Any) -> None:
         self._assign(
@@ -157,9 +142,6 @@ class HKY85(Substitution):
 
     def as_gtr(self) -> GTR:
         return GTR.unchecked(exchangeabilities=jnp.where(TRANSITIONS, self.kappa, 1), frequencies=self.frequencies)
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"kappa": Positive(self.kappa), "frequencies": Shares(self.frequencies)}
 
 
 class JC69(Substitution):
@@ -178,8 +160,5 @@ class JC69(Substitution):
     def as_gtr(self) -> GTR:
         return GTR.unchecked(exchangeabilities=jnp.ones(6), frequencies=self.frequencies)
 
-    def constraints(self) -> dict[str, Constraint]:
-        return {"frequencies": Fixed(self.frequencies)}
-
-    def with_fields(self, values: Mapping[str, Any]) -> Self:
-        return self
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        return {"frequencies": np.ones(4, bool)}  # so that `freeze` may name them all the same

@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.parameters.checks import read_count, read_nonnegative, stored
-from jhmm.parameters.constraints import Constraint
+from jhmm.parameters.constraints import Constraint, Positive
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.part import Part
+from jhmm.parameters.rules import Rules
 from jhmm.phylo.syntax import quoted
-from jhmm.struct import Struct, static
+from jhmm.struct import static
 
 DEFAULT_LENGTH = 0.1
 
@@ -36,19 +38,25 @@ def children_of(parents: Sequence[int]) -> list[list[int]]:
     return children
 
 
-class Branches(Constraint):
-    """Lengths, of which those in one group keep their ratio. A zero stays zero."""
+class Branches(Positive):
+    """Lengths, each of which keeps its ratio to that of its leader."""
 
-    groups: tuple[int, ...] = static()
-
-    def shape(self) -> tuple[int, ...]:
-        return (max(self.groups) + 1,)
+    leaders: tuple[int, ...] = static(default=())
 
     def value(self, free: Array) -> Array:
-        return self.current * jnp.exp(free)[np.array(self.groups)]
+        return super().value(free[np.array(self.leaders)])
+
+    def _leads(self) -> np.ndarray:
+        return np.array(self.leaders) == np.arange(len(self.leaders))
+
+    def count(self, shares: Array) -> Array:
+        return (shares * self._leads()).sum()
+
+    def independent(self) -> Array:
+        return super().independent() & self._leads()
 
 
-class Tree(Struct):
+class Tree(Part):
     """A tree of N species with B branches, most often from `read_tree`. A node may have any number of children.
 
     Args:
@@ -63,7 +71,7 @@ class Tree(Struct):
 
     names: tuple[str, ...] = static()
     parents: tuple[int, ...] = static()
-    lengths: Array
+    lengths: Array = parameter("nonnegative", axes="B")
 
     def __init__(self, names: Iterable[str], parents: Iterable[int], lengths: Any = None) -> None:
         names = read_names(names)
@@ -94,15 +102,20 @@ class Tree(Struct):
             nodes = nodes - {lowest} | {self.parents[lowest]}
         return nodes.pop()
 
-    def constraint(self) -> Constraint:
-        """Return the lengths' constraint. Where just two branches meet, data can tell only their sum."""
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        """Where just two branches meet, data without a prior can tell only their sum."""
         children, groups = children_of(self.parents), np.arange(len(self.parents))
         if len(children[-1]) == 2:
             groups[children[-1][0]] = children[-1][1]
         for node in reversed(range(len(self.parents))):
             if len(children[node]) == 1:
                 groups[children[node][0]] = groups[node]
-        return Branches(self.lengths, tuple(np.unique(groups, return_inverse=True)[1].tolist()))
+        own = np.arange(len(groups))
+        if "lengths" in rules.priors:
+            groups = own
+        elif (pattern := rules.pattern("lengths")) is not None:  # one that is frozen or tied tells the other apart
+            groups = np.where(np.isin(groups, groups[pattern.frozen | pattern.tied]), own, groups)
+        return {"lengths": Branches(self.lengths, tuple(groups.tolist()))}
 
     def to_newick(self) -> str:
         """Return the tree as Newick text."""

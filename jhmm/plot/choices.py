@@ -11,8 +11,7 @@ from jhmm.data.containers import Steps
 from jhmm.data.frames import name_of
 from jhmm.emissions.base import Emission
 from jhmm.emissions.categorical import Symbolic
-from jhmm.emissions.walking import each_family, values_of
-from jhmm.emissions.wrapper import Wrapper
+from jhmm.emissions.walking import each_family, innermost, values_of
 from jhmm.plot import style
 
 
@@ -34,9 +33,7 @@ class Feature(NamedTuple):
 
     def mark_values(self, axis: Any) -> None:
         """Put the ticks of its axis at whole numbers, and label them with its symbols if it has some."""
-        family = self.family
-        while isinstance(family, Wrapper):
-            family = family.inner
+        family = innermost(self.family)
         style.whole_ticks(axis)
         if isinstance(family, Symbolic) and family.symbols:
             names = dict(enumerate(str(symbol).replace("$", r"\$") for symbol in family.symbols))

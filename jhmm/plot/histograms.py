@@ -13,6 +13,7 @@ from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.multinomial import Multinomial
+from jhmm.emissions.scoring import for_data
 from jhmm.emissions.walking import each_family, values_of
 from jhmm.emissions.zero_inflated import ZeroInflated
 from jhmm.engine import Packed, compiled, marginals, rehearse
@@ -61,7 +62,7 @@ def _curves(
 
         row = jax.tree.map_with_path(alone, observations)
         rows = steps.replace(observations=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(shares), *x.shape)), row))
-        return einsum("nk,nk->k", shares, jnp.exp(_of_channel(emission.for_data(rows).scores(rows), path)))
+        return einsum("nk,nk->k", shares, jnp.exp(_of_channel(for_data(emission, rows).scores(rows), path)))
 
     return control.map_rows(at, grid)
 

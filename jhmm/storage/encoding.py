@@ -11,7 +11,7 @@ import numpy as np
 from jhmm.numerics import is_traced
 from jhmm.phylo.alignments import Alignment
 from jhmm.storage.registry import name_of, type_named
-from jhmm.struct import Struct
+from jhmm.struct import Node
 
 _PLAIN = (type(None), bool, int, str)
 _AS_TEXT: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
@@ -27,7 +27,7 @@ _SCALAR_KINDS = "biufcSUMm"  # no objects, and no records that could hold some
 ARRAY_KINDS = "biuf"
 
 
-def _fields_of(node: Struct) -> dict[str, object]:
+def _fields_of(node: Node) -> dict[str, object]:
     if isinstance(node, Alignment):  # how it is packed is a matter for compiled code, and no part of the format
         return node.to_patterns()
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}  # type: ignore[arg-type]
@@ -46,7 +46,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {kind.__name__: encode(tuple(value), arrays)}
     if kind is dict:
         return {"dict": encode(tuple(value.items()), arrays)}
-    if isinstance(value, Struct):
+    if isinstance(value, Node):
         return {"struct": [name_of(kind), {name: encode(each, arrays) for name, each in _fields_of(value).items()}]}
     if isinstance(value, np.generic) and value.dtype.kind in _SCALAR_KINDS:
         array = np.array([value])
@@ -59,7 +59,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
     raise ValueError(f"it holds {value!r:.80}, but a file has no form for a {kind.__name__}; use numbers or strings.")
 
 
-def _decode_struct(name: str, stored: dict[str, Any], arrays: dict[int, Any]) -> Struct:
+def _decode_struct(name: str, stored: dict[str, Any], arrays: dict[int, Any]) -> Node:
     cls = type_named(name)
     if cls is Alignment:
         return jax.device_put(Alignment.from_patterns(**{key: decode(each, arrays) for key, each in stored.items()}))

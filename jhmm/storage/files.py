@@ -16,7 +16,7 @@ from jhmm.parameters.checks import read_count, rounded_inward
 from jhmm.storage.archives import Archive, write_archive
 from jhmm.storage.encoding import decode, encode
 from jhmm.storage.validation import validate
-from jhmm.struct import Struct
+from jhmm.struct import Node
 
 FORMAT_VERSION = 1
 MAX_BYTES = 1 << 31
@@ -61,7 +61,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     """
     path, arrays = _read_path(path), list[np.ndarray]()
     with _explained(f"Cannot save to {path}", "the model is malformed"):
-        if not isinstance(model, Struct):
+        if not isinstance(model, Node):
             raise ValueError(f"model is a {type(model).__name__}, but must be a model, fit, classifier or tagger.")
         header = {"format": "jhmm", "version": FORMAT_VERSION, "content": encode(model, arrays)}
         with _precision_for(arrays):
@@ -129,7 +129,7 @@ def load(path: str | os.PathLike[str], *, allow_rounding: bool = False, max_byte
             arrays = {place: _on_device(archive.read(str(place)), allow_rounding) for place in places}
         with _precision_for(arrays.values()):
             model = decode(content, arrays)
-            if not isinstance(model, Struct):
+            if not isinstance(model, Node):
                 raise ValueError("it holds no model.")
             validate(model)
     return model

@@ -10,6 +10,8 @@ import jhmm.tagging as tagging
 import jhmm.transitions as transitions
 from jhmm.analysis.classification import Classifier
 from jhmm.emissions.grams import Grams
+from jhmm.initials.softmax import Softmax
+from jhmm.initials.stationary import Stationary
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import Selection
 from jhmm.models.coupled import CoupledHMM
@@ -22,18 +24,18 @@ from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
 from jhmm.models.markov import MarkovChain
 from jhmm.models.mixture import Mixture
-from jhmm.struct import Struct
-from jhmm.transitions.logistic import Softmax
-from jhmm.transitions.stationary import Stationary
+from jhmm.parameters.priors import PseudoCounts
+from jhmm.struct import Node
 
 # Users' files hold these names, so they stay as they are when a class is moved or renamed.
-TYPES: dict[str, type[Struct]] = {
+TYPES: dict[str, type[Node]] = {
     "analysis.Classifier": Classifier,
     "durations.NegativeBinomial": durations.NegativeBinomial,
     "durations.Poisson": durations.Poisson,
     "emissions.AdditiveGaussian": emissions.AdditiveGaussian,
     "emissions.Autoregression": emissions.Autoregression,
     "emissions.Bernoulli": emissions.Bernoulli,
+    "emissions.Beta": emissions.Beta,
     "emissions.Binomial": emissions.Binomial,
     "emissions.Categorical": emissions.Categorical,
     "emissions.DiagonalGaussian": emissions.DiagonalGaussian,
@@ -53,7 +55,10 @@ TYPES: dict[str, type[Struct]] = {
     "emissions.Poisson": emissions.Poisson,
     "emissions.PoissonRegression": emissions.PoissonRegression,
     "emissions.StudentT": emissions.StudentT,
+    "emissions.SwitchingMean": emissions.SwitchingMean,
     "emissions.VonMises": emissions.VonMises,
+    "emissions.Weibull": emissions.Weibull,
+    "emissions.WrappedCauchy": emissions.WrappedCauchy,
     "emissions.ZeroInflated": emissions.ZeroInflated,
     "learning.Fit": Fit,
     "learning.Selection": Selection,
@@ -76,9 +81,12 @@ TYPES: dict[str, type[Struct]] = {
     "phylo.HKY85": phylo.HKY85,
     "phylo.JC69": phylo.JC69,
     "phylo.Tree": phylo.Tree,
+    "priors.Dirichlet": priors.Dirichlet,
     "priors.Gamma": priors.Gamma,
+    "priors.Normal": priors.Normal,
     "priors.NormalInverseGamma": priors.NormalInverseGamma,
     "priors.NormalInverseWishart": priors.NormalInverseWishart,
+    "priors.PseudoCounts": PseudoCounts,
     "tagging.CRFTagger": tagging.CRFTagger,
     "tagging.HMMTagger": tagging.HMMTagger,
     "tagging.UnsupervisedTagger": tagging.UnsupervisedTagger,
@@ -95,10 +103,10 @@ TYPES: dict[str, type[Struct]] = {
 _NAMES: dict[type, str] = {cls: name for name, cls in TYPES.items()}
 _USER = "user."
 
-_user_types: dict[str, type[Struct]] = {}
+_user_types: dict[str, type[Node]] = {}
 _user_names: dict[type, str] = {}
 
-S = TypeVar("S", bound=type[Struct])
+S = TypeVar("S", bound=type[Node])
 
 
 def register_type(cls: S, name: str | None = None) -> S:
@@ -107,7 +115,7 @@ def register_type(cls: S, name: str | None = None) -> S:
     Args:
         name: What files call it; by default the class's name. Register it under that name before loading.
     """
-    if not isinstance(cls, type) or not issubclass(cls, Struct):
+    if not isinstance(cls, type) or not issubclass(cls, Node):
         raise ValueError(f"cls is {cls!r}, but must be a subclass of one of jhmm's types, such as emissions.Density.")
     full = f"{_USER}{cls.__name__ if name is None else name}"
     holder = _user_types.get(full, cls)
@@ -130,7 +138,7 @@ def name_of(cls: type) -> str:
     raise ValueError(f"its type {cls.__name__} is not registered; call jhmm.register_type({cls.__name__}) first.")
 
 
-def type_named(name: str) -> type[Struct]:
+def type_named(name: str) -> type[Node]:
     """Return the registered type of a name."""
     if name.startswith(_USER):
         if name not in _user_types:

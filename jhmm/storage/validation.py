@@ -13,7 +13,7 @@ from jhmm.learning.outcome import Fit, Status
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
 from jhmm.parameters.checks import SUM_TOLERANCE, read_count, read_nonnegative, read_probabilities
-from jhmm.struct import Struct
+from jhmm.struct import Node
 
 
 def _require(holds: Any, fault: str) -> None:
@@ -55,7 +55,7 @@ def _check_classifier(classifier: Classifier) -> None:
 _CHECKS: dict[type, Any] = {MarkovChain: _check_chain, Fit: _check_fit, Classifier: _check_classifier}
 
 
-def _layout(node: Struct) -> Any:
+def _layout(node: Node) -> Any:
     leaves, structure = jax.tree.flatten(node)
     return structure, [(np.shape(leaf), jnp.issubdtype(jnp.result_type(leaf), jnp.floating)) for leaf in leaves]
 
@@ -76,10 +76,10 @@ def validate(node: Any) -> None:
     if isinstance(node, Model) and node.is_stacked:
         _check_stack(node)
         return
-    for part in jax.tree.leaves(node, lambda part: part is not node and isinstance(part, Struct)):
-        if isinstance(part, Struct):
+    for part in jax.tree.leaves(node, lambda part: part is not node and isinstance(part, Node)):
+        if isinstance(part, Node):
             validate(part)
-    if isinstance(node, Struct):
+    if isinstance(node, Node):
         _require(_layout(node.replace()) == _layout(node), f"a {type(node).__name__} has fields of the wrong kind")
         if type(node) in _CHECKS:
             _CHECKS[type(node)](node)

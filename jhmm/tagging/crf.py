@@ -150,11 +150,11 @@ def fit_crf(
     require_room((MEMORY + 6, *shape), "The weights with their L-BFGS memory")
     start = SparseFeatures(np.zeros(shape, np.float32))
     model = CRF(np.zeros(size), np.zeros((size, size)), start, forbidden=moves)
-    plan = read_plan(model, "initial", None, False, max_steps, tol, progress)
+    plan = read_plan(model, freeze="initial", max_steps=max_steps, tol=tol, progress=progress)
 
     data, overflow = _pack(matrix, padded_rows(lengths_of(sentences)), names.encode(flat(tags)))
     del matrix
-    run = run_lbfgs(model, data, plan.replace(rules=plan.rules.replace(prior=penalty)), overflow)
+    run = run_lbfgs(model, data, plan, penalty, overflow)
     require_possible(run.evaluation.log_likelihood, model, data)
     model = run.point.replace_unchecked(features=SparseFeatures(np.asarray(run.point.features.weights)[:num_features]))
     return CRFTagger(model, names, known, -run.evaluation.objective, run.num_steps, run.status, reads_words)

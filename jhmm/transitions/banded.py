@@ -9,11 +9,11 @@ from jax import Array, lax
 from jhmm.chain.operators import Operator, Step
 from jhmm.chain.semirings import Semiring
 from jhmm.parameters.checks import read_count, read_probabilities, require, stored
-from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.tables import log_probabilities
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.tables import ProbabilityTable, log_probabilities
 from jhmm.struct import static
-from jhmm.transitions.base import Transition
 from jhmm.transitions.sparse import Sparse, scatter_rows
+from jhmm.transitions.table import Table
 
 
 def _targets(shape: tuple[int, ...], offset: int) -> tuple[np.ndarray, np.ndarray]:
@@ -49,13 +49,13 @@ class _Band(Operator):
         return scatter_rows(jnp.asarray(_targets(counts.shape, self.offset)[0]), counts)
 
 
-class Banded(Transition):
+class Banded(ProbabilityTable, Table):
     """State i moves to `i + offset + c` with probability `probs[i, c]`, [K, width]. A step costs O(K width).
 
     Entries that would lead past the first or last state must be 0.
     """
 
-    probs: Array
+    probs: Array = parameter("distribution", axes="K width")
     offset: int = static(default=0)
 
     def __init__(self, probs: Any, offset: int = 0) -> None:
@@ -79,19 +79,9 @@ class Banded(Transition):
         return cls(inside / inside.sum(1, keepdims=True))
 
     @property
-    def num_states(self) -> int:
-        return self.probs.shape[-2]
-
-    @property
     def matrix(self) -> Array:
         """The dense form, [K, K]."""
         return jnp.vectorize(_Band(None, self.offset).expand, signature="(k,c)->(k,k)")(self.probs)
-
-    def table(self) -> Array:
-        return self.probs
-
-    def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(probs=table)
 
     def operator(self) -> Operator:
         return _Band(log_probabilities(self.probs), self.offset)
@@ -99,12 +89,13 @@ class Banded(Transition):
     def moves(self) -> Array:
         return self.offset + jnp.arange(self.probs.shape[1])[None]
 
-    @property
-    def starts_at_first_state(self) -> bool:
-        return self.offset >= 0
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        inside = _targets(self.probs.shape, self.offset)[1]
+        return {"probs": ~inside | (inside.sum(1, keepdims=True) == 1)}
 
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": Simplex(self.probs, _targets(self.probs.shape, self.offset)[1])}
+    def first_state(self) -> int | None:
+        """Return the state that `fit` begins every path in, unless told otherwise."""
+        return 0 if self.offset >= 0 else None
 
     def permute(self, order: Array) -> Sparse:
         """Return a `Sparse`, as other numbers leave no band."""

@@ -1,8 +1,9 @@
 """The interface of a transition structure."""
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,50 +13,82 @@ from jhmm.chain.operators import Operator
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.numerics import safe_log
-from jhmm.parameters.part import Part, Rules
-from jhmm.parameters.tables import estimate_probabilities, read_pseudo_counts, weighted_log
+from jhmm.parameters.part import Part, Terms
+from jhmm.parameters.space import jittered
 from jhmm.struct import Tree
-from jhmm.transitions.stationary import stationary_distribution
+from jhmm.summaries import Rows
+from jhmm.transitions.long_run import stationary_distribution, stays_in_view, stays_of
+
+
+class InnerStates(NamedTuple):
+    """How the states that an operator moves relate to the K states of a model."""
+
+    shown: View  # in results and labels
+    emitting: View
+    entry: np.ndarray | None = None  # the inner state in which each state begins a sequence, if those differ
+
+
+def by_column(covariates: Tree) -> Steps:
+    """Return the covariates of n rows as an operator takes them, with the rows last."""
+    return Steps(None, None, jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates))
+
+
+def move_statistics(operator: Operator, expected: Expected) -> Tree:
+    """Return the expected moves: summed, or by row where they depend on covariates."""
+    if not operator.reads_inputs:
+        return expected.transition
+    assert expected.by_step is not None
+    return Rows(expected.inputs.covariates, expected.by_step())
+
+
+def move_terms(operator: Operator, statistics: Tree) -> Terms:
+    """Return the expected log-probability of the moves that `move_statistics` counted."""
+    if isinstance(statistics, Rows):
+        return Terms(jnp.moveaxis(statistics.weights, 0, -1), operator.log_matrices(by_column(statistics.x))).flat()
+    pairs = zip(jax.tree.leaves(statistics), jax.tree.leaves(operator.log_weights), strict=True)
+    return Terms.together(Terms(*pair) for pair in pairs)
 
 
 class Transition(Part):
-    """How the state moves, held as a table whose rows are distributions over the allowed moves.
+    """How the state moves. A structure declares its parameters and defines `operator`; the rest follows from that.
 
-    Its operator's weights, and so its statistics, have the table's shape. Every structure can give its
-    `.matrix`, [K, K].
+    >>> import jax, jax.numpy as jnp, jhmm
+    >>> class Cycle(jhmm.transitions.Transition):
+    ...     chances: jax.Array = jhmm.parameter("probability", axes="K")
+    ...     def operator(self):
+    ...         stay = jnp.eye(self.num_states)
+    ...         return jhmm.chain.Matrix.of(stay + self.chances[:, None] * (jnp.roll(stay, 1, 1) - stay))
+    >>> Cycle([0.25, 0.5]).as_matrix().tolist()
+    [[0.75, 0.25], [0.5, 0.5]]
     """
 
-    exchangeable: ClassVar[bool] = False  # whether it has no values that tell one state from another
-    takes_pseudo_counts = True
-    is_simple: ClassVar[bool] = True  # whether it is one constant matrix [K, K]
-    emission_order = 1  # how many recent states the emission depends on
-
-    @abc.abstractmethod
-    def table(self) -> Array:
-        """Return the probabilities."""
-
-    @abc.abstractmethod
-    def with_table(self, table: Array) -> Self:
-        """Return the same structure with other probabilities."""
+    exchangeable: ClassVar[bool] = False  # whether renumbering the states only reorders the axes K of its fields
 
     @abc.abstractmethod
     def operator(self) -> Operator:
-        """Return the form that the recursions apply."""
+        """Return the form that the recursions apply, such as `jhmm.chain.Matrix.of(matrix)`."""
 
-    def moves(self) -> Array:
-        """Return by how many states each entry of the table moves."""
-        return jnp.arange(self.num_states)[None] - jnp.arange(self.num_states)[:, None]
+    @property
+    def inner(self) -> InnerStates:
+        """The states that its operator moves."""
+        return InnerStates(View((self.num_states,)), View((self.num_states,)))
 
-    def recent(self, count: int) -> View:
-        """Return how the operator's inner states show the last `count` states, as one number."""
-        return View((self.num_states,))
+    @property
+    def reads_covariates(self) -> bool:
+        """Whether its operator depends on the step entered."""
+        return jax.eval_shape(type(self).operator, self).reads_inputs
 
-    def entry(self) -> np.ndarray | None:
-        """Return the inner state in which each state begins a sequence, [K], if those differ."""
-        return None
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is one constant matrix [K, K]."""
+        return self.inner.shown.is_plain and not self.reads_covariates
+
+    def as_matrix(self, covariates: Tree = None) -> Array:
+        """Return the probabilities of all moves between its inner states, at some covariates if it reads any."""
+        return jnp.exp(self.operator().log_matrices(None)[..., 0])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.matrix, dtype)  # type: ignore[attr-defined]
+        return np.array(self.as_matrix(), dtype)
 
     def log_weights(self) -> Array:
         """Return the logarithm of the matrix, [K, K], which is what `jhmm.chain` and `CRF` take it for."""
@@ -64,50 +97,51 @@ class Transition(Part):
                 f"This {type(self).__name__} is not one constant matrix over K states, so it cannot stand for log "
                 "weights; pass those as an array."
             )
-        return safe_log(self.matrix)  # type: ignore[attr-defined]
+        return safe_log(self.as_matrix())
 
-    def statistics(self, expected: Expected) -> Any:
-        """Return what `update` needs of some steps."""
-        return expected.transition
+    def statistics(self, expected: Expected) -> Tree:
+        """Return what the M-step needs of some steps."""
+        return move_statistics(self.operator(), expected)
 
-    @abc.abstractmethod
-    def permute(self, order: Array) -> "Transition": ...
+    def objective(self, statistics: Tree) -> Terms:
+        return move_terms(self.operator(), statistics)
 
-    @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
-        """Return the structure that the bare class stands for in `fit`."""
-        raise ValueError(f"transition={cls.__name__} does not say which moves are allowed; pass an instance.")
+    def permute(self, order: Array) -> "Transition":
+        """Return the structure whose state k is this one's `order[k]`. Only one that is `exchangeable` knows how."""
+        if not self.exchangeable:
+            raise ValueError(f"The states of a {type(self).__name__} have an order of their own, which cannot change.")
+        return super().permute(order)
 
-    @property
-    def starts_at_first_state(self) -> bool:
-        """Whether `fit` should begin every path in state 0, unless told otherwise."""
-        return False
-
-    def is_left_to_right(self) -> Array:
-        """Return whether states can only be left, and only for later ones."""
-        possible = self.table() > 0
-        return jnp.all(~possible | (self.moves() >= 0)) & jnp.any(possible & (self.moves() > 0))
+    def flows(self) -> tuple[Array, Array, Array]:
+        """Return each state's probabilities, [K], of moving back, staying and moving on, where covariates are 0."""
+        matrix = self.as_matrix()
+        return jnp.tril(matrix, -1).sum(1), jnp.diagonal(matrix), jnp.triu(matrix, 1).sum(1)
 
     def stationary(self) -> Array:
-        """Return the distribution that a step leaves unchanged, [K], or NaN if there is more than one."""
+        """Return the distribution that a step leaves unchanged, or NaN if there is more than one."""
+        if self.reads_covariates:
+            raise ValueError(
+                f"{type(self).__name__} changes with the covariates, so it has no stationary distribution."
+            )
         return stationary_distribution(self.operator())
 
+    def dwell_times(self, covariates: Tree) -> Array:
+        """Return the expected length of a stay in each state, [K], at some covariates if it reads any."""
+        if self.reads_covariates:
+            return stays_of(self.as_matrix(covariates))
+        if not self.inner.shown.is_plain:
+            return stays_in_view(self.operator(), self.inner.shown)
+        back, _, on = self.flows()
+        return 1 / (back + on)
+
+    @property
+    def noise_size(self) -> int:
+        """How many uniform numbers `start` takes."""
+        return sum(field.value.size for _, field in self.fields())
+
     def start(self, stay: Array, noise: Array) -> Self:
-        """Return values for EM to start from: a share of staying put, and a spread roughened by noise in [0, 1)."""
-        spread = self.table() * (1 + noise.reshape(self.table().shape))
-        table = (1 - stay) * spread / spread.sum(-1, keepdims=True) + jnp.where(
-            (self.moves() == 0) & (spread > 0), stay, 0
-        )
-        return self.with_table(table / table.sum(-1, keepdims=True))
-
-    def update(self, statistics: Array, rules: Rules) -> Self:
-        return self.with_table(estimate_probabilities(statistics, self.table(), rules.prior))
-
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return read_pseudo_counts(prior, self.table().shape, name)
-
-    def log_prior(self, prior: Array | None) -> Array:
-        return weighted_log(prior, self.table())
+        """Return random values for EM to start from, given a share of staying put and uniform numbers."""
+        return jittered(self, noise)
 
 
 def as_log_weights(value: Tree) -> Tree:
@@ -115,3 +149,10 @@ def as_log_weights(value: Tree) -> Tree:
     if isinstance(value, list | tuple):
         return [each.log_weights() if isinstance(each, Transition) else each for each in value]
     return value.log_weights() if isinstance(value, Transition) else value
+
+
+def require_covariates(covariates: Tree) -> Tree:
+    """Return covariates, for moves that cannot be told without."""
+    if covariates is None:
+        raise ValueError("This model's moves depend on covariates, so pass the values to hold them at as covariates=.")
+    return covariates

@@ -8,9 +8,10 @@ from jax import Array
 from jhmm.chain.operators import Matrix
 from jhmm.data.containers import Steps
 from jhmm.parameters.checks import read_probabilities, read_real, stored
-from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.tables import log_probabilities
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.tables import ProbabilityTable, log_probabilities
 from jhmm.transitions.base import Transition
+from jhmm.transitions.table import Table
 
 
 def read_matrix(matrix: Any) -> Any:
@@ -21,36 +22,25 @@ def read_matrix(matrix: Any) -> Any:
     return read_probabilities(matrix, "transition matrix", "K, K")
 
 
-class Dense(Transition):
+class Dense(ProbabilityTable, Table):
     """Any move is possible: `matrix[i, j]`, [K, K], is the probability of going from i to j."""
 
-    matrix: Array
+    matrix: Array = parameter("distribution", axes="K K")
+    exchangeable = True
 
     def __init__(self, matrix: Any) -> None:
         self._assign(matrix=stored(read_matrix(matrix)))
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
         return cls(np.full((num_states, num_states), 1 / num_states))
 
     @property
     def num_states(self) -> int:
         return self.matrix.shape[-1]
 
-    def table(self) -> Array:
-        return self.matrix
-
-    def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(matrix=table)
-
     def operator(self) -> Matrix:
         return Matrix(log_probabilities(self.matrix))
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"matrix": Simplex(self.matrix)}
-
-    def permute(self, order: Array) -> Self:
-        return self.replace_unchecked(matrix=self.matrix[order][:, order])
 
 
 def as_transition(value: Any) -> Transition:

@@ -13,11 +13,12 @@ from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.memory import require_states
 from jhmm.parameters.checks import read_count, read_probabilities, stored
-from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.tables import log_probabilities
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.tables import ProbabilityTable, log_probabilities
 from jhmm.struct import static
-from jhmm.transitions.base import Transition
-from jhmm.transitions.stationary import stationary_distribution
+from jhmm.transitions.base import InnerStates
+from jhmm.transitions.long_run import stationary_distribution
+from jhmm.transitions.table import Table
 
 
 class _Shift(Operator):
@@ -49,7 +50,7 @@ class _Shift(Operator):
         return move
 
 
-class HigherOrder(Transition):
+class HigherOrder(ProbabilityTable, Table):
     """A chain of order k: `probs` has k + 1 axes of K, for the last k states, oldest first, and then the next.
 
     With `emission_order` m, the emission has K^m states, one for each run of m states in that order. A step costs
@@ -59,10 +60,11 @@ class HigherOrder(Transition):
     running, and Viterbi's path and probability are then joint with the best states before the start.
     """
 
-    probs: Array
+    probs: Array = parameter("distribution", axes=None)
     order: int = static(default=1)
     emission_order: int = static(default=1)
-    is_simple = False
+    options = ("order", "emission_order")
+    exchangeable = True
 
     def __init__(self, probs: Any, order: int | None = None, emission_order: int = 1) -> None:
         probs = read_probabilities(probs, "probs", None)
@@ -73,7 +75,7 @@ class HigherOrder(Transition):
         )
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int, order: int = 2, emission_order: int = 1) -> Self:
+    def template(cls, steps: Steps, num_states: int, order: int = 2, emission_order: int = 1, **_: Any) -> Self:
         require_states(num_states ** (read_count(order, "order") + 1), "Lower the order.")
         return cls(np.full((num_states,) * (order + 1), 1 / num_states), order, emission_order)
 
@@ -90,21 +92,25 @@ class HigherOrder(Transition):
     def _window(self) -> int:
         return max(self.order, self.emission_order)
 
-    def recent(self, count: int) -> View:
+    def _recent(self, count: int) -> View:
+        """Return how the inner states show the last `count` states, as one number."""
         return View((self.num_states ** (self._window() - count), self.num_states**count), 1)
 
-    def entry(self) -> np.ndarray:
-        return np.arange(self.num_states) * sum(self.num_states**back for back in range(self._window()))
+    @property
+    def inner(self) -> InnerStates:
+        entry = np.arange(self.num_states) * sum(self.num_states**back for back in range(self._window()))
+        return InnerStates(self._recent(1), self._recent(self.emission_order), entry)
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.probs.ndim > self.order + 1
 
     def table(self) -> Array:
         return self.probs.reshape(*self.probs.shape[: -self.order - 1], -1, self.num_states)
 
-    def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(probs=table.reshape(self.probs.shape))
-
     def operator(self) -> Operator:
-        require_states(self.recent(1).size, "Lower the order.")
-        return _Shift(log_probabilities(self.table()), self.recent(1).size)
+        require_states(self._recent(1).size, "Lower the order.")
+        return _Shift(log_probabilities(self.table()), self._recent(1).size)
 
     def moves(self) -> Array:
         return jnp.tile(super().moves(), (self.num_states ** (self.order - 1), 1))
@@ -115,14 +121,6 @@ class HigherOrder(Transition):
         for _ in range(self.order, self._window()):
             probs = (probs.reshape(-1, len(table), 1) * table[None]).ravel()
         return probs
-
-    def read_prior(self, prior: Any, name: str) -> Array:
-        return super().read_prior(
-            np.reshape(prior, self.table().shape) if np.shape(prior) == self.probs.shape else prior, name
-        )
-
-    def constraints(self) -> dict[str, Constraint]:
-        return {"probs": Simplex(self.probs)}
 
     def permute(self, order: Array) -> Self:
         return self.replace_unchecked(probs=self.probs[jnp.ix_(*[order] * (self.order + 1))])

@@ -12,9 +12,11 @@ from jhmm.memory import require_room
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import read_probabilities, read_real, require, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Simplex
-from jhmm.parameters.tables import log_probabilities
-from jhmm.transitions.base import Transition
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.rules import Rules
+from jhmm.parameters.tables import ProbabilityTable, log_probabilities
 from jhmm.transitions.dense import read_matrix
+from jhmm.transitions.table import Table
 
 
 def scatter_rows(successors: Array, values: Array) -> Array:
@@ -43,7 +45,7 @@ class _Edges(Operator):
         return scatter_rows(self.successors, counts)
 
 
-class Sparse(Transition):
+class Sparse(ProbabilityTable, Table):
     """State i moves to `successors[i, c]` with probability `probs[i, c]`, both [K, K']. A step costs O(K K').
 
     A state with fewer successors fills its row with repeats of one, at probability 0. `successors` is an
@@ -51,7 +53,7 @@ class Sparse(Transition):
     """
 
     successors: Array
-    probs: Array
+    probs: Array = parameter("distribution", axes="K K'")
 
     def __init__(self, successors: Any, probs: Any) -> None:
         successors, probs = read_real(successors, "successors", "K, K'"), read_probabilities(probs, "probs", "K, K'")
@@ -85,19 +87,9 @@ class Sparse(Transition):
         return cls(np.where(probs > 0, successors, successors[:, :1]), probs)
 
     @property
-    def num_states(self) -> int:
-        return self.probs.shape[-2]
-
-    @property
     def matrix(self) -> Array:
         """The dense form, [K, K]."""
         return jnp.vectorize(scatter_rows, signature="(k,c),(k,c)->(k,k)")(self.successors, self.probs)
-
-    def table(self) -> Array:
-        return self.probs
-
-    def with_table(self, table: Array) -> Self:
-        return self.replace_unchecked(probs=table)
 
     def operator(self) -> Operator:
         return _Edges(log_probabilities(self.probs), self.successors)
@@ -105,10 +97,10 @@ class Sparse(Transition):
     def moves(self) -> Array:
         return self.successors - jnp.arange(self.num_states)[:, None]
 
-    def constraints(self) -> dict[str, Constraint]:
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
         order = jnp.lexsort((self.probs == 0, self.successors), axis=1)  # of repeats, the one in use comes first
         first = jnp.diff(jnp.take_along_axis(self.successors, order, 1), axis=1, prepend=-1) > 0
-        return {"probs": Simplex(self.probs, jnp.take_along_axis(first, jnp.argsort(order, 1), 1))}
+        return {"probs": Simplex(self.probs, idle=~jnp.take_along_axis(first, jnp.argsort(order, 1), 1))}
 
     def permute(self, order: Array) -> Self:
         successors = jnp.argsort(order).astype(jnp.int32)[self.successors[order]]

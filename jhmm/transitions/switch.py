@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.chain.operators import Operator, Step
@@ -12,9 +13,10 @@ from jhmm.data.containers import Steps
 from jhmm.memory import require_room
 from jhmm.numerics import safe_log
 from jhmm.parameters.checks import read_chances, read_count, require, stored
-from jhmm.parameters.constraints import Constraint, Probability
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.tables import ChanceTable
 from jhmm.struct import static
-from jhmm.transitions.base import Transition
+from jhmm.transitions.table import Table
 
 
 def _sum_of_others(semiring: Semiring, values: Array) -> Array:
@@ -41,14 +43,15 @@ class _StayOrChange(Operator):
         )
 
 
-class Switch(Transition):
+class Switch(ChanceTable, Table):
     """Stay with probability 1 - `rate`, or else move to any other state with equal probability. A step costs O(K).
 
     Its pseudo-counts are one number, or a pair for staying and changing.
     """
 
-    rate: Array
+    rate: Array = parameter("probability", axes="")
     num_states: int = static(default=1)
+    noise_size = 2
     exchangeable = True
 
     def __init__(self, num_states: int, rate: Any) -> None:
@@ -58,7 +61,7 @@ class Switch(Transition):
         self._assign(rate=stored(rate), num_states=num_states)
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int) -> Self:
+    def template(cls, steps: Steps, num_states: int, **options: Any) -> Self:
         return cls(num_states, 1 - 1 / num_states)
 
     @property
@@ -85,8 +88,5 @@ class Switch(Transition):
         unique = (self.rate > 0) | (self.num_states == 1)
         return jnp.where(unique, jnp.full(self.num_states, 1 / self.num_states), jnp.nan)
 
-    def constraints(self) -> dict[str, Constraint]:
-        return {"rate": Probability(self.rate)} if self.num_states > 1 else {}
-
-    def permute(self, order: Array) -> Self:
-        return self
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        return {"rate": np.array(self.num_states == 1)}

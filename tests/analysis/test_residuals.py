@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import jhmm
 from jhmm import emissions, transitions
-from jhmm.analysis.cdfs import map_tails, tails_of
 from jhmm.data.containers import Steps
+from jhmm.emissions.tails import map_tails, tails_of
 from tests import zoo
 from tests.models import KEY, STICKY, gaussian_pair, simulate, unit
 
@@ -105,7 +105,7 @@ def test_distribution_functions_add_up_the_densities(family, grid):
     steps = Steps(grid, None, np.ones((len(grid), 1)))
     densities = np.exp(jax.jit(type(family).scores)(family, steps))
     with np.errstate(divide="ignore"):
-        below, equal, above = map(np.exp, tails_of(family, steps))
+        below, equal, above = map(np.exp, tails_of(family, family.read(steps)))
     np.testing.assert_allclose(below + equal + above, 1, rtol=1e-6)
     if family.is_discrete:
         np.testing.assert_allclose(equal, densities, atol=1e-6)
@@ -117,7 +117,7 @@ def test_distribution_functions_add_up_the_densities(family, grid):
 
 def test_a_multinomial_count_is_binomial_given_the_counts_seen():
     family, x = emissions.Multinomial([[0.2, 0.3, 0.5]]), np.array([[1, 2, 3], [1, 2, np.nan]])
-    equal = map_tails(lambda tails: np.exp(tails.equal[:, 0, 0]), tails_of(family, Steps(x)))
+    equal = map_tails(lambda tails: np.exp(tails.equal[:, 0, 0]), tails_of(family, family.read(Steps(x))))
     np.testing.assert_allclose(equal, stats.binom.pmf(1, [6, 3], [0.2, 0.4]), rtol=1e-6)
 
 

@@ -9,7 +9,8 @@ from scipy import optimize
 
 import jhmm
 from jhmm import emissions as e
-from jhmm.parameters.part import Rules
+from jhmm.parameters.maximizing import maximized
+from jhmm.parameters.rules import Rules
 from jhmm.testing import check_family
 from tests import reference
 from tests.models import KEY, assert_log_close, unit
@@ -29,6 +30,10 @@ LINES = [[1, -0.5], [0.2, 0.7]], [0.5, -0.3]
 EXAMPLES = {
     "Categorical": e.Categorical([[0.7, 0.2, 0.1], [0, 0.4, 0.6]]),
     "Poisson": e.Poisson([2, 9]),
+    "Poisson vector": e.Poisson([[2, 0.5], [9, 4]]),
+    "Weibull": e.Weibull([0.8, 4], [1, 6]),
+    "Beta": e.Beta([[0.7, 40], [5, 2]], [[2, 60], [3, 2]]),
+    "WrappedCauchy": e.WrappedCauchy([3, -1], [0.3, 0.9]),
     "Normal": unit(0, 3),
     "DiagonalGaussian": e.DiagonalGaussian([[0, 1], [3, 0]], [[1, 2], [1, 1]]),
     "Gaussian": e.Gaussian([[0, 1], [3, 0]], CORRELATED),
@@ -81,6 +86,9 @@ def test_families_conform_and_agree_with_scipy(name):
         (e.NegativeBinomial([1e-4, 1e5, 30], [1e-3, 50, 1e7]), [0, 1, 17, 31, 90_000, 100_000]),
         (e.StudentT([0, 0, 1e3], [1, 1e-3, 5], [0.05, 1e7, 5]), [0, 1e-3, -1, 1e3, 1e8, 7]),
         (e.VonMises([0, 3.1, -2], [1e-6, 1e4, 31]), [0, 3.1, 3.11, -3.14, 6, -2]),
+        (e.Beta([0.01, 3e4, 2], [0.02, 1e4, 1e5]), [1e-20, 1e-5, 0.5, 0.75, 0.752, 0.9999]),
+        (e.Weibull([0.05, 300, 2], [1, 5, 1e6]), [1e-20, 1e-3, 4.9, 5, 5.01]),
+        (e.WrappedCauchy([0, 3.1, -2], [0, 0.9999, 0.5]), [0, 3.1, 3.11, -3.14, 6, -2]),
         (e.Binomial([0, 1e-6, 0.4, 1], 100_000), [0, 1, 39_900, 40_000, 99_999, 100_000]),
         (e.Multinomial([[0.2, 0.3, 0.5], [0, 0.5, 0.5]]), [[20_010, 29_990, 50_000], [0, 0, 0], [0, 3, np.nan]]),
     ],
@@ -97,7 +105,7 @@ def test_one_m_step_from_afar_finds_what_a_numerical_optimiser_finds(name):
     emission, x, weights = EXAMPLES[name], draws(name), 0.02 + np.eye(2)[np.arange(512) % 2]
     far = emission.permute(jnp.array([1, 0]))
     steps = jhmm.sequence(x, covariates=COVARIATES).steps
-    fitted = jax.jit(lambda far, steps: far.update(far.statistics(far.read(steps), weights), Rules()))(far, steps)
+    fitted = jax.jit(lambda far, steps: maximized(far, far.statistics(far.read(steps), weights), Rules()))(far, steps)
     flat = ravel_pytree(emission)[0]
     leaves, structure = jax.tree.flatten(emission)
     edges = np.cumsum([leaf.size for leaf in leaves])[:-1]

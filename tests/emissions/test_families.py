@@ -6,14 +6,15 @@ from jax.flatten_util import ravel_pytree
 
 import jhmm
 from jhmm import emissions, priors
-from jhmm.parameters.part import Rules
+from jhmm.parameters.reading import read_rules
+from jhmm.parameters.space import log_prior
 from tests import reference
 from tests.models import FAMILIES, KEY, assert_log_close, assert_probs_close, emit, random_emission, random_table
 
 
 @jax.jit
 def refit(emission, x, weights):
-    return emission.update(emission.statistics(x, weights), Rules())
+    return emission.update(emission.statistics(x, weights), read_rules(emission))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -97,12 +98,12 @@ def test_m_steps_with_priors_ties_and_frozen_means_are_optimal(family, prior, fr
     assert np.abs(ravel_pytree(jax.jit(jax.grad(objective))(free))[0]).max() < 1e-5
     if prior is not None:  # the objective that EM reports holds the same prior
         read, moved = (
-            fitted.emission.read_prior(prior, "prior"),
+            read_rules(fitted.emission, prior=prior),
             rebuild(jax.tree.map(lambda v: v + 0.1, free)).emission,
         )
         with jax.numpy_rank_promotion("allow"):
             change = log_joint(moved, x[:0], states[:0], prior) - log_joint(fitted.emission, x[:0], states[:0], prior)
-        assert_log_close(moved.log_prior(read) - fitted.emission.log_prior(read), change)
+        assert_log_close(log_prior(moved, read) - log_prior(fitted.emission, read), change)
     if freeze:
         assert np.array_equal(fitted.emission.means, emission.means)
 
@@ -115,8 +116,8 @@ def log_joint(emission, x, states, prior):
             + stats.dirichlet.logpdf(emission.probs.T, prior + 1).sum()
         )
     if isinstance(emission, emissions.Poisson):
-        log_prior = stats.gamma.logpdf(emission.rates, reference.f64(prior.shape), scale=1 / prior.rate).sum()
-        return stats.poisson.logpmf(reference.f64(x), emission.rates[states]).sum() + log_prior
+        of_prior = stats.gamma.logpdf(emission.rates, reference.f64(prior.shape), scale=1 / prior.rate).sum()
+        return stats.poisson.logpmf(reference.f64(x), emission.rates[states]).sum() + of_prior
     if isinstance(emission, emissions.Gaussian):
         means, covariances = emission.means, emission.covariances
         total = stats.multivariate_normal.logpdf(x, means[states], covariances[states]).sum()

@@ -110,7 +110,7 @@ def test_kept_rows_join_across_batches_and_devices():
 
 
 @pytest.mark.parametrize("name", ["Gamma", "VonMises", "LinearRegression", "Autoregression", "AdditiveGaussian"])
-def test_statistics_can_be_restated_for_online_em(name):
+def test_statistics_add_across_models(name):
     from tests.emissions.test_conformance import COVARIATES, EXAMPLES, draws
 
     emission, data = EXAMPLES[name], jhmm.sequence(draws(name, gaps=0), covariates=COVARIATES)
@@ -118,5 +118,6 @@ def test_statistics_can_be_restated_for_online_em(name):
     data = data.replace(steps=data.steps.replace(labels=np.arange(512) % emission.num_states))
     free, rebuild = jhmm.unconstrain(model)
     other = rebuild(jax.tree.map(lambda values: values + 0.3, free))
-    restated, expected = model.restate(jhmm.e_step(model, data), other), jhmm.e_step(other, data)
+    own = jhmm.e_step(other, data)
+    restated, expected = jhmm.e_step(model, data) + own, own + own
     chex.assert_trees_all_close(restated.emission, expected.emission, rtol=1e-3, atol=1e-2)

@@ -66,10 +66,6 @@ def test_a_second_order_chain_is_recovered_from_a_stationary_start():
         (lambda: jhmm.fit(KEY, emissions.Normal, [1, 2, 3], 2, durations=durations.Poisson), "longest is None"),
         (lambda: transitions.HigherOrder(np.full((2, 3, 2), 0.5)), "k \\+ 1 axes"),
         (lambda: jhmm.HMM([1, 0], transitions.HigherOrder(FLIP, emission_order=2), unit(0, 1)), "2 states has 4"),
-        (
-            lambda: jhmm.HMM(jhmm.Stationary(), transitions.Logistic(np.ones((2, 2, 1)), FLIP), unit(0, 1)),
-            "no stationary",
-        ),
     ],
 )
 def test_refusals(build, message):

@@ -63,6 +63,33 @@ def test_hamilton_s_autoregression_around_a_switching_mean(data_dir):
     )
     assert_probs_close(jhmm.log_likelihood(model, growth), -181.26339, atol=2e-4)
 
+    fit = jhmm.fit(KEY, emissions.SwitchingMean, growth, 2, order=4, initial=jhmm.Stationary())
+    assert (fit.status, jhmm.num_parameters(fit)) == (jhmm.Status.CONVERGED, 9)
+    assert_probs_close(fit.log_likelihood, -181.26339, atol=1e-3)
+    assert_probs_close(fit.model.emission.means, [-0.358811, 1.163516], atol=5e-3)
+    assert_probs_close(fit.model.emission.weights, [slopes] * 2, atol=5e-3)
+    level = fit.model.initial_probs @ fit.model.emission.means
+    assert_probs_close(jhmm.forecast(fit.model, growth, 40).mean[-1], level, atol=1e-3)
+
+
+def test_a_shared_slope_agrees_with_statsmodels(data_dir):
+    from statsmodels.tsa.regime_switching.markov_regression import MarkovRegression
+
+    rate = pd.read_csv(data_dir / "markov_switching" / "fedfunds.csv").fedfunds.to_numpy()
+    data = jhmm.sequence(rate[1:], covariates=rate[:-1])
+    fit = jhmm.fit(KEY, emissions.LinearRegression, data, 2, initial=jhmm.Stationary(), tie="emission.weights")
+
+    def as_theirs(model, variances):
+        return np.r_[model.transition.matrix[:, 0], model.emission.intercepts, model.emission.weights[0], variances]
+
+    scales, errors = fit.model.emission.scales, jhmm.standard_errors(fit, data)
+    peer = MarkovRegression(rate[1:], 2, exog=rate[:-1], switching_exog=False, switching_variance=True)
+    theirs = peer.fit(as_theirs(fit.model, scales**2), em_iter=0)
+    assert jhmm.num_parameters(fit) == len(theirs.params) == 7
+    assert_probs_close(fit.log_likelihood, max(theirs.llf, peer.fit().llf), atol=1e-3)
+    assert_probs_close(as_theirs(fit.model, scales**2), theirs.params, atol=2e-3)
+    np.testing.assert_allclose(as_theirs(errors, 2 * scales * errors.emission.scales), theirs.bse, rtol=0.01)
+
 
 @pytest.mark.parametrize(
     ("weights", "rates", "total"),

@@ -1,7 +1,7 @@
 """Files of format 1, which every later jhmm must load.
 
 Commit 89714e4 wrote the files in version_1/, and its answers to `QUERIES` are in answers.json. Never write them again.
-A new type gets a new file.
+A new type gets a new file, from the commit that adds it.
 """
 
 import contextlib
@@ -96,6 +96,9 @@ QUERIES = {
     "hmm_tagger": of_tagger,
     "crf_tagger": lambda tagger: [of_tagger(tagger), tagger.objective, tagger.status.name],
     "unsupervised_tagger": of_tagger,
+    "later_families": on({"wait": REAL, "share": REAL / 4, "turn": REAL, "level": REAL}),
+    "constrained_fit": lambda fit: [of_fit(fit), jhmm.num_parameters(fit), fit.freeze, fit.tie],
+    "prior_dirichlet": of_prior("concentrations"),
     "prior_gamma": of_prior("shape", "rate"),
     "prior_normal_inverse_gamma": of_prior("mean", "mean_count", "shape", "scale"),
     "prior_normal_inverse_wishart": of_prior("mean", "mean_count", "degrees", "scale"),
@@ -153,7 +156,7 @@ def test_every_public_part_has_a_name():
     packages = (jhmm, emissions, jhmm.transitions, jhmm.durations, jhmm.priors, phylo, tagging)
     exported = {getattr(package, name) for package in packages for name in package.__all__}
     concrete = {cls for cls in exported if inspect.isclass(cls) and not inspect.isabstract(cls)}
-    structs = {cls for cls in concrete if issubclass(cls, jhmm.struct.Struct)}
+    structs = {cls for cls in concrete if issubclass(cls, jhmm.struct.Node)}
     data_and_results = """Backward Batch Classification FilterState Filtered Forecast Intervals MeanField OnlineEM Path
         Ragged Sample Sequence Shards Smoothed Statistics"""
     assert {cls.__name__ for cls in structs - set(registry.TYPES.values())} <= set(data_and_results.split())

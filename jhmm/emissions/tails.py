@@ -1,0 +1,123 @@
+"""Distribution functions, in float64 on the host, and as logarithms so that both tails stay accurate.
+
+SciPy loads a module when it is first used. `scipy.stats` takes a second, so the commonest families do without it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, cast
+
+import jax
+import numpy as np
+import scipy
+
+from jhmm.numerics import carrying_nan
+from jhmm.struct import Tree
+
+
+class Tails(NamedTuple):
+    """The log-probabilities, [n, K, ...], of a value below, equal to and above each observed one. A gap has NaN."""
+
+    below: np.ndarray
+    equal: np.ndarray
+    above: np.ndarray
+
+    def mixed(self, log_weights: np.ndarray) -> "Tails":
+        """Return the mixture over the last axis of `log_weights`, whose axes are the leading ones here."""
+        axis, wide = log_weights.ndim - 1, log_weights.shape + (1,) * (self.below.ndim - log_weights.ndim)
+        return Tails(*(scipy.special.logsumexp(log_weights.reshape(wide) + each, axis) for each in self))
+
+
+class Distribution(Protocol):
+    """What is used of a frozen SciPy distribution. A discrete one also has `logpmf`."""
+
+    def logcdf(self, x: np.ndarray) -> np.ndarray: ...
+
+    def logsf(self, x: np.ndarray) -> np.ndarray: ...
+
+
+class HasDistribution(Protocol):
+    """A family that is one of SciPy's."""
+
+    def to_scipy(self) -> Distribution:
+        """Return it with parameters [K, ...]."""
+
+
+class HasTails(Protocol):
+    """Any other family whose values have an order."""
+
+    def tails(self, x: Tree) -> Tree:
+        """Return the `Tails` of each feature by itself, for what `read` gives."""
+
+
+def tails_of(family: Tree, x: Tree) -> Tree:
+    """Return the `Tails` of a concrete family, or a dict or a tuple of them for its channels."""
+    if hasattr(family, "tails"):
+        return cast(HasTails, family).tails(exact(x))
+    if not hasattr(family, "to_scipy"):
+        raise ValueError(
+            f"{type(family).__name__} has no distribution function, which pseudo-residuals need. If its values have "
+            "an order, give it a method to_scipy(self) that returns a frozen scipy.stats distribution."
+        )
+    return under(cast(HasDistribution, exact(family)).to_scipy(), x, family.is_discrete)
+
+
+def map_tails(function: Callable[[Tails], Tree], tree: Tree) -> Tree:
+    """Apply a function to the `Tails` of every channel."""
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Tails))
+
+
+def exact(tree: Tree) -> Tree:
+    """Return the same values in NumPy and float64."""
+    return jax.tree.map(lambda values: np.asarray(values, float), tree)
+
+
+def under(distribution: Tree, x: Tree, discrete: bool) -> Tails:
+    """Return the tails of values [n, ...] under a distribution with parameters [K, ...] or [n, K, ...]."""
+    x = np.asarray(x, float)[:, None]
+    above = distribution.logsf(x)
+    if discrete:
+        return Tails(distribution.logcdf(x - 1), distribution.logpmf(x), above)
+    return Tails(distribution.logcdf(x), np.full_like(above, -np.inf), above)
+
+
+def in_table(probs: np.ndarray, rows: np.ndarray, symbols: np.ndarray) -> Tails:
+    """Return the tails of symbols [n] under the `rows`, [n or 1, K], of a table [R, V]."""
+    padded = np.pad(probs, ((0, 0), (1, 1)))
+    tables = padded.cumsum(1)[:, :-2], probs, padded[:, ::-1].cumsum(1)[:, ::-1][:, 2:]
+    columns = np.nan_to_num(symbols).astype(int)[:, None]
+    return Tails(*(carrying_nan(np.log(table[rows, columns]), symbols[:, None]) for table in tables))
+
+
+def on_circle(turns: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> Tails:
+    """Return the tails of angles, cut at pi, from a distribution function that rises by 1 with each turn."""
+    at = turns(np.angle(np.exp(1j * x))[:, None])
+    below, above = at - turns(np.array(-np.pi)), turns(np.array(np.pi)) - at
+    return Tails(np.log(below.clip(1e-16)), np.full_like(at, -np.inf), np.log(above.clip(1e-16)))
+
+
+class Norm(NamedTuple):
+    """As `scipy.stats.norm`."""
+
+    means: Tree
+    scales: Tree
+
+    def logcdf(self, x: np.ndarray) -> np.ndarray:
+        return scipy.special.log_ndtr((x - self.means) / self.scales)
+
+    def logsf(self, x: np.ndarray) -> np.ndarray:
+        return scipy.special.log_ndtr((self.means - x) / self.scales)
+
+
+class Counts(NamedTuple):
+    """As `scipy.stats.poisson`."""
+
+    rates: Tree
+
+    def logcdf(self, x: np.ndarray) -> np.ndarray:
+        return np.log(np.where(x < 0, 0, scipy.special.pdtr(x, self.rates)))
+
+    def logsf(self, x: np.ndarray) -> np.ndarray:
+        return np.log(scipy.special.pdtrc(x, self.rates))
+
+    def logpmf(self, x: np.ndarray) -> np.ndarray:
+        return scipy.special.xlogy(x, self.rates) - scipy.special.gammaln(x + 1) - self.rates

@@ -1,0 +1,74 @@
+"""Tell an optimum that means nothing from a sound one. Each part judges itself, if it can."""
+
+import functools
+from typing import Protocol, cast
+
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.data.containers import Steps
+from jhmm.emissions.walking import rows_by_path
+from jhmm.models.base import Generative, Statistics
+from jhmm.parameters.constraints import Real
+from jhmm.parameters.part import Part
+from jhmm.parameters.priors import Normal
+from jhmm.parameters.rules import Rules
+from jhmm.struct import Tree
+from jhmm.summaries import KeptRows
+
+FAR = 4.0  # from a prior's mean, in the logarithm of a spread
+
+
+class MayCollapse(Protocol):
+    """A family whose states can shrink onto repeated values."""
+
+    def collapsed(self, statistics: Tree, rules: Rules, x: Tree) -> Array:
+        """Return whether one has. `x` holds some of the data, or is None."""
+
+
+class MayDiverge(Protocol):
+    """A part whose `weights` can run to infinity."""
+
+    def unbounded(self, statistics: Tree, free: Array) -> Array:
+        """Return whether those of each state do, of the weights marked as `free`."""
+
+
+def _has_collapsed(part: Part, statistics: Tree, rules: Rules, x: Tree) -> Array:
+    """A normal prior on a spread pulls only gently, so it excuses a collapse only while it holds the spread nearby."""
+    gentle = {path: prior for path, prior in rules.priors.items() if isinstance(prior, Normal)}
+    spreads = (
+        {path: each for path, each in part.constraints(rules).items() if path in gentle and not isinstance(each, Real)}
+        if gentle
+        else {}
+    )
+    others = {path: prior for path, prior in rules.priors.items() if path not in spreads}
+    found = cast(MayCollapse, part).collapsed(statistics, rules.replace_unchecked(priors=others), x)
+    distances = [
+        jnp.where(jnp.isinf(gentle[path].scale), jnp.inf, abs(each.linked(each.current) - gentle[path].mean)).max()
+        for path, each in spreads.items()
+    ]
+    return found & (jnp.array(distances).max() > FAR) if distances else found
+
+
+def _is_unbounded(part: Part, statistics: Tree, rules: Rules) -> Array:
+    prior, pattern = rules.priors.get("weights"), rules.pattern("weights")
+    free = jnp.broadcast_to(rules.movable("weights"), vars(part)["weights"].shape)
+    free &= jnp.isinf(prior.scale) if isinstance(prior, Normal) else True
+    judge = functools.partial(cast(MayDiverge, part).unbounded, statistics)
+    if pattern is None or not pattern.tied.any():
+        return judge(free).any()
+    return judge(free & ~pattern.tied).any() | judge(free).all()  # any state may hold the weights that it shares
+
+
+def troubles(model: Generative, statistics: Statistics, rules: Rules, steps: Steps | None) -> tuple[Array, Array]:
+    """Return whether a state has collapsed, and whether weights run to infinity. `steps` are some of the data."""
+    rows = {} if steps is None else rows_by_path(model.observer, model.observer.read(steps), model.observed)
+    collapsed, unbounded = jnp.array(False), jnp.array(False)
+    for path, (part, own, objective) in model.problems(statistics).items():
+        if objective is not None or isinstance(own, KeptRows):
+            continue
+        if hasattr(part, "collapsed"):
+            collapsed |= _has_collapsed(part, own, rules.of(path), rows.get(path))
+        if hasattr(part, "unbounded") and "weights" not in rules.of(path).frozen:
+            unbounded |= _is_unbounded(part, own, rules.of(path))
+    return collapsed, unbounded

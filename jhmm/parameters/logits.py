@@ -1,0 +1,110 @@
+"""Probabilities of K outcomes that depend on covariates, as those of a move and of a first state do."""
+
+import abc
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.chain.semirings import LOG
+from jhmm.data.arrays import Place, to_float
+from jhmm.data.channels import is_one_row, one_row, to_covariates
+from jhmm.data.containers import Steps
+from jhmm.data.factors import encode_covariates
+from jhmm.numerics import Mask
+from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
+from jhmm.parameters.linear import Linear, runs_to_infinity
+from jhmm.parameters.part import Terms
+from jhmm.parameters.rules import Rules
+from jhmm.summaries import Rows
+
+
+class Logits(Linear):
+    """A softmax over the last axis of the predictors. Its statistics are its covariates, and the outcomes by row."""
+
+    @abc.abstractmethod
+    def usual_reference(self) -> np.ndarray:
+        """Return which logit of each softmax is held at zero, unless its outcome is forbidden."""
+
+    def _reference(self) -> Mask:
+        allowed, usual = self.intercepts > -jnp.inf, self.usual_reference()
+        first = allowed & (jnp.cumsum(allowed, -1) == 1)
+        return jnp.where((allowed & usual).any(-1, keepdims=True), usual, first)
+
+    def anchored(self) -> Self:
+        """Return the same probabilities, with the reference's logit at zero."""
+        held = self._reference()
+        weights = self.weights - jnp.where(held[..., None], self.weights, 0).sum(-2, keepdims=True)
+        intercepts = self.intercepts - jnp.where(held, self.intercepts, 0).sum(-1, keepdims=True)
+        return self.replace_unchecked(weights=weights, intercepts=intercepts)
+
+    def check(self, steps: Steps, place: Place) -> None:
+        self.check_covariates(steps, place)
+
+    def at(self, covariates: Any) -> Array:
+        """Return the probabilities, [T, ...], at a user's covariates, or without the first axis at one row of them."""
+        single = is_one_row(covariates, self.weights.shape[-1])
+
+        def place(index: tuple[int, ...]) -> str:
+            return f"step {index[0]}"
+
+        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
+        given = encode_covariates(given, [self.design], place)
+        self.check_covariates(Steps(None, None, given), place)
+        probs = jax.nn.softmax(jnp.moveaxis(self.predictors(to_float(self.select(given))), -1, 0))
+        return probs[0] if single else probs
+
+    def log_probs_at(self, covariates: Array) -> Array:
+        """Return the log-probabilities, [..., K, n], at its own covariates [n, P]."""
+        logits = self.predictors(covariates).swapaxes(0, -2)
+        return LOG.divide(logits, LOG.sum(logits)[None]).swapaxes(0, -2)
+
+    def log_probs(self, inputs: Steps) -> Array:
+        """As `log_probs_at`, for the inputs [..., n] of steps."""
+        return self.log_probs_at(
+            self.select(jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), inputs.covariates))
+        )
+
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        held = self.usual_reference()
+        return {"intercepts": held, "weights": np.broadcast_to(held[..., None], self.weights.shape)}
+
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        held, anchored = self._reference(), self.anchored()
+        unit, idle = jnp.where(held, 0.0, 1.0), held | (self.intercepts == -jnp.inf)
+        select = Partial(type(self).select, self)
+        return {
+            "weights": Slopes(anchored.weights, unit[..., None], select, idle=idle[..., None]),
+            "intercepts": Real(anchored.intercepts, unit, idle=idle),
+        }
+
+    def objective(self, statistics: Rows) -> Terms:
+        counts, shape = jnp.moveaxis(statistics.weights, 0, -1), (*self.intercepts.shape[:-1], -1)
+        scaling = Scaling.of(statistics.x, counts.reshape(-1, len(statistics.x)).sum(0))
+        return Terms(counts.reshape(shape), self.log_probs_at(statistics.x).reshape(shape), {"weights": scaling})
+
+    def unbounded(self, statistics: Rows, free: Array) -> Array:
+        """Judge each outcome that occurs against the others that do."""
+        counts, probs = jnp.moveaxis(statistics.weights, 0, -1), jnp.exp(self.log_probs_at(statistics.x))
+        occurs, (size, width) = counts.sum(-1, keepdims=True) > 0.5, statistics.x.shape
+        own = jnp.where(occurs, jnp.concatenate([self.weights, self.intercepts[..., None]], -1), 0)
+        others = occurs.sum(-2, keepdims=True) - 1
+        contrasts = own - (own.sum(-2, keepdims=True) - own) / jnp.maximum(others, 1)
+        information = counts.sum(-2, keepdims=True) * probs * (1 - probs)
+        # The reference's own weights are no parameters, so it is as free as any other outcome is.
+        held = self._reference()[..., None]
+        free = jnp.where(held, (free & ~held).any(-2, keepdims=True), free)
+        found = runs_to_infinity(
+            contrasts.reshape(-1, width + 1),
+            free.reshape(-1, width),
+            statistics.x,
+            information.reshape(-1, size),
+            counts.reshape(-1, size).sum(0),
+        )
+        return (found.reshape(occurs.shape) & occurs & (others > 0)).any((-2, -1))
+
+    def permute(self, order: Array) -> Self:
+        return super().permute(order).anchored()
