@@ -141,8 +141,12 @@ def pseudo_inverse(matrices: Array, least: float) -> Array:
 
 @pseudo_inverse.defjvp
 def _pseudo_inverse_slope(least: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    inverse = pseudo_inverse(*primals, least)
-    return inverse, -einsum("...ij,...jk,...kl->...il", inverse, *tangents, inverse)
+    """Golub and Pereyra's derivative, whose second term is the turning of the null space."""
+    (matrices,), inverse = primals, pseudo_inverse(*primals, least)
+    change = einsum("...ij,...jk->...ik", inverse, *tangents)
+    in_null_space = change - einsum("...ij,...jk,...kl->...il", change, matrices, inverse)
+    turning = einsum("...ij,...jk->...ik", inverse, in_null_space)
+    return inverse, turning + turning.mT - einsum("...ij,...jk->...ik", change, inverse)
 
 
 def cholesky(matrices: Array) -> Array:

@@ -99,7 +99,7 @@ def regress(scatter: Scatter, size: int, slopes_move: bool = True, intercepts_mo
 
     if not intercepts_move:
         squares = about_zero(squares, mean)
-    lengths = jnp.sqrt(lax.stop_gradient(diagonal(squares)[:, :size]))
+    lengths = safe_sqrt(diagonal(squares)[:, :size])
     varies = (lengths > 4 * limits().eps * abs(mean[:, :size]) * jnp.sqrt(count)[:, None]) & visited(count)[:, None]
     units = jnp.where(varies & slopes_move, safe_divide(jnp.ones(()), lengths), 0)
     inverse = pseudo_inverse(squares[:, :size, :size] * units[:, None] * units[..., None], 4 * size * limits().eps)

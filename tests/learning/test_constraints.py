@@ -325,7 +325,17 @@ def test_a_crfs_penalty_is_a_prior_that_gives_it_standard_errors():
 @pytest.mark.parametrize(
     "name",
     by_default(
-        ["StudentT", "Gamma", "VonMises", "Gaussian", "Autoregression", "LogisticRegression", "NoisyOr", "Stationary"],
+        [
+            "StudentT",
+            "Gamma",
+            "VonMises",
+            "Gaussian",
+            "Autoregression",
+            "LogisticRegression",
+            "NoisyOr",
+            "AdditiveGaussian",
+            "Stationary",
+        ],
         "StudentT",
     ),
 )
