@@ -124,16 +124,19 @@ class _Mapped(Pieces):
 
     inner: Pieces
 
+    def pooled(self) -> Self:
+        return self.replace_unchecked(inner=jax.vmap(lambda own: own.pooled(), 1, 1)(self.inner))
+
     def scaled(self, factor: Array) -> Self:
         return self.replace_unchecked(inner=self.inner.scaled(factor))
 
 
 def swap_pieces(statistics: Any) -> Any:
-    """Put the axis of pieces before a mapped one, so that they can be joined, or else put it back and pool them."""
+    """Put the axis of pieces before a mapped one, so that they can be joined, or else put it back."""
 
     def swap(pieces: Pieces) -> Pieces:
         swapped = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), pieces)
-        return jax.vmap(lambda own: own.pooled())(swapped.inner) if isinstance(swapped, _Mapped) else _Mapped(swapped)
+        return swapped.inner if isinstance(swapped, _Mapped) else _Mapped(swapped)
 
     return _map(swap, lambda sums: sums, statistics)
 

@@ -261,3 +261,24 @@ def test_many_small_models_under_vmap_agree_with_log_space():
             assert_log_close(reference.path_weight(*chain, best.states[i, : len(x)]), solved.best)
             assert_probs_close(statistics.transition[i], solved.counts, atol=1e-3)
             assert_probs_close(statistics.initial[i], solved.marginals[0])
+
+
+@pytest.mark.parametrize(
+    "emission",
+    [
+        emissions.Normal([0, 3], [1, 1]),
+        emissions.LinearRegression([[0], [1]], [0, 3], [1, 1]),
+        emissions.StudentT([0, 3], [1, 1], [4, 4]),
+    ],
+    ids=lambda emission: type(emission).__name__,
+)
+def test_statistics_of_a_thousand_models_join_across_blocks(emission):
+    model, rng = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]], emission), np.random.default_rng(0)
+    x, covariates = 3 * rng.integers(0, 2, (1000, 250)) + rng.normal(size=(1000, 250)), rng.normal(size=250)
+
+    def step(x):
+        return jhmm.em_step(model, jhmm.sequence(x, covariates=covariates))[0]
+
+    last = jax.tree.map(lambda leaf: leaf[-1], jax.jit(jax.vmap(step))(x))
+    for found, expected in zip(jax.tree.leaves(last), jax.tree.leaves(step(x[-1])), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-4)
