@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -105,16 +106,24 @@ def scale(statistics: Any, factor: Array) -> Any:
     return _map(lambda pieces: pieces.scaled(factor), lambda sums: factor * sums, statistics)
 
 
-def separate(statistics: Any) -> tuple[Any, Any]:
-    """Return the tree twice: with only its plain sums, and with only its `Pieces`."""
-    return _map(lambda _: None, lambda sums: sums, statistics), _map(lambda pieces: pieces, lambda _: None, statistics)
+def separate(statistics: Any, is_first: Array) -> tuple[Any, Any]:
+    """Return the tree twice: with only what adds over parts of the data, and with only the `Pieces` to be stacked.
+
+    A frame is the same in all parts, so the first alone adds it, and no copy is kept for each.
+    """
+
+    def to_add(pieces: Pieces) -> Frame | None:
+        return jax.tree.map(lambda leaf: jnp.where(is_first, leaf, 0), pieces) if isinstance(pieces, Frame) else None
+
+    stacked = _map(lambda pieces: None if isinstance(pieces, Frame) else pieces, lambda _: None, statistics)
+    return _map(to_add, lambda sums: sums, statistics), stacked
 
 
 def rejoin(sums: Any, stacked: Any) -> Any:
     """Undo `separate`, for pieces that have since been stacked along a new leading axis."""
 
-    def pool(_: None, pieces: Pieces) -> Pieces:
-        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), pieces).pooled()
+    def pool(frame: Frame | None, pieces: Pieces) -> Pieces:
+        return frame or jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), pieces).pooled()
 
     return _map(pool, lambda sums, _: sums, sums, stacked)
 
@@ -135,6 +144,8 @@ def swap_pieces(statistics: Any) -> Any:
     """Put the axis of pieces before a mapped one, so that they can be joined, or else put it back."""
 
     def swap(pieces: Pieces) -> Pieces:
+        if isinstance(pieces, Frame):  # which travels with the sums
+            return pieces
         swapped = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), pieces)
         return swapped.inner if isinstance(swapped, _Mapped) else _Mapped(swapped)
 

@@ -92,7 +92,7 @@ def walk(
     def visit_block(carry: Tree, number: Array, inputs: Tree, extra: Tree) -> tuple[Tree, Tree, Tree]:
         block = Block(by_state(inputs), block_marks(data, number * length, length), number)
         carry, statistics, outputs = visit(carry, block, extra)
-        terms, pieces = separate(statistics)
+        terms, pieces = separate(statistics, number == 0)
         return carry, terms, (outputs, pieces)
 
     def step(state: tuple[Tree, Tree, Tree], block: Tree) -> tuple[tuple[Tree, Tree, Tree], Tree]:

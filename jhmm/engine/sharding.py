@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -13,7 +12,7 @@ from jhmm.engine.layout import deal
 from jhmm.engine.packing import Packed, stacked_subsets
 from jhmm.engine.transforms import ignoring_padding
 from jhmm.struct import Struct, Tree, static
-from jhmm.summaries import Frame, rejoin, separate
+from jhmm.summaries import rejoin, separate
 
 
 class Shards(Struct):
@@ -55,15 +54,9 @@ def summed(function: Callable[..., Tree], data: Packed | Shards, *shared: Tree) 
     axes = data.mesh.axis_names
 
     def on_device(stacked: Packed, shared: Tree) -> Tree:
-        sums, pieces = separate(function(jax.tree.map(lambda leaf: leaf[0], stacked), *shared))
-
-        def gather(node: Tree) -> Tree:
-            if not isinstance(node, Frame):
-                return lax.all_gather(node, axes)
-            # It is the same on every device, so the first one's goes along with the sums.
-            return jax.tree.map(lambda leaf: lax.psum(jnp.where(lax.axis_index(axes) == 0, leaf, 0), axes)[None], node)
-
-        return rejoin(lax.psum(sums, axes), jax.tree.map(gather, pieces, is_leaf=lambda node: isinstance(node, Frame)))
+        own = function(jax.tree.map(lambda leaf: leaf[0], stacked), *shared)
+        sums, pieces = separate(own, lax.axis_index(axes) == 0)
+        return rejoin(lax.psum(sums, axes), lax.all_gather(pieces, axes))
 
     specs = (PartitionSpec(axes), PartitionSpec())
     mapped = jax.shard_map(on_device, mesh=data.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
