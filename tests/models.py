@@ -1,7 +1,5 @@
 """Models and data that several test files use. Shapes repeat on purpose: compiling is what takes the time."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
@@ -30,21 +28,6 @@ def by_default(cases, *chosen):
         )
         for case in cases
     ]
-
-
-@contextlib.contextmanager
-def count_compilations():
-    events = []
-
-    def listen(name, *args, **kwargs):
-        if name.endswith("backend_compile_duration"):
-            events.append(name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def unit(*means):

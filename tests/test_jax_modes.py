@@ -10,7 +10,8 @@ import jhmm
 from jhmm import emissions
 from jhmm.engine import calls
 from tests import reference
-from tests.models import STICKY, assert_log_close, assert_probs_close, count_compilations, gaussian_pair, left_to_right
+from tests.compilations import compilations
+from tests.models import STICKY, assert_log_close, assert_probs_close, gaussian_pair, left_to_right
 
 X = np.random.default_rng(0).normal(1.5, 2, size=(8, 20)).astype(np.float32)
 SOLVED = [reference.solve(*reference.chain_of(gaussian_pair(), x)) for x in X]
@@ -124,10 +125,10 @@ def test_new_data_and_models_of_similar_shape_share_their_code():
         jhmm.em_step(model, table)
 
     work(0)
-    with count_compilations() as compilations:
+    with compilations() as compiled:
         for seed in range(1, 50):
             work(seed)
-    assert not compilations
+    assert not compiled
 
 
 def test_old_programs_are_freed():

@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 import jhmm
 from jhmm import emissions
 from tests import reference
+from tests.compilations import compilations
 from tests.models import (
     BASE,
     DIAGONAL,
@@ -19,7 +20,6 @@ from tests.models import (
     assert_log_close,
     assert_probs_close,
     categorical_pair,
-    count_compilations,
     gaussian_pair,
     left_to_right,
     misfit,
@@ -162,9 +162,9 @@ def test_plain_calls_compile_once():
         x = jhmm.sample(jax.random.key(seed), model, 20).observations
         return jhmm.smooth(model, x), jhmm.fit_em(model, x, tol=1e-3 * (1 + seed))
 
-    with count_compilations() as first:
+    with compilations() as first:
         work(0)
-    with count_compilations() as second:
+    with compilations() as second:
         work(1)
     assert first
     assert not second
@@ -172,10 +172,10 @@ def test_plain_calls_compile_once():
 
 def test_a_hundred_lengths_compile_a_few_times():
     model, lengths = categorical_pair(), np.geomspace(10, 50_000, 100).astype(int)
-    with count_compilations() as compilations:
+    with compilations() as compiled:
         for length in lengths:
             assert len(jhmm.viterbi(model, np.zeros(length)).states) == length
-    assert len(compilations) <= 15
+    assert len(compiled) <= 15
 
 
 def test_bad_traced_values_give_nan_or_a_failed_status():

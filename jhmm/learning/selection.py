@@ -17,8 +17,7 @@ from jhmm.learning.setup import total_log_likelihood
 from jhmm.learning.starts import read_sizes
 from jhmm.numerics import to_device
 from jhmm.parameters.checks import read_count
-from jhmm.parameters.prior_reading import read_priors
-from jhmm.parameters.priors import PseudoCounts
+from jhmm.parameters.prior_reading import read_priors, takes_pseudo_counts
 from jhmm.struct import Struct, static
 
 FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
@@ -79,7 +78,7 @@ def select(
 
     def cross_validate(k: int) -> float:
         blueprint, batch, plan = jobs[k]
-        has_tables = any(field.declared.kind.prior is PseudoCounts for _, field in blueprint.model.fields())
+        has_tables = takes_pseudo_counts(blueprint.model)
         if has_tables and not plan.rules.priors:
             plan = plan.replace(rules=plan.rules.replace(priors=read_priors(blueprint.model, FOLD_PSEUDO_COUNT)))
         total = 0.0

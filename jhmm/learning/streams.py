@@ -32,7 +32,7 @@ from jhmm.models.preparation import prepare_training
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_real, require, stored
 from jhmm.parameters.linear import covariate_readers
-from jhmm.parameters.priors import PseudoCounts
+from jhmm.parameters.prior_reading import takes_pseudo_counts
 from jhmm.struct import Struct
 from jhmm.summaries import keeps_rows, scale
 
@@ -127,7 +127,7 @@ def online_em_start(
     model = as_generative(model)
     decay = read_real(decay, "decay", "")
     decay = require(decay, (decay > 0.5) & (decay <= 1), "decay", "but must be above 0.5 and at most 1")
-    has_tables = any(field.declared.kind.prior is PseudoCounts for _, field in model.fields())
+    has_tables = takes_pseudo_counts(model)
     plan = read_plan(model, freeze=freeze, tie=tie, prior=prior if has_tables or not is_number(prior) else None)
     return _online_start(with_ties_met(model, plan), stored(decay), plan)
 

@@ -27,6 +27,11 @@ def _as_prior(prior: object, name: str) -> Prior:
     return prior if isinstance(prior, Prior) else PseudoCounts(read_nonnegative(prior, name, None))
 
 
+def takes_pseudo_counts(model: Part) -> bool:
+    """Return whether a bare number is a prior for any of its fields."""
+    return any(field.declared.kind.prior is PseudoCounts for _, field in model.fields())
+
+
 def conjugate_fields(field: Field) -> list[str]:
     """Return the names of the fields that share a conjugate prior with one, in their order."""
     kind = field.declared.kind.prior
