@@ -8,9 +8,15 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold, first_answers, phylo, relatives, scaling, small, table, tagging, workloads
+from benchmarks import cold, first_answers, phylo, relatives, scaling, small, smoothers, table, tagging, workloads
 
-SELF_CONTAINED = {"small": small.run, "scaling": scaling.run, "cold": cold.run, "relatives": relatives.run}
+SELF_CONTAINED = {
+    "small": small.run,
+    "scaling": scaling.run,
+    "cold": cold.run,
+    "relatives": relatives.run,
+    "smoothers": smoothers.run,
+}
 ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
 PARTS = ("first", *workloads.NAMES, *SELF_CONTAINED, *ON_DATA)
 
