@@ -5,6 +5,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from jhmm.engine import calls
+
 MAPS = Path("/proc/self/maps")
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -49,6 +51,13 @@ def data_dir():
 def float64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def fresh_programs():
+    calls.kept.cache_clear()
+    yield calls.kept.cache_clear
+    calls.kept.cache_clear()
 
 
 @pytest.fixture(autouse=True)

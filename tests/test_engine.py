@@ -10,16 +10,9 @@ from jax import lax
 
 import jhmm
 from jhmm import emissions
-from jhmm.engine import calls, compiler, loops, strategy
+from jhmm.engine import compiler, loops, strategy
 from tests.compilations import compilations
 from tests.models import BASE, KEY, gaussian_pair
-
-
-@pytest.fixture
-def fresh_programs():
-    calls.kept.cache_clear()
-    yield calls.kept.cache_clear
-    calls.kept.cache_clear()
 
 
 def test_a_fit_and_its_summary_compile_few_programs_and_each_once(fresh_programs):

@@ -150,7 +150,7 @@ class Log(Semiring):
         return jnp.ones((), values.dtype)
 
     def adjoint(self, move: Move, move_back: Move, values: Array) -> Move:
-        return lambda change: jax.vjp(move, values)[1](change)[0]
+        return lambda change: jax.vjp(move, values)[1](jnp.broadcast_to(change, values.shape))[0]
 
 
 class Max(Log):

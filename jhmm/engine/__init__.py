@@ -11,7 +11,7 @@ from jhmm.engine.layout import shared_size
 from jhmm.engine.loops import repeat
 from jhmm.engine.packing import Marks, Packed, pack
 from jhmm.engine.partition import log_partitions
-from jhmm.engine.paths import best_path, draw_paths
+from jhmm.engine.paths import best_path, draw_paths, simulate_path
 from jhmm.engine.program import is_outermost, mapped
 from jhmm.engine.ranking import ranked_paths
 from jhmm.engine.sharding import Shards, distribute, summed
@@ -40,5 +40,6 @@ __all__ = [
     "rehearse",
     "repeat",
     "shared_size",
+    "simulate_path",
     "summed",
 ]

@@ -12,6 +12,7 @@ from jhmm.engine.blocks import blocks_to_rows
 from jhmm.engine.filtering import Filter, Keep, run_filter
 from jhmm.engine.packing import Packed, unjoined
 from jhmm.engine.program import own_program
+from jhmm.engine.strategy import arranged
 from jhmm.memory import require_room
 from jhmm.numerics import any_mapped, with_derivatives_of
 from jhmm.struct import Tree
@@ -31,6 +32,8 @@ def in_logs(finish: Finish[Result], keep: Keep, chain: Chain, data: Packed, *arg
 
 def if_proved(attempt: Filter, finish: Finish[Result], keep: Keep, chain: Chain, data: Packed, *args: Tree) -> Result:
     """Finish from a fast forward pass if its proof holds, and from a new one in log space if not."""
+    if not attempt.strategy.can_underflow:
+        return finish(attempt, chain, data, *args)
     return control.cond(
         any_mapped(~attempt.proved),
         lambda: in_logs(finish, keep, chain, data, *args),
@@ -40,12 +43,14 @@ def if_proved(attempt: Filter, finish: Finish[Result], keep: Keep, chain: Chain,
 
 def guarded(finish: Finish[Result], keep: Keep, chain: Chain, data: Packed, *args: Tree) -> Result:
     """Run the fast pass, with log space in a branch beside it."""
+    if (data := arranged(chain, data)).in_logs:
+        return in_logs(finish, keep, chain, data, *args)
     return if_proved(run_filter(LINEAR, chain, data, keep), finish, keep, chain, data, *args)
 
 
 def exactly(finish: Finish[Result], keep: Keep, chain: Chain, data: Packed, *args: Tree) -> Result:
     """Return `finish(filter, chain, data, ...)` for an exact filter. Its derivatives come from log space."""
-    program = own_program()
+    program, data = own_program(), arranged(chain, data)
     if data.in_logs or (program is not None and not program.optimistic):
         return in_logs(finish, keep, chain, data, *args)
     if program is None:

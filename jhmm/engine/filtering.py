@@ -9,6 +9,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.forward import step as forward_step
 from jhmm.chain.semirings import LOG, MAX, Semiring
 from jhmm.engine import proof, strategy
+from jhmm.engine.associative import LogWeights
 from jhmm.engine.blocks import Block, block_scores, walk
 from jhmm.engine.packing import Packed, block_totals
 from jhmm.engine.proof import Carry
@@ -49,7 +50,7 @@ def _filter_block(how: Strategy, chain: Chain, carry: Carry, block: Block, keep:
     initial, transition = chain.initial(semiring), chain.transition.step(semiring)
 
     def step(carry: Carry, values: tuple[Array, Array, Tree]) -> tuple[Carry, Tree]:
-        emission, is_first, inputs = values
+        is_first, emission, inputs = values
 
         def move(values: Array) -> Array:
             return transition(values, inputs)
@@ -66,7 +67,8 @@ def _filter_block(how: Strategy, chain: Chain, carry: Carry, block: Block, keep:
         scores = how.stored(scores)
     shift = how.stored(finite_max(MAX.add(*scores)[None] if len(scores) <= 4 and not how.is_plain else scores, 0))
     inputs = block.inputs if chain.moves_read_inputs else None
-    carry, (normalizers, kept) = how.scan(step, carry, (semiring.from_log(scores - shift), starts, inputs))
+    values = (starts, semiring.from_log(scores - shift), inputs)
+    carry, (normalizers, kept) = how.scan(LogWeights(len(scores), semiring), step, carry, values)
     log_shifted = semiring.to_log(normalizers)
     log_normalizers = snapped(log_shifted + shift[0])
     if keep == "logs":

@@ -18,9 +18,14 @@ class Layout(NamedTuple):
     joined: bool  # whether any runs on into another lane
 
 
+def on_cpu() -> bool:
+    """Return whether steps in turn are cheap. On a GPU or TPU each costs microseconds, however narrow it is."""
+    return jax.default_backend() == "cpu"
+
+
 def wanted_lanes() -> int:
     """Return the width that fills the vector units. On a CPU, wider steps fall out of the cache."""
-    return 512 if jax.default_backend() == "cpu" else 16384
+    return 512 if on_cpu() else 16384
 
 
 def round_up(size: int, sizes_per_octave: int) -> int:
@@ -65,15 +70,16 @@ def plan_layout(sizes: np.ndarray, traced: bool) -> Layout:
         return round_up(max(needed, 32), 1 if total <= SHORTEST_CUT // 2 else 2)
 
     # A cut risks a slow pass for a chain that never forgets, so it is made only where lanes would be few.
-    cut = longest > SHORTEST_CUT and total < 32 * longest
+    cut = longest > (SHORTEST_CUT if on_cpu() else 2 * SHORTEST_PIECE) and total < 32 * longest
     cut |= longest > 2 * SHORTEST_PIECE and count > 32 and total < 16 * longest
+    piece = SHORTEST_PIECE if on_cpu() else SHORTEST_PIECE // 4
     if count * longest <= max(1.15 * total, 1024) and count <= 4 * wanted_lanes():
-        pieces = _power_of_two_below(min(wanted_lanes() // count, (longest - 1) // SHORTEST_PIECE)) if cut else 1
+        pieces = _power_of_two_below(min(wanted_lanes() // count, (longest - 1) // piece)) if cut else 1
         num_steps = lane_length(-(-longest // pieces))
         return Layout(np.arange(count) * pieces * num_steps, (num_steps, count * pieces), False, pieces > 1)
 
     if cut:  # one stream, cut wherever a lane ends
-        num_lanes = _power_of_two_below(min(wanted_lanes(), total // SHORTEST_PIECE))
+        num_lanes = _power_of_two_below(min(wanted_lanes(), total // piece))
         return Layout(np.cumsum(sizes) - sizes, (lane_length(-(-total // num_lanes)), num_lanes), True, True)
 
     # Longest first into the emptiest lane. Lanes of twice the longest sequence come out nearly even.

@@ -14,6 +14,7 @@ from jax.tree_util import Partial
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Operator, Step, select_columns
 from jhmm.chain.semirings import Semiring
+from jhmm.engine import layout
 from jhmm.engine.packing import Packed
 from jhmm.engine.strategy import scan_in_place
 from jhmm.struct import Tree
@@ -104,7 +105,9 @@ def as_lanes_if_mapped(run: Callable[..., Tree], run_merged: Callable[..., Tree]
     @functools.wraps(run)
     def choose(chain: Chain, data: Packed, *rest: Tree) -> Tree:
         simple = type(chain.transition) is Matrix and chain.opening is None and chain.log_final is None
-        small = simple and chain.num_states <= MOST_STATES and data.shape[1] == len(data.lengths) == 1
+        small = (
+            simple and layout.on_cpu() and chain.num_states <= MOST_STATES and data.shape[1] == len(data.lengths) == 1
+        )
         return (mappable if small else run)(chain, data, *rest)
 
     return choose

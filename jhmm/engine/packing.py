@@ -209,8 +209,10 @@ def unjoined(data: Packed) -> Packed:
     """Return a layout with the same rows in which no sequence changes lane: if need be, a single lane."""
     if not data.joined:
         return data
-    inputs, packing = jax.tree.map(lambda values: _to_rows(values)[..., None], (data.inputs, data.packing))
-    return data.replace_unchecked(inputs=inputs, packing=packing, shape=(data.num_rows, 1), joined=False)
+    num_lanes = len(data.lengths) if _has_whole_lanes(data) else 1
+    shape = (data.num_rows // num_lanes, num_lanes)
+    inputs, packing = jax.tree.map(lambda values: _from_rows(_to_rows(values), shape), (data.inputs, data.packing))
+    return data.replace_unchecked(inputs=inputs, packing=packing, shape=shape, joined=False)
 
 
 def _to_rows(values: Tree) -> Tree:

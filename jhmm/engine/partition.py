@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Redraw
-from jhmm.chain.semirings import LINEAR
+from jhmm.chain.semirings import LINEAR, LOG
 from jhmm.engine.exact import exactly, guarded, if_proved, in_logs
 from jhmm.engine.filtering import Filter, Keep, run_filter
 from jhmm.engine.mapping import as_lanes_if_mapped
@@ -19,7 +19,7 @@ from jhmm.engine.memoryless import independent_expectations
 from jhmm.engine.packing import Packed
 from jhmm.engine.program import own_program
 from jhmm.engine.smoothing import Posterior, sweep
-from jhmm.engine.strategy import to_columns
+from jhmm.engine.strategy import arranged, to_columns
 from jhmm.engine.transforms import usual_promotion
 from jhmm.numerics import sum_where
 from jhmm.struct import Tree
@@ -31,14 +31,14 @@ def log_partitions(chain: Chain, data: Packed) -> Array:
         return independent_expectations(chain, data, None)[0]
     if data.in_logs or own_program() is not None:
         return exactly(_totals, "nothing", chain, data)
-    return _log_partitions("nothing", chain, data)[0]
+    return _log_partitions("nothing", chain, arranged(chain, data))[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_partitions(keep: Keep, chain: Chain, data: Packed) -> tuple[Array, Filter | None]:
     if keep == "nothing":
         return _only_totals(chain, data), None
-    attempt = run_filter(LINEAR, chain, data, keep)
+    attempt = run_filter(LOG if data.in_logs else LINEAR, chain, data, keep)
     return if_proved(attempt, _totals, "nothing", chain, data), attempt
 
 

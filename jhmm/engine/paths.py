@@ -1,4 +1,4 @@
-"""Run Viterbi's step back through a forward pass, for the best path or a random one."""
+"""Find paths: the best or a random one, back through a forward pass, and one drawn without data."""
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +7,11 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.semirings import MAX
+from jhmm.chain.simulation import step as simulation_step
 from jhmm.chain.viterbi import argmax
 from jhmm.chain.viterbi import step as viterbi_step
 from jhmm.engine import proof, strategy
+from jhmm.engine.associative import States
 from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
 from jhmm.engine.exact import exactly, guarded
 from jhmm.engine.filtering import Filter, run_filter
@@ -29,13 +31,13 @@ def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) 
         return logs if key is None else logs + jax.random.gumbel(jax.random.fold_in(key, number), values.shape)
 
     def step(states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
-        log_delta, is_last, inputs = values
+        is_last, log_delta, inputs = values
         return viterbi_step(log_delta, chain.transition.columns(states, inputs), is_last), states
 
     def visit(states: Array, block: Block, stored: Tree) -> tuple[Array, None, Array]:
         previous, marks = log_weights(filter_.previous(chain, block, stored), block.number), block.marks
         inputs = block.inputs if chain.moves_read_inputs else None
-        states, path = how.scan(step, states, (previous, marks.starts, inputs), reverse=True)
+        states, path = how.scan(States(len(previous)), step, states, (marks.starts, previous, inputs), reverse=True)
         return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
 
     last = argmax(log_weights(filter_.last, data.shape[0]))
@@ -51,7 +53,7 @@ def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) 
 
 
 def _best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
-    program = own_program()
+    program, data = own_program(), strategy.arranged(chain, data)
     if program is not None and not program.optimistic:
         data = unjoined(data)
     filter_ = run_filter(MAX, chain, data, "previous")
@@ -85,3 +87,18 @@ def draw_paths(chain: Chain, data: Packed, keys: Array) -> Array:
         return jax.vmap(lambda key: _trace_back(filter_, chain, data, key)[0], out_axes=1)(keys)
 
     return (exactly if own_program() else guarded)(draw, "previous", *lax.stop_gradient((chain, data)))
+
+
+def simulate_path(key: Array, chain: Chain, inputs: Tree, num_steps: int) -> Array:
+    """Draw a path, [T], from a chain of probabilities that scores nothing. Weights that are not valid give -1."""
+
+    def step(states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
+        is_first, uniform, inputs = values
+        log_probs = jnp.where(is_first[None], chain.log_start(inputs), chain.transition.rows(states, inputs))
+        states = simulation_step(log_probs, uniform)
+        return states, jnp.where(jnp.isnan(log_probs).any(0), -1, states)
+
+    by_step = (jnp.arange(num_steps) == 0, jax.random.uniform(key, (num_steps,)), inputs)
+    values = jax.tree.map(lambda each: jnp.moveaxis(each, 0, -1)[..., None], by_step)
+    how = strategy.for_one_path(chain, num_steps)
+    return how.scan(States(chain.num_states), step, jnp.zeros(1, jnp.int32), values)[1][:, 0]

@@ -42,7 +42,7 @@ def ranked_paths(chain: Chain, data: Packed, count: int) -> tuple[Array, Array]:
 
     def visit(beam: Tree, block: Block, stored: Tree) -> tuple[Tree, None, Tree]:
         inputs = (filter_.previous(chain, block, stored), block.marks.starts, block.inputs)
-        beam, outputs = filter_.strategy.scan(step, beam, inputs, reverse=True)
+        beam, outputs = filter_.strategy.scan(None, step, beam, inputs, reverse=True)
         return beam, None, outputs
 
     last, stored = extend(fresh, filter_.last[None])[0], (filter_.checkpoints, filter_.kept)

@@ -16,6 +16,7 @@ from jhmm.chain.operators import Operator, Redraw
 from jhmm.chain.pairs import pair_posteriors
 from jhmm.chain.semirings import LINEAR
 from jhmm.engine import proof, strategy
+from jhmm.engine.associative import Probabilities
 from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
 from jhmm.engine.exact import exactly, guarded, in_logs
 from jhmm.engine.filtering import Filter, run_filter
@@ -91,8 +92,8 @@ def sweep(filter_: Filter, chain: Chain, data: Packed, weights: Array | None, co
     how, semiring = filter_.strategy, filter_.strategy.semiring
     forwards, backwards = chain.transition.step(semiring), chain.transition.step(semiring, reverse=True)
 
-    def step(gamma: Array, values: tuple[Array, Array | None, Array, Tree]) -> tuple[Array, Array]:
-        alpha, predicted, is_last, inputs = values
+    def step(gamma: Array, values: tuple[Array, Array, Array | None, Tree]) -> tuple[Array, Array]:
+        is_last, alpha, predicted, inputs = values
         move_back = semiring.adjoint(lambda v: forwards(v, inputs), lambda v: backwards(v, inputs), alpha)
         return smoothing_step(
             semiring, move_back, gamma, alpha, alpha if predicted is None else predicted, is_last
@@ -106,7 +107,8 @@ def sweep(filter_: Filter, chain: Chain, data: Packed, weights: Array | None, co
             predicted = from_columns(forwards(*to_columns((previous, inputs))), previous.shape[1:])
         # Rounding lets the sum drift from 1. The step is linear, so that can be corrected before a block or after.
         later = later if how.is_plain else _normalized(later)
-        later, marginals = how.scan(step, later, (previous, predicted, block.marks.starts, inputs), reverse=True)
+        values = (block.marks.starts, previous, predicted, inputs)
+        later, marginals = how.scan(Probabilities(len(later)), step, later, values, reverse=True)
         marginals = _normalized(marginals) if how.is_plain else marginals
         ratios = marginals if predicted is None else safe_divide(marginals, predicted)
         spread = how.stored(block.marks.spread(weights))[None]
@@ -167,11 +169,12 @@ def expectations(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Arra
     """Return the log-partitions, [N], and the statistics of all steps."""
     if isinstance(chain.transition, Redraw):
         return independent_expectations(chain, data, summarize)
-    program = own_program()
+    program, data = own_program(), strategy.arranged(chain, data)
     if program is None and not data.in_logs:
         fast, slow = (functools.partial(each, _summaries, "previous") for each in (guarded, in_logs))
         return with_derivatives_of(slow, _mappable(fast))(chain, data, summarize)
-    if program and program.optimistic and program.copies > 1 and not strategy.choose(LINEAR, chain, data).is_plain:
+    is_mapped = program and program.optimistic and program.copies > 1 and not data.in_logs
+    if program and is_mapped and not strategy.choose(LINEAR, chain, data).is_plain:
         (totals, proved), statistics = _mappable(_unguarded)(chain, data, summarize)
         program.proofs.append(proved.all())
         return totals, statistics

@@ -18,9 +18,11 @@ from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
 from jhmm.chain.semirings import LINEAR, LOG, MAX, Linear, Log, Max, Semiring
+from jhmm.engine import associative, layout
+from jhmm.engine.associative import Algebra
 from jhmm.engine.compiler import native
 from jhmm.engine.layout import SHORTEST_CUT, wanted_lanes
-from jhmm.engine.packing import Packed
+from jhmm.engine.packing import Packed, unjoined
 from jhmm.engine.program import own_program
 from jhmm.numerics import materialized, with_derivatives_of
 from jhmm.struct import Tree
@@ -30,6 +32,9 @@ T = TypeVar("T")
 MAX_BLOCK_STEPS = 128
 WARM_UP_STEPS = 96
 MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
+MOST_TRANSFERRED = 1 << 27  # numbers in the transfers of one block of an associative scan
+WORK_OF_A_STEP = 1 << 23  # the terms that a GPU adds up in the time that any step in turn takes
+HIDDEN_COPIES = 256  # assumed of a user's `vmap`
 MOST_NATIVE_STATES = 16  # beyond which a library's matrix product is faster
 
 
@@ -96,6 +101,7 @@ class Strategy:
     is_native: bool
     can_underflow: bool
     in_place: bool  # spares transposing a block, but makes reverse derivatives slow
+    is_associative: bool = False
 
     def stored(self, tree: T) -> T:
         """Keep values that several loops read from being computed again in each."""
@@ -105,8 +111,12 @@ class Strategy:
         """View a block's values as independent rows, [..., B, L] -> [B * L, ...], which in memory are the last axis."""
         return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), self.stored(to_columns(tree)))
 
-    def scan(self, step: Callable[..., Tree], carry: Tree, values: Tree, reverse: bool = False) -> tuple[Tree, Tree]:
-        """As `lax.scan`, over the axis B of values and outputs."""
+    def scan(
+        self, algebra: Algebra | None, step: Callable[..., Tree], carry: Tree, values: Tree, reverse: bool = False
+    ) -> tuple[Tree, Tree]:
+        """As `lax.scan`, over the axis B of values and outputs. With an `algebra`, see `associative.scan`."""
+        if self.is_associative and algebra is not None:
+            return associative.scan(algebra, step, carry, values, reverse)
         if self.is_native:
             return native(functools.partial(scan_in_place, step, reverse=reverse))(carry, values)
         if self.in_place:
@@ -114,6 +124,30 @@ class Strategy:
         by_step = jax.tree.map(lambda each: jnp.moveaxis(each, -2, 0), values)
         carry, outputs = control.scan(step, carry, by_step, reverse=reverse)
         return carry, by_state(outputs)
+
+
+def _copies() -> int:
+    program = own_program()
+    return HIDDEN_COPIES if program is None else program.copies
+
+
+def is_associative(chain: Chain, data: Packed) -> bool:
+    """Return whether composing a K x K transfer for each row is quicker than taking the steps in turn."""
+    depth = data.shape[0] + (WARM_UP_STEPS if data.joined else 0)
+    work = chain.num_states**3 * max(data.num_rows * (_copies() if own_program() else 1), depth * _copies())
+    return not layout.on_cpu() and depth > 8 and work <= WORK_OF_A_STEP * depth
+
+
+def arranged(chain: Chain, data: Packed) -> Packed:
+    """Return the data as the passes will take them. An associative scan runs in log space, and needs no joins."""
+    return unjoined(data).replace_unchecked(in_logs=True) if is_associative(chain, data) else data
+
+
+def for_one_path(chain: Chain, num_steps: int) -> Strategy:
+    """Return the strategy for drawing a path without data."""
+    numbers = chain.num_states * chain.transition.width * _copies()
+    fits = numbers <= WORK_OF_A_STEP and numbers // _copies() * num_steps <= 2 * MOST_TRANSFERRED
+    return Strategy(LOG, num_steps, True, False, False, False, not layout.on_cpu() and num_steps > 8 and fits)
 
 
 def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
@@ -124,6 +158,11 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
         return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
     per_row = max(chain.num_states * max(1, size(data.inputs) // data.num_rows // 16), chain.transition.width)
+    if semiring is not LINEAR and not data.joined and is_associative(chain, data):
+        numbers = max(per_row, chain.num_states**2) * data.num_rows * (program.copies if program else 1)
+        counts = range(min(-(-numbers // MOST_TRANSFERRED), num_steps), num_steps + 1)
+        block_steps = num_steps // next(count for count in counts if num_steps % count == 0)
+        return Strategy(semiring, block_steps, True, False, False, False, True)
     if semiring is LOG:  # its derivatives hold a number for each transition
         per_row = max(per_row, size(chain.transition) // 8)
     # Each block also does some work for each parameter and sequence, such as adding to a table of counts.
@@ -133,7 +172,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     seen_whole = program is not None or data.in_logs or num_steps <= MAX_BLOCK_STEPS
     seen_whole &= num_steps <= SHORTEST_CUT  # longer sums need the blocks' compensation
     if seen_whole and not data.joined and per_row * data.num_rows * (program.copies if program else 1) <= room:
-        is_native = program is not None and jax.default_backend() == "cpu" and num_lanes <= 32
+        is_native = program is not None and layout.on_cpu() and num_lanes <= 32
         is_native &= type(chain.transition) is Matrix and chain.opening is None
         is_native &= chain.num_states <= MOST_NATIVE_STATES
         arithmetic = _NATIVE[semiring] if is_native else semiring if chain.num_states <= 32 else _WIDE[semiring]

@@ -14,7 +14,6 @@ from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
-from jhmm.chain.simulation import simulate_path
 from jhmm.chain.views import View
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
@@ -22,7 +21,7 @@ from jhmm.data.labels import check_labels
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
 from jhmm.emissions.scoring import for_data
-from jhmm.engine import draw_paths, pack
+from jhmm.engine import draw_paths, pack, simulate_path
 from jhmm.models.starts import Blueprint, Draw, MakeEmission
 from jhmm.parameters.checks import same_states
 from jhmm.parameters.composite import as_part

@@ -14,12 +14,12 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Operator, Step
 from jhmm.chain.semirings import LINEAR, Semiring
-from jhmm.chain.simulation import simulate_path
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import TOO_MANY_CHAINS, ByChain, JointSize
 from jhmm.emissions.independent import require_emission
+from jhmm.engine import simulate_path
 from jhmm.initials.base import as_initial, read_initial
 from jhmm.memory import require_states
 from jhmm.models.base import Generative, Moves
