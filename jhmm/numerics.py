@@ -74,7 +74,7 @@ def einsum(subscripts: str, *operands: Array) -> Array:
 
 
 @jax.custom_jvp
-def _reciprocal(x: Array) -> Array:
+def reciprocal(x: Array) -> Array:
     return 1 / x
 
 
@@ -84,8 +84,8 @@ def _log(x: Array) -> Array:
 
 
 # JAX's own second derivative forms 1 / x**2 first. Below 1e-19 that is infinite, and a zero tangent makes it NaN.
-_reciprocal.defjvps(lambda tangent, reciprocal, x: -(tangent * reciprocal) * reciprocal)
-_log.defjvps(lambda tangent, _, x: tangent * _reciprocal(x))
+reciprocal.defjvps(lambda tangent, result, x: -(tangent * result) * result)
+_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
 
 
 @jax.custom_jvp
@@ -102,7 +102,7 @@ def _safe_log(x: Array) -> Array:
 def _safe_log_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
     small = abs(x) < np.finfo(x.dtype).tiny
-    return _safe_log(x), jnp.where(small, 0, tangent) * _reciprocal(jnp.where(small, 1, x))
+    return _safe_log(x), jnp.where(small, 0, tangent) * reciprocal(jnp.where(small, 1, x))
 
 
 def safe_log(x: Array) -> Array:
@@ -174,6 +174,15 @@ def safe_divide(numerator: Array, denominator: Array) -> Array:
     return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
+@jax.custom_jvp
+def safe_ratio(numerator: Array, denominator: Array) -> Array:
+    """As `safe_divide`, with derivatives that stay in range wherever the ratio does."""
+    return safe_divide(numerator, denominator)
+
+
+safe_ratio.defjvp(lambda x, change: (ratio := safe_ratio(*x), safe_ratio(change[0] - ratio * change[1], x[1])))
+
+
 def finite_max(values: Array, axis: int | tuple[int, ...] | None = None) -> Array:
     """Return the maximum to subtract before `exp`, with its axis kept: constant, and 0 in place of -inf."""
     top = jnp.max(lax.stop_gradient(values), axis, keepdims=True)
@@ -236,5 +245,5 @@ def sum_where(marked: Array, rows: Array) -> Array:
     """Return the sum of the marked rows, [n, K] -> [K]. It costs nothing where there are none."""
     columns = rows.T  # as they lie in memory; a branch would be handed a transposed copy
     return control.cond(
-        any_mapped(marked.any()), lambda: einsum("kn,n->k", columns, 1.0 * marked), lambda: jnp.zeros(len(columns))
+        any_mapped(marked.any()), lambda: (columns * marked[None]).sum(1), lambda: jnp.zeros(len(columns))
     )

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.chain.semirings import Move, Semiring
-from jhmm.numerics import safe_divide
+from jhmm.numerics import safe_ratio
 
 
 def step(
@@ -28,5 +28,5 @@ def smoothing_step(
     step, as gamma_t is the derivative of the log-likelihood by log alpha_t. So it holds in any semiring with
     `semiring.slope` around alpha and predicted, and `semiring.adjoint` as `move_back`.
     """
-    gamma = semiring.slope(alpha) * move_back(safe_divide(gamma, semiring.slope(predicted)))
+    gamma = semiring.slope(alpha) * move_back(safe_ratio(gamma, semiring.slope(predicted)))
     return jnp.where(is_last[None], semiring.probabilities(alpha), gamma)

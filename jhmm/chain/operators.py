@@ -25,6 +25,13 @@ def select_columns(matrices: Array, states: Array) -> Array:
     return chosen
 
 
+def scatter_rows(successors: Array, values: Array) -> Array:
+    """Return the [K, K] matrix with `values` [K, K'] in the columns `successors`."""
+    size = len(values)
+    require_room((size, size), "The dense matrix")
+    return jnp.zeros((size, size), values.dtype).at[jnp.arange(size)[:, None], successors].add(values)
+
+
 class Operator(Struct, abc.ABC):
     """Transition weights, each at most 1, in whatever form is cheap to apply.
 

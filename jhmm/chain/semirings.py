@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.numerics import einsum, logsumexp, safe_log
+from jhmm.numerics import einsum, logsumexp, reciprocal, safe_log
 
 Move = Callable[[Array], Array]
 """Carries values [K, n] across one transition."""
@@ -86,7 +86,7 @@ class Linear(Semiring):
         return left * right
 
     def divide(self, values: Array, total: Array) -> Array:
-        return values * (1 / total)
+        return values * reciprocal(total)
 
     def sum(self, values: Array) -> Array:
         return values.sum(0)

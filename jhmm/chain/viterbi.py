@@ -10,13 +10,15 @@ argmax is a draw of z_t given z_{t+1}, so the same step also samples paths from 
 import jax.numpy as jnp
 from jax import Array
 
+from jhmm.chain.semirings import MAX, Semiring
 
-def step(log_delta: Array, log_entering: Array, is_last: Array) -> Array:
+
+def step(log_delta: Array, log_entering: Array, is_last: Array, semiring: Semiring = MAX) -> Array:
     """Return z_t, [n], from log delta_t and the log weights of the moves into z_{t+1}, [K, n]."""
-    return argmax(log_delta + jnp.where(is_last[None], 0, log_entering))
+    return argmax(log_delta + jnp.where(is_last[None], 0, log_entering), semiring)
 
 
-def argmax(values: Array) -> Array:
+def argmax(values: Array, semiring: Semiring = MAX) -> Array:
     """Return the first state with the largest value, [K, n] -> [n]. It is faster than `jnp.argmax`."""
     states = jnp.arange(len(values), dtype=values.dtype)[:, None]
-    return jnp.where(values < values.max(0, keepdims=True), len(values), states).min(0).astype(jnp.int32)
+    return -semiring.sum(-jnp.where(values < semiring.sum(values)[None], len(values), states)).astype(jnp.int32)

@@ -14,7 +14,7 @@ from jhmm.data.levels import Coded, Level, Levels, are_numbers
 from jhmm.data.symbols import decode_symbols, encode_symbols, only_column, read_symbols, symbols_in
 from jhmm.emissions.base import Emission, not_whole, one_array
 from jhmm.emissions.tails import Tails, exact, in_table
-from jhmm.numerics import einsum, is_traced, safe_divide
+from jhmm.numerics import einsum, is_traced, materialized, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.tables import ProbabilityTable, estimate_probabilities, log_probabilities
@@ -111,8 +111,20 @@ class Categorical(Symbolic, Frequencies):
         """Return symbols as integers, with V for a missing one."""
         return jnp.where(jnp.isnan(x), self.num_symbols, x).astype(jnp.int32).clip(0, self.num_symbols)
 
+    def _look_up(self, codes: Array) -> Array:
+        """Return the scores of some codes, of which V gives 0 and V + 1 gives NaN."""
+        beyond = np.repeat(np.array([[0], [np.nan]], self.probs.dtype), self.num_states, 1)
+        # The codes would otherwise be worked out again for each state.
+        return jnp.concatenate([log_probabilities(self.probs).T, beyond])[
+            materialized(codes) if len(codes) > 4096 else codes
+        ]
+
     def log_density(self, x: Array) -> Array:
-        return jnp.pad(log_probabilities(self.probs).T, ((0, 1), (0, 0)))[self._codes(x)]
+        return self._look_up(self._codes(x))
+
+    def scores(self, steps: Steps) -> Array:
+        x = self.read(steps)
+        return self._look_up(jnp.where(self.invalid(x), self.num_symbols + 1, self._codes(x)))
 
     def statistics(self, x: Array, weights: Array) -> Array:
         if self.num_symbols <= 32:  # a product is faster than a scatter, and sums more accurately

@@ -15,6 +15,7 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, split_missing
 from jhmm.emissions.spread import Moments, Widths
 from jhmm.emissions.tails import Norm
+from jhmm.engine import sums_over_rows
 from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import same_shape
 from jhmm.parameters.fields import parameter
@@ -32,11 +33,18 @@ def _standardized(x: Array, means: Array, scales: Array) -> tuple[Array, Array]:
     return jnp.where(seen[None], x[None] - means[..., None], 0) * (1 / scales)[..., None], seen
 
 
+def _moments(rows: tuple[Array, Array], means: Array, scales: Array) -> tuple[Array, Array]:
+    """Return w z and w z**2, [K, D, n], for x [D, n] and weights w [K, n]."""
+    z = _standardized(rows[0], means, scales)[0]
+    weighted = z * rows[1][:, None]
+    return weighted, weighted * z
+
+
 @jax.custom_jvp
 def _log_density(x: Array, means: Array, scales: Array) -> Array:
     """Return log densities, [K, n]."""
-    z, seen = _standardized(x, means, math.sqrt(2) * scales)  # which takes in the square's factor of 1/2
-    terms = z * z + jnp.where(seen[None], (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None], 0)
+    z = (x[None] - means[..., None]) * (math.sqrt(0.5) / scales)[..., None]
+    terms = jnp.where(jnp.isnan(x)[None], 0, z * z + (jnp.log(scales) + 0.5 * math.log(2 * math.pi))[..., None])
     # On a CPU a short written-out sum fuses into one loop, and a reduction does not.
     return -(functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if len(x) <= 40 else terms.sum(1))
 
@@ -89,15 +97,13 @@ class _Diagonal(Emission):
         return _log_density(self._features(x), *self._columns()).T
 
     def statistics(self, x: Array, weights: Array) -> Moments:
-        z, seen = _standardized(self._features(x), *self._columns())
-        weights = weights.T
-        count = control.cond(  # without gaps, all features have one count
-            any_mapped(~seen.all()),
-            lambda: einsum("kn,dn->kd", weights, seen.astype(weights.dtype)),
-            lambda: jnp.broadcast_to(weights.sum(1, keepdims=True), z.shape[:2]),
-        )
-        weighted = z * weights[:, None]  # as contractions, these sums are slow on one version of JAX or another
-        return Moments(Frame.at(*self._columns()), count, weighted.sum(2), (weighted * z).sum(2))
+        x, weights = self._features(x), weights.T
+        seen = ~jnp.isnan(x)
+        count = jnp.broadcast_to((weights * seen[:1]).sum(1, keepdims=True), (len(weights), len(x)))
+        if len(x) > 1:  # where whole steps are missing, or none, all features have one count
+            by_feature = functools.partial(einsum, "kn,dn->kd", weights, seen.astype(weights.dtype))
+            count = control.cond(any_mapped(jnp.any(seen != seen[:1])), by_feature, lambda: count)
+        return Moments(Frame.at(*self._columns()), count, *sums_over_rows(_moments, (x, weights), *self._columns()))
 
     def objective(self, statistics: Moments) -> Terms:
         means, scales = self._columns()

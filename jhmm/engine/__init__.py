@@ -4,6 +4,7 @@ Callers see *rows*: all steps along one axis, in which each sequence is one slic
 are laid out, which arithmetic runs, and what the compiler is told are all decided in here, from shapes alone.
 """
 
+from jhmm.engine.arithmetic import sums_over_rows
 from jhmm.engine.beta import log_beta
 from jhmm.engine.calls import compiled, rehearse
 from jhmm.engine.exact import filter_rows, for_derivatives, log_normalizers
@@ -42,4 +43,5 @@ __all__ = [
     "shared_size",
     "simulate_path",
     "summed",
+    "sums_over_rows",
 ]

@@ -11,6 +11,7 @@ from jhmm.engine import strategy
 from jhmm.engine.associative import LogWeights
 from jhmm.engine.blocks import Block, block_scores, blocks_to_rows, walk
 from jhmm.engine.packing import Packed, unjoined
+from jhmm.engine.strategy import from_columns
 from jhmm.memory import require_room
 from jhmm.numerics import finite_max
 from jhmm.struct import Tree
@@ -39,7 +40,8 @@ def log_beta(chain: Chain, data: Packed) -> tuple[Array, Array]:
         return jnp.concatenate([own[..., 1:, :], following[..., None, :]], -2)
 
     def visit(later: tuple[Array, Tree], block: Block, _: None) -> tuple[Tree, None, tuple[Array, Array]]:
-        own = (block_scores(how, chain.replace(log_final=None), block), read(block.inputs))
+        scores = from_columns(block_scores(how, chain.replace(log_final=None), block), block.marks.real.shape)
+        own = (scores, read(block.inputs))
         values = (block.marks.ends, *jax.tree.map(one_step_later, own, later[1]))
         algebra = LogWeights(chain.num_states, how.semiring)
         first, (normalizers, shifts, beta) = how.scan(algebra, step, later[0], values, reverse=True)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.engine.packing import Marks, Packed, block_marks
-from jhmm.engine.strategy import WARM_UP_STEPS, Strategy, by_state, from_columns
+from jhmm.engine.strategy import WARM_UP_STEPS, Strategy, by_state, to_columns, to_rows
 from jhmm.numerics import add_compensated, any_mapped
 from jhmm.struct import Tree
 from jhmm.summaries import rejoin, separate
@@ -56,13 +56,14 @@ def blocks_to_rows(tree: Tree) -> Tree:
     return jax.tree.map(lambda values: lax.collapse(jnp.moveaxis(values, (-1, -2), (0, 2)), 0, 3), tree)
 
 
-def block_scores(strategy: Strategy, chain: Chain, block: Block) -> Array:
-    """Return a block's scores, [K, B, L], with final weights added and 0 on padding."""
-    marks = block.marks
-    scores = from_columns(chain.scorer(strategy.to_rows(block.inputs)).T, marks.real.shape)
+def block_scores(how: Strategy, chain: Chain, block: Block) -> Array:
+    """Return a block's scores, [K, B * L], with final weights added and 0 on padding."""
+    ends = None if chain.log_final is None else block.marks.ends
+    inputs, real, ends = how.apart(to_columns)((block.inputs, block.marks.real, ends))
+    scores = chain.scorer(to_rows(inputs)).T
     if chain.log_final is not None:
-        scores += jnp.where(marks.ends[None], chain.log_final[:, None, None], 0)
-    return jnp.where(marks.real[None], scores, 0)
+        scores += jnp.where(ends[None], chain.log_final[:, None], 0)
+    return jnp.where(real[None], scores, 0)
 
 
 def walk(

@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 from jhmm import control
 from jhmm.engine.compiler import EXPECTED_RUNS, Build, effort_for
 from jhmm.engine.program import is_outermost, own_program, with_proof
+from jhmm.engine.threads import Stages, has_marks
 from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.struct import Tree
 
@@ -69,14 +70,17 @@ class _Call:
         flat.__name__ = spec.function.__name__
         self._flat, self._runs = flat, spec.runs
         self._donated = range(structure.children()[0].num_leaves if spec.consumes else 0)
-        self._build: Build | None = None
+        self._build: Build | Stages | None = None
         self.inside_transform = control.subroutine(flat)
 
-    def build(self, leaves: list[Tree]) -> Build:
+    def build(self, leaves: list[Tree]) -> Build | Stages:
         if self._build is None:
-            effort = effort_for(self._flat, leaves, self._runs)
-            options = effort.quick if self._runs <= effort.break_even else effort.optimised
-            self._build = Build(self._flat, leaves, options, self._donated)
+            traced = jax.jit(self._flat).trace(*leaves)
+            if has_marks(traced.jaxpr.jaxpr):
+                self._build = Stages(traced, self._runs)
+            else:
+                options = effort_for(self._flat, leaves, self._runs).for_runs(self._runs)
+                self._build = Build(self._flat, leaves, options, self._donated)
         return self._build
 
 

@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import PyTreeDef
 
 from jhmm import control
+from jhmm.engine import layout
 from jhmm.struct import Tree
 
 R = TypeVar("R")
@@ -22,16 +23,20 @@ Options = dict[str, object]
 
 BREAK_EVEN = 400_000  # numbers for each equation, over all runs, at which optimising saves the time that it takes
 LARGE = 9_000_000  # the same for the newer code generator, which takes twice as long again
+FIRST_UNTESTED = (0, 13)  # of the versions of JAX; from there on no loop is native
 EXPECTED_RUNS = 300  # of a program that does not say
+
+WIDEST: Options = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
 
 _SIMPLE = {  # the operations that a native loop may hold
     *("abs", "add", "add_any", "div", "exp", "log", "max", "min", "mul", "neg", "sub"),
     *("and", "eq", "ge", "gt", "le", "lt", "ne", "not", "or", "select_n"),
-    *("reduce_max", "reduce_min", "reduce_sum"),
     *("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose"),
-    *("dynamic_slice", "dynamic_update_slice", "gather", "slice"),
-    *("custom_jvp_call", "jit", "scan", "stop_gradient"),
+    *("dynamic_slice", "dynamic_update_slice", "gather", "slice", "pad", "unstack", "split", "rev"),
+    *("custom_jvp_call", "jit", "scan", "stop_gradient", "xla_metadata_value", "reduce"),
 }
+_REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
+_REDUCES = "jhmm_reduces"
 
 
 @contextlib.contextmanager
@@ -60,35 +65,49 @@ def quick_tracing(args: Tree) -> Iterator[None]:
         yield
 
 
-def _is_simple(jaxpr: Jaxpr) -> bool:
-    """Return whether code holds only operations that are known to compile inside a native loop."""
+def _holds_only(operations: set[str], jaxpr: Jaxpr) -> bool:
     return all(
-        equation.primitive.name in _SIMPLE and all(map(_is_simple, jaxprs_in_params(equation.params)))
+        equation.primitive.name in operations
+        and all(_holds_only(operations, inner) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
 
 
-def native(function: Callable[..., R]) -> Callable[..., R]:
+def apart(function: Callable[..., R]) -> Callable[..., R]:
+    """Have a CPU fuse nothing across the edge of a function, which may hold anything."""
+    inner = control.subroutine(function)
+    return lambda *args: set_xla_metadata(inner(*args), inlineable="false") if layout.on_cpu() else function(*args)
+
+
+def native(function: Callable[..., R], with_reductions: bool = False) -> Callable[..., R]:
     """Have a CPU run a whole loop as one function, not as a kernel for each operation of each step, where it can.
 
-    XLA does not document these attributes, and fails on a scatter, a sort or a call to a library inside. So this is
-    only for the engine's own programs, in which `effort_for` keeps XLA from making such calls.
+    XLA does not document these attributes, and fails on a scatter, a sort or a call to a library inside. It may hand
+    any reduction to a library, so those are only for the engine's own programs, where `effort_for` then forbids that.
+    The result must not be differentiated, which would bring reductions in.
     """
-    inner = control.subroutine(function)
+    inner, allowed = control.subroutine(function), _SIMPLE | (_REDUCTIONS if with_reductions else set())
+    attributes = {"xla_cpu_small_call": "true", "inlineable": "false"} | ({_REDUCES: "true"} if with_reductions else {})
 
     def call(*args: Tree) -> R:
-        if not _is_simple(jax.make_jaxpr(inner)(*args).jaxpr):
-            return inner(*args)
-        return set_xla_metadata(inner(*args), xla_cpu_small_call="true", inlineable="false")
+        is_known = jax.__version_info__ < FIRST_UNTESTED and _holds_only(allowed, jax.make_jaxpr(inner)(*args).jaxpr)
+        if not is_known:
+            print("NOT SIMPLE", set(__import__("re").findall(r"= (\w+)", str(jax.make_jaxpr(inner)(*args)))) - allowed)
+        return set_xla_metadata(inner(*args), **attributes) if is_known else inner(*args)
 
     return call
 
 
+def native_reductions_are_fast() -> bool:
+    """Return whether `lax.reduce` of several arrays gets vector instructions in a native function."""
+    return jax.__version_info__ < (0, 11)
+
+
 def _size(jaxpr: Jaxpr) -> tuple[int, int, bool]:
-    """Return a program's equations, the numbers that one run computes, and whether it has a native loop."""
+    """Return a program's equations, the numbers that one run computes, and whether a native loop in it reduces."""
     equations, numbers, has_native = 0, 0, False
     for equation in jaxpr.eqns:
-        has_native |= equation.primitive.name == "xla_metadata_value"
+        has_native |= _REDUCES in dict(equation.params.get("xla_metadata_kvs", ()))
         inner = list(map(_size, jaxprs_in_params(equation.params)))
         written = equation.invars[1:2] if equation.primitive.name == "dynamic_update_slice" else equation.outvars
         own = sum(math.prod(getattr(each.aval, "shape", ())) for each in written)
@@ -106,6 +125,9 @@ class Effort(NamedTuple):
     optimised: Options
     break_even: int  # the runs after which optimising has paid
 
+    def for_runs(self, runs: int) -> Options:
+        return self.quick if runs <= self.break_even else self.optimised
+
 
 def effort_for(function: Callable[..., Tree], args: Sequence[Tree], runs: int = EXPECTED_RUNS) -> Effort:
     """Trace a function, and choose the compiler's options from the size of its work."""
@@ -117,7 +139,7 @@ def effort_for(function: Callable[..., Tree], args: Sequence[Tree], runs: int = 
     if jax.__version_info__ < (0, 11):
         small["xla_cpu_use_fusion_emitters"] = False
     quick = small | {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    return Effort(quick, small if runs * work < LARGE or has_native else {}, BREAK_EVEN // work)
+    return Effort(quick, small if runs * work < LARGE or has_native else WIDEST, BREAK_EVEN // work)
 
 
 @functools.cache
@@ -141,15 +163,16 @@ class Build:
         """Compile on another thread, and meanwhile return zeros in the shape of the results."""
         if self._lowered is not None and self._compiling is None:
             self._compiling = _compiling_threads().submit(self._lowered.compile)
-        return jax.tree.map(_stand_in, self._results)
+        return stand_ins(self._results)
 
     def __call__(self, *args: Tree) -> Tree:
-        if self._compiling is not None:
-            self._compiling.result()  # `jit` then finds the code in JAX's own cache
+        if (compiling := self._compiling) is not None:
+            compiling.result()  # `jit` then finds the code in JAX's own cache
         results = self._jitted(*args)
         self._lowered = self._compiling = None
         return results
 
 
-def _stand_in(result: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), result.dtype), result.shape)
+def stand_ins(results: Tree) -> Tree:
+    """Return zeros of these shapes, which take no memory."""
+    return jax.tree.map(lambda result: np.broadcast_to(np.zeros((), result.dtype), result.shape), results)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,13 +10,14 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.forward import step as forward_step
 from jhmm.chain.semirings import LOG, MAX, Semiring
 from jhmm.engine import proof, strategy
+from jhmm.engine.arithmetic import MOST_WRITTEN_OUT
 from jhmm.engine.associative import LogWeights
 from jhmm.engine.blocks import Block, block_scores, walk
 from jhmm.engine.packing import Packed, block_totals
 from jhmm.engine.proof import Carry
 from jhmm.engine.strategy import Strategy, from_columns, to_columns
 from jhmm.memory import require_room
-from jhmm.numerics import finite_max, snapped
+from jhmm.numerics import finite_max, nan_unless, snapped
 from jhmm.struct import Struct, Tree, static
 
 Keep = Literal["nothing", "normalizers", "previous", "logs"]
@@ -44,7 +46,9 @@ class Filter(Struct):
         return kept
 
 
-def _filter_block(how: Strategy, chain: Chain, carry: Carry, block: Block, keep: Keep) -> tuple[Carry, Array, Tree]:
+def _filter_block(
+    how: Strategy, chain: Chain, carry: Carry, block: Block, keep: Keep, margin: float = 1
+) -> tuple[Carry, Array, Tree]:
     """Return the carry after a block, its log normalisers, and what is kept."""
     semiring, starts = how.semiring, block.marks.starts
     initial, transition = chain.initial(semiring), chain.transition.step(semiring)
@@ -59,15 +63,16 @@ def _filter_block(how: Strategy, chain: Chain, carry: Carry, block: Block, keep:
         lost = carry.lost
         if lost is not None:
             moved = jnp.where(is_first[None], 0, move(lost))
-            lost = proof.next_lost(lost, moved, emission, normalizer, predicted if keep == "logs" else None)
+            lost = proof.next_lost(lost, moved, emission, normalizer, predicted if keep == "logs" else None, margin)
         return Carry(alpha, lost), (normalizer[0], {"previous": carry.filtered, "logs": predicted}.get(keep))
 
     scores = block_scores(how, chain, block)
-    if how.in_place:  # log space is differentiated, where a further branch costs compiling
-        scores = how.stored(scores)
-    shift = how.stored(finite_max(MAX.add(*scores)[None] if len(scores) <= 4 and not how.is_plain else scores, 0))
+    is_short = len(scores) <= MOST_WRITTEN_OUT and not how.is_plain
+    shift = how.apart(lambda scores: finite_max(MAX.add(*jnp.unstack(scores))[None] if is_short else scores, 0))(scores)
+    emission = how.apart(lambda scores, shift: semiring.from_log(scores - shift))(scores, shift)
+    scores, shift, emission = from_columns((scores, shift, emission), starts.shape)
     inputs = block.inputs if chain.moves_read_inputs else None
-    values = (starts, semiring.from_log(scores - shift), inputs)
+    values = (starts, emission, inputs)
     carry, (normalizers, kept) = how.scan(LogWeights(len(scores), semiring), step, carry, values)
     log_shifted = semiring.to_log(normalizers)
     log_normalizers = snapped(log_shifted + shift[0])
@@ -80,19 +85,23 @@ def _filter_block(how: Strategy, chain: Chain, carry: Carry, block: Block, keep:
     return carry, log_normalizers, kept
 
 
-def run_filter(semiring: Semiring, chain: Chain, data: Packed, keep: Keep) -> Filter:
-    """Filter all lanes."""
+def run_filter(semiring: Semiring, chain: Chain, data: Packed, keep: Keep, margin: float = 1) -> Filter:
+    """Filter all lanes. The proof must hold by a factor `margin`, and is left out of a pass that is differentiated."""
     how = strategy.choose(semiring, chain, data)
+    if semiring is MAX:  # whose fast product may drop a NaN
+        weights = jax.tree.leaves((chain.transition.log_weights, chain.log_initial))
+        is_valid = ~jnp.array([jnp.isnan(each).any() for each in weights]).any()
+        chain = chain.replace(log_initial=nan_unless(is_valid, chain.log_initial))
     too_long = keep == "previous" and chain.num_states * data.num_rows > strategy.MAX_KEPT
     kept_steps = 4 * how.block_steps + (data.shape[0] // how.block_steps if keep == "previous" else 0)
     require_room((kept_steps, chain.num_states, data.shape[1]), "The filter")
 
     def visit(carry: Carry, block: Block, _: None) -> tuple[Carry, Array, Tree]:
-        after, log_normalizers, kept = _filter_block(how, chain, carry, block, "nothing" if too_long else keep)
+        after, log_normalizers, kept = _filter_block(how, chain, carry, block, "nothing" if too_long else keep, margin)
         checkpoint = carry.filtered if keep == "previous" else None
         return after, block_totals(data, log_normalizers, block.marks), (checkpoint, kept)
 
     zeros = jnp.zeros((chain.num_states, data.shape[1]))
-    first = Carry(semiring.from_log(zeros), zeros if how.can_underflow else None)
+    first = Carry(semiring.from_log(zeros), zeros if how.can_underflow and not data.is_differentiated else None)
     last, totals, (checkpoints, kept), agreed = walk(visit, first, data, how.block_steps, join=proof.join(first, data))
-    return Filter(totals, checkpoints, kept, last.filtered, agreed & proof.holds(last), how)
+    return Filter(totals, checkpoints, kept, last.filtered, agreed & proof.holds(last, margin), how)

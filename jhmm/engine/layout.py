@@ -39,7 +39,7 @@ def shared_size(count: int, small: int) -> int:
     return round_up(max(count, 32), 1 if count <= small else 4)
 
 
-def _power_of_two_below(size: int) -> int:
+def power_of_two_below(size: int) -> int:
     return 1 << (max(size, 1).bit_length() - 1)
 
 
@@ -74,16 +74,16 @@ def plan_layout(sizes: np.ndarray, traced: bool) -> Layout:
     cut |= longest > 2 * SHORTEST_PIECE and count > 32 and total < 16 * longest
     piece = SHORTEST_PIECE if on_cpu() else SHORTEST_PIECE // 4
     if count * longest <= max(1.15 * total, 1024) and count <= 4 * wanted_lanes():
-        pieces = _power_of_two_below(min(wanted_lanes() // count, (longest - 1) // piece)) if cut else 1
+        pieces = power_of_two_below(min(wanted_lanes() // count, (longest - 1) // piece)) if cut else 1
         num_steps = lane_length(-(-longest // pieces))
         return Layout(np.arange(count) * pieces * num_steps, (num_steps, count * pieces), False, pieces > 1)
 
     if cut:  # one stream, cut wherever a lane ends
-        num_lanes = _power_of_two_below(min(wanted_lanes(), total // piece))
+        num_lanes = power_of_two_below(min(wanted_lanes(), total // piece))
         return Layout(np.cumsum(sizes) - sizes, (lane_length(-(-total // num_lanes)), num_lanes), True, True)
 
     # Longest first into the emptiest lane. Lanes of twice the longest sequence come out nearly even.
-    num_lanes = _power_of_two_below(min(wanted_lanes(), total // max(2 * longest, 1)))
+    num_lanes = power_of_two_below(min(wanted_lanes(), total // max(2 * longest, 1)))
     loads = [(0, lane) for lane in range(num_lanes)]
     places = np.empty((count, 2), int)
     for i in np.argsort(-sizes, kind="stable").tolist():

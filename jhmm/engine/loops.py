@@ -15,6 +15,7 @@ from jhmm import control
 from jhmm.engine.calls import compiled, kept, rehearsing, shapes_of
 from jhmm.engine.compiler import Build, Effort, effort_for
 from jhmm.engine.program import is_outermost, with_proof
+from jhmm.engine.threads import InLoopError
 from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
@@ -53,12 +54,15 @@ class _Loop:
             return step(problem, state, **dict(fixed))
 
         def loop(problem: list[Tree], state: list[Tree], most: Array) -> tuple[Tree, ...]:
-            run = functools.partial(_run, step=with_proof(one) if optimistic else lambda *args: (one(*args), None))
+            run = functools.partial(
+                _run, step=with_proof(one, is_loop=True) if optimistic else lambda *args: (one(*args), None)
+            )
             last, *flags = isolated(run, (*jax.tree.unflatten(structure, problem + state), most))
             return [jnp.asarray(leaf, leaf.dtype) for leaf in jax.tree.leaves(last)], *flags
 
         self._loop, self._builds = loop, dict[bool, Build]()
         self._effort: Effort | None = None
+        self._uses_threads = False
 
     def stretch(self, problem: list[Tree], state: list[Tree], done: int, most: int) -> tuple[Build, int]:
         """Return the build for the next steps, and how many of the next `most` it is to take.
@@ -66,7 +70,13 @@ class _Loop:
         Which build takes a step depends on its number, never on the clock.
         """
         args = (problem, state, np.int32(0))
-        self._effort = self._effort or effort_for(self._loop, args)
+        if self._uses_threads:
+            raise InLoopError
+        try:
+            self._effort = self._effort or effort_for(self._loop, args)
+        except InLoopError:
+            self._uses_threads = True
+            raise
         quick, optimised, break_even = self._effort
         is_quick = break_even >= FEWEST_QUICK_STEPS and done < break_even
         if is_quick not in self._builds:
@@ -89,8 +99,32 @@ def repeat(step: Step[S], problem: Tree, state: S, report: Callable[[S], None] |
     """
     if not is_outermost():
         return _run_traced(problem, state, step=step, fixed=tuple(fixed.items()))
+    state = jax.tree.map(_as_it_returns, state)
+    try:
+        return _in_stretches(step, problem, state, report, fixed)
+    except InLoopError:
+        pass
+    # A step is then so long that Python's share is small.
+    going = True
+    while going:
+        state, more = _one_step(problem, state, step=step, fixed=tuple(fixed.items()))
+        going = bool(np.asarray(more))
+        if report is not None:
+            report(state)
+    return state
+
+
+@compiled
+def _one_step(problem: Tree, state: S, *, step: Step[S], fixed: tuple[tuple[str, Hashable], ...]) -> tuple[S, Array]:
+    state, going = step(problem, state, **dict(fixed))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state), going
+
+
+def _in_stretches(
+    step: Step[S], problem: Tree, state: S, report: Callable[[S], None] | None, fixed: dict[str, Hashable]
+) -> S:
     leaves, structure = jax.tree.flatten((problem, state))
-    start, form = jax.tree.flatten(jax.tree.map(_as_it_returns, state))
+    start, form = jax.tree.flatten(state)
     given = leaves[: len(leaves) - len(start)]
     for optimistic in (True, False):
         loop = kept(_Loop, step, tuple(fixed.items()), structure, shapes_of(leaves), optimistic)

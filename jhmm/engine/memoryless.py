@@ -9,7 +9,7 @@ from jhmm.chain.semirings import LINEAR, LOG
 from jhmm.engine import strategy
 from jhmm.engine.blocks import Block, block_scores, walk
 from jhmm.engine.packing import Packed, block_totals
-from jhmm.engine.strategy import to_columns
+from jhmm.engine.strategy import to_columns, to_rows
 from jhmm.numerics import snapped
 from jhmm.struct import Tree
 
@@ -21,13 +21,13 @@ def independent_expectations(chain: Chain, data: Packed, summarize: Summarize | 
 
     def visit(_: None, block: Block, __: None) -> tuple[None, Tree, None]:
         marks = block.marks
-        joint = to_columns(block_scores(how, chain, block)) + chain.log_start(to_columns(block.inputs))
+        joint = block_scores(how, chain, block) + chain.log_start(to_columns(block.inputs))
         log_marginals, log_totals = LOG.normalize(joint)
         totals = block_totals(data, snapped(log_totals).reshape(marks.real.shape), marks)
         if summarize is None:
             return None, (totals, None), None
         marginals = jnp.exp(log_marginals) * marks.spread(data.weights).reshape(1, -1)
-        rows = how.to_rows(block.inputs), marginals.T, marks.real.ravel()
+        rows = to_rows(how.apart(to_columns)(block.inputs)), marginals.T, marks.real.ravel()
         return None, (totals, summarize(Expected(*rows, None, None))), None
 
     return walk(visit, None, data, how.block_steps).sums

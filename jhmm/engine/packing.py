@@ -42,11 +42,12 @@ class Packed(Struct):
     inputs: Tree  # the pytree of the rows. Outside the engine, only its structure and its order-free sums count
     offsets: Tree  # [N]
     lengths: Tree  # [N]
-    packing: Tree  # [S, L], the sequence that each row is kept for; None where all have an equal share
+    packing: Tree  # [S, L], the sequence that each row is kept for; None where all have as many lanes to themselves
     shape: tuple[int, int] = static()  # S, L
     joined: bool = static()  # whether any sequence runs on into another lane
     weights: Tree = None  # [N]
     in_logs: bool = static(default=False)  # whether passes over it skip the fast arithmetic
+    is_differentiated: bool = static(default=False)  # whether JAX itself differentiates the passes over it
 
     @property
     def num_rows(self) -> int:
@@ -150,11 +151,6 @@ def stacked_subsets(data: Packed, blanks: Tree, chosen: Array, *, sizes: tuple[i
     return jax.vmap(lambda own: data.subset(blanks, own, np.array(sizes)))(chosen)
 
 
-def _has_whole_lanes(data: Packed) -> bool:
-    """Return whether every lane belongs to one sequence."""
-    return data.packing is None and data.shape[1] >= len(data.lengths)
-
-
 def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) -> Marks:
     """Describe `count` steps of all lanes from `first` on, or all of them."""
     (num_steps, num_lanes), num_sequences = data.shape, len(data.lengths)
@@ -172,12 +168,10 @@ def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) 
     rows = lanes * num_steps + steps
     if data.packing is not None:
         owners = lax.dynamic_slice_in_dim(data.packing, first, count)
-    elif _has_whole_lanes(data):
-        owners = lanes // (num_lanes // num_sequences)
     else:
-        owners = rows // (data.num_rows // num_sequences)
+        owners = lanes // (num_lanes // num_sequences)
     offsets, lengths = (  # a gather would be repeated in every loop that reads the marks
-        jnp.repeat(values, num_lanes // num_sequences)[None] if _has_whole_lanes(data) else jnp.asarray(values)[owners]
+        jnp.repeat(values, num_lanes // num_sequences)[None] if data.packing is None else jnp.asarray(values)[owners]
         for values in (data.offsets, data.lengths)
     )
     last = offsets + lengths - 1
@@ -188,7 +182,7 @@ def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) 
 def block_totals(data: Packed, values: Array, marks: Marks) -> Array:
     """Sum a block over each sequence, [B, L] -> [N]."""
     values, num_sequences = jnp.where(marks.real, values, 0), len(data.lengths)
-    if _has_whole_lanes(data):
+    if data.packing is None:
         # XLA would merge this sum with the next one, and then add a thousand terms in a row.
         by_lane = lax.optimization_barrier(values.sum(0))
         return by_lane if len(by_lane) == num_sequences else by_lane.reshape(num_sequences, -1).sum(1)
@@ -209,7 +203,7 @@ def unjoined(data: Packed) -> Packed:
     """Return a layout with the same rows in which no sequence changes lane: if need be, a single lane."""
     if not data.joined:
         return data
-    num_lanes = len(data.lengths) if _has_whole_lanes(data) else 1
+    num_lanes = len(data.lengths) if data.packing is None else 1
     shape = (data.num_rows // num_lanes, num_lanes)
     inputs, packing = jax.tree.map(lambda values: _from_rows(_to_rows(values), shape), (data.inputs, data.packing))
     return data.replace_unchecked(inputs=inputs, packing=packing, shape=shape, joined=False)

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Redraw
 from jhmm.chain.semirings import LINEAR, LOG
-from jhmm.engine.exact import exactly, guarded, if_proved, in_logs
+from jhmm.engine.exact import exactly_at_once, guarded, if_proved, in_logs
 from jhmm.engine.filtering import Filter, Keep, run_filter
 from jhmm.engine.mapping import as_lanes_if_mapped
 from jhmm.engine.memoryless import independent_expectations
@@ -20,6 +20,7 @@ from jhmm.engine.packing import Packed
 from jhmm.engine.program import own_program
 from jhmm.engine.smoothing import Posterior, sweep
 from jhmm.engine.strategy import arranged, to_columns
+from jhmm.engine.tiles import Results, by_tile
 from jhmm.engine.transforms import usual_promotion
 from jhmm.numerics import sum_where
 from jhmm.struct import Tree
@@ -29,9 +30,13 @@ def log_partitions(chain: Chain, data: Packed) -> Array:
     """Return the log of the total weight of all paths, for each sequence, [N]."""
     if isinstance(chain.transition, Redraw):
         return independent_expectations(chain, data, None)[0]
-    if data.in_logs or own_program() is not None:
-        return exactly(_totals, "nothing", chain, data)
-    return _log_partitions("nothing", chain, arranged(chain, data))[0]
+    return by_tile(_of_tile, chain, data).by_sequence
+
+
+def _of_tile(chain: Chain, data: Packed) -> Results:
+    if data.in_logs or data.is_differentiated or own_program() is not None:
+        return Results(exactly_at_once(_totals, "nothing", chain, data))
+    return Results(_log_partitions("nothing", chain, arranged(chain, data))[0])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -13,11 +13,12 @@ from jhmm.chain.viterbi import step as viterbi_step
 from jhmm.engine import proof, strategy
 from jhmm.engine.associative import States
 from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
-from jhmm.engine.exact import exactly, guarded
+from jhmm.engine.exact import exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
 from jhmm.engine.mapping import as_lanes_if_mapped
 from jhmm.engine.packing import Packed, block_marks, unjoined
 from jhmm.engine.program import own_program
+from jhmm.engine.tiles import Results, by_tile
 from jhmm.numerics import any_mapped, with_derivatives_of
 from jhmm.struct import Tree
 
@@ -32,7 +33,7 @@ def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) 
 
     def step(states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
         is_last, log_delta, inputs = values
-        return viterbi_step(log_delta, chain.transition.columns(states, inputs), is_last), states
+        return viterbi_step(log_delta, chain.transition.columns(states, inputs), is_last, how.in_steps(MAX)), states
 
     def visit(states: Array, block: Block, stored: Tree) -> tuple[Array, None, Array]:
         previous, marks = log_weights(filter_.previous(chain, block, stored), block.number), block.marks
@@ -73,11 +74,18 @@ def _best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
 
 def best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
     """Return the Viterbi path, [R], which is -1 where there is none, and its log weight, [N]."""
-    program = own_program()
-    if program is not None and (program.copies == 1 or strategy.choose(MAX, chain, data).is_plain):
-        return _best_path(chain, data)
-    fast = as_lanes_if_mapped(_best_path)
-    return with_derivatives_of(lambda chain, data: _best_path(chain, unjoined(data)), fast)(chain, data)
+    log_weights, path, _ = by_tile(_best_of_tile, chain, data)
+    return path, log_weights
+
+
+def _best_of_tile(chain: Chain, data: Packed) -> Results:
+    program, run = own_program(), _best_path
+    if program is None or (program.copies > 1 and not strategy.choose(MAX, chain, data).is_plain):
+        run = with_derivatives_of(
+            lambda chain, data: _best_path(chain, unjoined(data).replace_unchecked(is_differentiated=True)),
+            as_lanes_if_mapped(_best_path),
+        )
+    return Results(*run(chain, data)[::-1])
 
 
 def draw_paths(chain: Chain, data: Packed, keys: Array) -> Array:
@@ -86,7 +94,7 @@ def draw_paths(chain: Chain, data: Packed, keys: Array) -> Array:
     def draw(filter_: Filter, chain: Chain, data: Packed) -> Array:
         return jax.vmap(lambda key: _trace_back(filter_, chain, data, key)[0], out_axes=1)(keys)
 
-    return (exactly if own_program() else guarded)(draw, "previous", *lax.stop_gradient((chain, data)))
+    return (exactly_at_once if own_program() else guarded)(draw, "previous", *lax.stop_gradient((chain, data)))
 
 
 def simulate_path(key: Array, chain: Chain, inputs: Tree, num_steps: int) -> Array:

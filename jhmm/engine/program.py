@@ -31,6 +31,7 @@ class Program:
 
     optimistic: bool  # whether fast passes may run unguarded; if not, they have failed, and log space runs
     copies: int = 1  # the members of the `mapped` axes around this point
+    is_loop: bool = False  # whether it is the body of a loop that the compiler runs
     proofs: list[Array] = dataclasses.field(default_factory=list)
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
@@ -58,11 +59,13 @@ def _tracing(program: Program | None) -> Iterator[None]:
         _program.reset(token)
 
 
-def with_proof(function: Callable[..., R], optimistic: bool = True, copies: int = 1) -> Callable[..., tuple[R, Tree]]:
+def with_proof(
+    function: Callable[..., R], optimistic: bool = True, copies: int = 1, is_loop: bool = False
+) -> Callable[..., tuple[R, Tree]]:
     """Return a function that also gives whether all fast passes in it were exact, or None if there were none."""
 
     def run(*args: Tree) -> tuple[R, Array | None]:
-        program = Program(optimistic, copies)
+        program = Program(optimistic, copies, is_loop)
         with _tracing(program):
             result = function(*args)
         return result, functools.reduce(jnp.logical_and, program.proofs) if program.proofs else None
@@ -81,7 +84,7 @@ def mapped(
             return jax.vmap(function, in_axes, axis_name=name)(*args)
         axes = [in_axes] * len(args) if isinstance(in_axes, int) else in_axes
         size = len(jax.tree.leaves([arg for arg, axis in zip(args, axes, strict=True) if axis is not None])[0])
-        member = with_proof(function, program.optimistic, program.copies * size)
+        member = with_proof(function, program.optimistic, program.copies * size, program.is_loop)
         result, proved = jax.vmap(member, in_axes, axis_name=name)(*args)
         if proved is not None:
             program.proofs.append(proved.all())

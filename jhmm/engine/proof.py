@@ -17,6 +17,7 @@ from jhmm.engine.blocks import Join
 from jhmm.engine.packing import Packed, block_marks
 from jhmm.numerics import limits
 
+ROOM_FOR_DERIVATIVES = 1e12  # the factor by which those of a weight may be larger or smaller than it is
 MAX_PASSES = 4  # a chain that has not forgotten by then is quicker done in one lane
 
 
@@ -37,20 +38,22 @@ def _tolerable(lost: Array) -> float:
     return float(limits().eps) / (_unit(lost) * len(lost))
 
 
-def next_lost(lost: Array, moved: Array, emission: Array, total: Array, predicted: Array | None) -> Array:
+def next_lost(
+    lost: Array, moved: Array, emission: Array, total: Array, predicted: Array | None, margin: float
+) -> Array:
     """Take one step, given `lost` moved through the transition. Once too large it is NaN, which no reset clears.
 
     With `predicted`, every entry must also be right in relative terms, as its logarithm is wanted.
     """
-    harmless = lost <= _tolerable(lost)
+    harmless = lost <= _tolerable(lost) / margin
     if predicted is not None:
         harmless &= moved <= _tolerable(lost) * predicted
     return jnp.where(harmless, (moved * emission + 1) * (1 / total), jnp.nan)
 
 
-def holds(last: Carry) -> Array:
+def holds(last: Carry, margin: float) -> Array:
     """Return whether underflow did no harm in any lane."""
-    return jnp.array(True) if last.lost is None else jnp.all(last.lost <= _tolerable(last.lost))
+    return jnp.array(True) if last.lost is None else jnp.all(last.lost <= _tolerable(last.lost) / margin)
 
 
 def rounding() -> float:

@@ -14,13 +14,14 @@ from jhmm.chain.semirings import MAX
 from jhmm.engine.blocks import Block, walk
 from jhmm.engine.filtering import run_filter
 from jhmm.engine.packing import Packed, block_marks, unjoined
+from jhmm.engine.program import own_program
 from jhmm.numerics import finite_max
 from jhmm.struct import Tree
 
 
 def ranked_paths(chain: Chain, data: Packed, count: int) -> tuple[Array, Array]:
     """Return paths by row, [R, count], best first, and their log weights, [N, count]."""
-    data = unjoined(data)
+    data = unjoined(data).replace_unchecked(is_differentiated=own_program() is None)
     filter_ = run_filter(MAX, chain, data, "previous")
     ranks = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32)[:, None], (count, data.shape[1]))
     fresh = jnp.where(ranks == 0, 0.0, -jnp.inf)

@@ -18,15 +18,16 @@ from jhmm.chain.semirings import LINEAR
 from jhmm.engine import proof, strategy
 from jhmm.engine.associative import Probabilities
 from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
-from jhmm.engine.exact import exactly, guarded, in_logs
+from jhmm.engine.exact import differentiable, exactly, exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
 from jhmm.engine.mapping import ByLane, as_lanes_if_mapped, by_member
 from jhmm.engine.memoryless import independent_expectations
 from jhmm.engine.packing import Packed
 from jhmm.engine.program import own_program
-from jhmm.engine.strategy import Strategy, from_columns, to_columns
+from jhmm.engine.strategy import Strategy, from_columns, to_columns, to_rows
+from jhmm.engine.tiles import Results, by_tile
 from jhmm.memory import require_room
-from jhmm.numerics import safe_divide, with_derivatives_of
+from jhmm.numerics import safe_divide, safe_ratio, with_derivatives_of
 from jhmm.struct import Tree
 from jhmm.summaries import swap_pieces
 
@@ -43,17 +44,18 @@ class Posterior(NamedTuple):
 
     def rows(self, inputs: Tree) -> tuple[Tree, Array]:
         """Return the block's inputs, [n, ...], and its weighted marginals, [n, K]."""
-        return self.how.to_rows((inputs, self.marginals * self.weights))
+        weighted = self.how.apart(lambda inputs, marginals, weights: to_columns((inputs, marginals * weights)))
+        return to_rows(weighted(inputs, self.marginals, self.weights))
 
     def _entering(self) -> Array:
-        return jnp.where(self.how.stored(self.block.marks.starts)[None], 0, self.ratios * self.weights)
+        return jnp.where(self.block.marks.starts[None], 0, self.ratios * self.weights)
 
     def moves(self, operator: Operator, inputs: Tree) -> Array:
         """Return a number whose derivatives by the operator's log weights are their expected counts."""
         ratios = self._entering()
         if isinstance(operator, ByLane) and self.how.can_underflow:
             return operator.moves(self.previous, ratios)
-        return jnp.sum(operator.step(self.how.semiring)(*to_columns((self.previous, inputs))) * to_columns(ratios))
+        return jnp.sum(operator.step(self.how.wide)(*to_columns((self.previous, inputs))) * to_columns(ratios))
 
     def counts(self, operator: Operator) -> Tree:
         """Return the expected moves, shaped like the operator's `log_weights`."""
@@ -67,13 +69,13 @@ class Posterior(NamedTuple):
         """As `counts`, for the move into each step, with a leading axis [n]."""
         operator = chain.transition
         if operator.is_dense and chain.view.is_plain:
-            return self.how.to_rows(self.pairs(chain) * self.weights[None])
+            return to_rows(to_columns(self.pairs(chain) * self.weights[None]))
 
         def move(log_weights: Tree, row: Tree) -> Array:
             previous, ratios, inputs = jax.tree.map(lambda values: values[..., None], row)
-            return jnp.sum(operator.replace(log_weights=log_weights).step(self.how.semiring)(previous, inputs) * ratios)
+            return jnp.sum(operator.replace(log_weights=log_weights).step(self.how.wide)(previous, inputs) * ratios)
 
-        rows = self.how.to_rows((self.previous, self._entering(), self.block.inputs))
+        rows = to_rows(to_columns((self.previous, self._entering(), self.block.inputs)))
         return jax.vmap(jax.grad(move), (None, 0))(operator.log_weights, rows)
 
     def pairs(self, chain: Chain) -> Tree:
@@ -104,14 +106,17 @@ def sweep(filter_: Filter, chain: Chain, data: Packed, weights: Array | None, co
         # No step waits for another here, so the whole block is predicted at once. In logs, its slope is 1 anyway.
         predicted = None
         if how.can_underflow:
-            predicted = from_columns(forwards(*to_columns((previous, inputs))), previous.shape[1:])
+            predicted = from_columns(
+                chain.transition.step(how.wide)(*to_columns((previous, inputs))), previous.shape[1:]
+            )
         # Rounding lets the sum drift from 1. The step is linear, so that can be corrected before a block or after.
         later = later if how.is_plain else _normalized(later)
         values = (block.marks.starts, previous, predicted, inputs)
         later, marginals = how.scan(Probabilities(len(later)), step, later, values, reverse=True)
         marginals = _normalized(marginals) if how.is_plain else marginals
-        ratios = marginals if predicted is None else safe_divide(marginals, predicted)
-        spread = how.stored(block.marks.spread(weights))[None]
+        ratios = marginals if predicted is None else safe_ratio(marginals, predicted)
+        spread, starts = how.apart(lambda marks: (marks.spread(weights)[None], marks.starts))(block.marks)
+        block = block._replace(marks=block.marks._replace(starts=starts))
         return later, *collect(Posterior(how, block, previous, marginals, ratios, spread))
 
     # This recursion never amplifies an error, and each pass makes at least one more lane right.
@@ -133,7 +138,7 @@ def _normalized(marginals: Array) -> Array:
 def _summaries(filter_: Filter, chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
     def collect(posterior: Posterior) -> tuple[Tree, None]:
         block, by_row = posterior.block, functools.partial(posterior.counts_by_row, chain)
-        rows = *posterior.rows(block.inputs), to_columns(block.marks.starts)
+        rows = *posterior.rows(block.inputs), to_columns(block.marks.starts & block.marks.real)
         return summarize(Expected(*rows, posterior.counts(chain.transition), by_row)), None
 
     return filter_.log_partitions, sweep(filter_, chain, data, data.weights, collect)[0]
@@ -167,35 +172,47 @@ def _unguarded(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Tree, 
 
 def expectations(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
     """Return the log-partitions, [N], and the statistics of all steps."""
+    totals, _, statistics = by_tile(_expectations_of_tile, chain, data, summarize)
+    return totals, statistics
+
+
+def _expectations_of_tile(chain: Chain, data: Packed, summarize: Summarize) -> Results:
+    totals, statistics = _expectations(chain, data, summarize)
+    return Results(totals, None, statistics)
+
+
+def _expectations(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
     if isinstance(chain.transition, Redraw):
         return independent_expectations(chain, data, summarize)
     program, data = own_program(), strategy.arranged(chain, data)
     if program is None and not data.in_logs:
-        fast, slow = (functools.partial(each, _summaries, "previous") for each in (guarded, in_logs))
+        fast, slow = (functools.partial(each, _summaries, "previous") for each in (guarded, differentiable))
         return with_derivatives_of(slow, _mappable(fast))(chain, data, summarize)
     is_mapped = program and program.optimistic and program.copies > 1 and not data.in_logs
     if program and is_mapped and not strategy.choose(LINEAR, chain, data).is_plain:
         (totals, proved), statistics = _mappable(_unguarded)(chain, data, summarize)
         program.proofs.append(proved.all())
         return totals, statistics
-    return exactly(_summaries, "previous", chain, data, summarize)
+    return exactly_at_once(_summaries, "previous", chain, data, summarize)
 
 
-def _marginals(filter_: Filter, chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
+def _marginals(filter_: Filter, chain: Chain, data: Packed) -> Results:
     def collect(posterior: Posterior) -> tuple[Tree, Tree]:
         real = posterior.block.marks.real
         values = jnp.where(real[None], posterior.marginals, 0)
         if not chain.view.is_plain:
-            shown = chain.view.marginals(*posterior.how.to_rows((values, posterior.block.inputs)))
+            shown = chain.view.marginals(*to_rows(to_columns((values, posterior.block.inputs))))
             values = from_columns(jax.tree.map(jnp.transpose, shown), real.shape)
         return posterior.counts(chain.transition), values
 
-    return filter_.log_partitions, *sweep(filter_, chain, data, data.weights, collect)
+    counts, gamma = sweep(filter_, chain, data, data.weights, collect)
+    return Results(filter_.log_partitions, gamma, counts)
 
 
 def marginals(chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
     """Return the log-partitions, [N], the operator's expected counts, and gamma for the shown states, [R, K]."""
-    return exactly(_marginals, "previous", chain, data)
+    totals, gamma, counts = exactly(_marginals, "previous", chain, data)
+    return totals, counts, gamma
 
 
 def pair_marginals(chain: Chain, data: Packed, summed: bool = False) -> Tree:
@@ -207,9 +224,11 @@ def pair_marginals(chain: Chain, data: Packed, summed: bool = False) -> Tree:
             return jax.tree.map(lambda xi: jnp.sum(xi * posterior.weights[None], (2, 3)), values), None
         return None, values
 
-    def finish(filter_: Filter, chain: Chain, data: Packed) -> Tree:
-        return sweep(filter_, chain, data, data.weights, functools.partial(collect, chain=chain))[0 if summed else 1]
+    def finish(filter_: Filter, chain: Chain, data: Packed) -> Results:
+        sums, by_row = sweep(filter_, chain, data, data.weights, functools.partial(collect, chain=chain))
+        return Results(None, by_row, sums)
 
     for size in () if summed else jax.tree.leaves(chain.view.sizes()):
         require_room((data.num_rows, size, size), "The pair marginals, which smooth sums,")
-    return exactly(finish, "previous", chain, data)
+    results = exactly(finish, "previous", chain, data)
+    return results.sums if summed else results.by_row

@@ -5,6 +5,7 @@ of steps at a time, with the arithmetic and the barriers that keep a CPU's vecto
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -17,14 +18,14 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
-from jhmm.chain.semirings import LINEAR, LOG, MAX, Linear, Log, Max, Semiring
+from jhmm.chain.semirings import LINEAR, LOG, Semiring
 from jhmm.engine import associative, layout
+from jhmm.engine.arithmetic import MOST_WRITTEN_OUT, NARROW, WIDE, WRITTEN_OUT
 from jhmm.engine.associative import Algebra
-from jhmm.engine.compiler import native
+from jhmm.engine.compiler import apart, native
 from jhmm.engine.layout import SHORTEST_CUT, wanted_lanes
 from jhmm.engine.packing import Packed, unjoined
 from jhmm.engine.program import own_program
-from jhmm.numerics import materialized, with_derivatives_of
 from jhmm.struct import Tree
 
 T = TypeVar("T")
@@ -38,89 +39,62 @@ HIDDEN_COPIES = 256  # assumed of a user's `vmap`
 MOST_NATIVE_STATES = 16  # beyond which a library's matrix product is faster
 
 
-def _written_out(semiring: Semiring, matrix: Array, values: Array) -> Array:
-    """Return `matvec` term by term. A CPU fuses that into one loop, and a reduction it does not."""
-    columns = matrix.T
-    return semiring.add(*(semiring.times(columns[j, :, None], values[j, None]) for j in range(len(values))))
+class Loop(enum.Enum):
+    """How the steps of a block follow one another."""
 
-
-def _in_groups(semiring: Semiring, product: Callable[[Array, Array], Array], matrix: Array, values: Array) -> Array:
-    """Add up a product over 32 columns at a time, so that no [K, K] array is formed for each lane."""
-    size, zero = 32, semiring.zero
-    if len(values) <= size:
-        return product(matrix, values)
-    padding = -len(values) % size
-    columns = jnp.pad(matrix.T, ((0, padding), (0, 0)), constant_values=zero).reshape(-1, size, len(matrix))
-    parts = jnp.pad(values, ((0, padding), (0, 0)), constant_values=zero).reshape(len(columns), size, -1)
-
-    def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-        return semiring.add(total, product(group[0].T, group[1])), None
-
-    return control.scan(jax.checkpoint(add, prevent_cse=False), jnp.full_like(values, zero), (columns, parts))[0]
-
-
-class _WideLinear(Linear):
-    def matvec(self, matrix: Array, values: Array) -> Array:
-        if len(values) > 4 or values.size > 4096:
-            return super().matvec(matrix, values)
-        # So small a product costs less than a call to a library.
-        return with_derivatives_of(super().matvec, functools.partial(_written_out, self))(matrix, values)
-
-
-class _WideLog(Log):
-    def matvec(self, matrix: Array, values: Array) -> Array:
-        return _in_groups(self, super().matvec, matrix, values)
-
-
-class _WideMax(Max):
-    def matvec(self, matrix: Array, values: Array) -> Array:
-        return _in_groups(self, functools.partial(_written_out, self), matrix, values)
-
-    def normalize(self, values: Array) -> tuple[Array, Array]:
-        # Without the barrier, the maximum would take the whole step into a scalar loop.
-        return super().normalize(materialized(values) if len(values) <= 8 else values)
-
-
-class _NativeLinear(Linear):
-    def matvec(self, matrix: Array, values: Array) -> Array:
-        """A step's product is no call to a library, but a whole block's is."""
-        return (Semiring if values.shape[1] <= 32 else Linear).matvec(self, matrix, values)
-
-
-_WIDE: dict[Semiring, Semiring] = {LINEAR: _WideLinear(), LOG: _WideLog(), MAX: _WideMax()}
-_NATIVE: dict[Semiring, Semiring] = {LINEAR: _NativeLinear(), LOG: LOG, MAX: MAX}
+    SCAN = enum.auto()
+    IN_PLACE = enum.auto()  # spares transposing a block, but makes reverse derivatives slow
+    NATIVE = enum.auto()  # in place, as one function
+    NATIVE_WITH_REDUCTIONS = enum.auto()
+    ASSOCIATIVE = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
     """A way to run the steps of a recursion. Values of a block are [..., B, L]."""
 
-    semiring: Semiring
+    kind: Semiring  # `LINEAR`, `LOG` or `MAX`
     block_steps: int  # B, a divisor of the lanes' length
     is_plain: bool
-    is_native: bool
-    can_underflow: bool
-    in_place: bool  # spares transposing a block, but makes reverse derivatives slow
-    is_associative: bool = False
+    loop: Loop
 
-    def stored(self, tree: T) -> T:
-        """Keep values that several loops read from being computed again in each."""
-        return tree if self.is_plain else materialized(tree)
+    @property
+    def can_underflow(self) -> bool:
+        return self.kind is LINEAR
 
-    def to_rows(self, tree: Tree) -> Tree:
-        """View a block's values as independent rows, [..., B, L] -> [B * L, ...], which in memory are the last axis."""
-        return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), self.stored(to_columns(tree)))
+    def in_steps(self, kind: Semiring) -> Semiring:
+        """Return the form of a semiring that its loop runs."""
+        forms = {Loop.NATIVE: WRITTEN_OUT, Loop.NATIVE_WITH_REDUCTIONS: NARROW, Loop.IN_PLACE: WIDE}
+        return forms[self.loop][kind] if self.loop in forms else kind if self.is_plain else WIDE[kind]
+
+    @property
+    def semiring(self) -> Semiring:
+        """Its arithmetic for one step."""
+        return self.in_steps(self.kind)
+
+    @property
+    def wide(self) -> Semiring:
+        """Its arithmetic for a whole block at once."""
+        return self.kind if self.is_plain else WIDE[self.kind]
+
+    def apart(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Keep a function's arguments and results from being computed again in every loop that reads them.
+
+        XLA does not lift work out of it that all blocks share, so a family's own code is better left outside.
+        """
+        return function if self.is_plain else apart(function)
 
     def scan(
         self, algebra: Algebra | None, step: Callable[..., Tree], carry: Tree, values: Tree, reverse: bool = False
     ) -> tuple[Tree, Tree]:
         """As `lax.scan`, over the axis B of values and outputs. With an `algebra`, see `associative.scan`."""
-        if self.is_associative and algebra is not None:
+        if self.loop is Loop.ASSOCIATIVE and algebra is not None:
             return associative.scan(algebra, step, carry, values, reverse)
-        if self.is_native:
-            return native(functools.partial(scan_in_place, step, reverse=reverse))(carry, values)
-        if self.in_place:
-            return scan_in_place(step, carry, values, reverse)
+        in_place = functools.partial(scan_in_place, step, reverse=reverse)
+        if self.loop in (Loop.NATIVE, Loop.NATIVE_WITH_REDUCTIONS):
+            return native(in_place, self.loop is Loop.NATIVE_WITH_REDUCTIONS)(carry, values)
+        if self.loop is Loop.IN_PLACE:
+            return in_place(carry, values)
         by_step = jax.tree.map(lambda each: jnp.moveaxis(each, -2, 0), values)
         carry, outputs = control.scan(step, carry, by_step, reverse=reverse)
         return carry, by_state(outputs)
@@ -147,7 +121,9 @@ def for_one_path(chain: Chain, num_steps: int) -> Strategy:
     """Return the strategy for drawing a path without data."""
     numbers = chain.num_states * chain.transition.width * _copies()
     fits = numbers <= WORK_OF_A_STEP and numbers // _copies() * num_steps <= 2 * MOST_TRANSFERRED
-    return Strategy(LOG, num_steps, True, False, False, False, not layout.on_cpu() and num_steps > 8 and fits)
+    return Strategy(
+        LOG, num_steps, True, Loop.ASSOCIATIVE if not layout.on_cpu() and num_steps > 8 and fits else Loop.SCAN
+    )
 
 
 def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
@@ -162,7 +138,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
         numbers = max(per_row, chain.num_states**2) * data.num_rows * (program.copies if program else 1)
         counts = range(min(-(-numbers // MOST_TRANSFERRED), num_steps), num_steps + 1)
         block_steps = num_steps // next(count for count in counts if num_steps % count == 0)
-        return Strategy(semiring, block_steps, True, False, False, False, True)
+        return Strategy(semiring, block_steps, True, Loop.ASSOCIATIVE)
     if semiring is LOG:  # its derivatives hold a number for each transition
         per_row = max(per_row, size(chain.transition) // 8)
     # Each block also does some work for each parameter and sequence, such as adding to a table of counts.
@@ -175,15 +151,19 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
         is_native = program is not None and layout.on_cpu() and num_lanes <= 32
         is_native &= type(chain.transition) is Matrix and chain.opening is None
         is_native &= chain.num_states <= MOST_NATIVE_STATES
-        arithmetic = _NATIVE[semiring] if is_native else semiring if chain.num_states <= 32 else _WIDE[semiring]
-        return Strategy(arithmetic, num_steps, True, is_native, semiring is LINEAR, False)
+        is_plain = chain.num_states <= MOST_WRITTEN_OUT
+        return Strategy(semiring, num_steps, is_plain, Loop.NATIVE_WITH_REDUCTIONS if is_native else Loop.SCAN)
 
     most = room // (per_row * num_lanes)
     if chain.num_states * data.num_rows > MAX_KEPT:  # balance the checkpoints against one block's arrays
         most = max(most, math.isqrt(num_steps * chain.num_states // (64 * per_row)))
     most = min(most, WARM_UP_STEPS if data.joined else MAX_BLOCK_STEPS)
     block_steps = max(length for length in range(1, max(most, 1) + 1) if num_steps % length == 0)
-    return Strategy(_WIDE[semiring], block_steps, False, False, semiring is LINEAR, semiring is not LOG)
+    if semiring is LOG or data.is_differentiated:
+        return Strategy(semiring, block_steps, False, Loop.SCAN)
+    most_states = MOST_NATIVE_STATES if semiring is LINEAR else MOST_WRITTEN_OUT
+    is_native = layout.on_cpu() and (not chain.transition.is_dense or chain.num_states <= most_states)
+    return Strategy(semiring, block_steps, False, Loop.NATIVE if is_native else Loop.IN_PLACE)
 
 
 def by_state(tree: Tree) -> Tree:
@@ -194,6 +174,11 @@ def by_state(tree: Tree) -> Tree:
 def to_columns(tree: Tree) -> Tree:
     """View a block's values as one wide step, [..., B, L] -> [..., B * L]."""
     return jax.tree.map(lambda values: lax.collapse(values, values.ndim - 2), tree)
+
+
+def to_rows(columns: Tree) -> Tree:
+    """View one wide step as independent rows, [..., n] -> [n, ...], which in memory stay the last axis."""
+    return jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), columns)
 
 
 def from_columns(tree: Tree, shape: tuple[int, ...]) -> Tree:

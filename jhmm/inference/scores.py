@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jhmm.chain.band import Band, band_targets
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.views import View
@@ -21,6 +22,7 @@ from jhmm.engine import compiled, pack
 from jhmm.inference import queries
 from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.numerics import finite_max, float_dtype
+from jhmm.parameters.checks import read_count
 from jhmm.transitions.base import as_log_weights
 
 
@@ -39,9 +41,12 @@ def _transition(inputs: _Inputs) -> Array:
 
 
 @compiled
-def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., Any]) -> Any:
+def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., Any], offset: int | None) -> Any:
+    """With an `offset`, the transitions are a band."""
     log_initial, log_transition, scores, log_final = jax.tree.map(lambda x: x.astype(float_dtype()), weights)
     num_steps, num_states = scores.shape
+    if offset is not None:
+        log_transition = jnp.where(band_targets(log_transition.shape, offset)[1], log_transition, -jnp.inf)
 
     # The recursions take weights of at most 1, so any excess moves into the scores.
     initial_shift, transition_shift = finite_max(log_initial), finite_max(log_transition, (-2, -1))
@@ -53,7 +58,8 @@ def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., A
         valid = (length >= 0) & (length <= num_steps) & (length == jnp.floor(length))
         scores, length = jnp.where(valid, scores, jnp.nan), jnp.where(valid, length, num_steps)[None]
     inputs = _Inputs(scores, cast_labels(labels), None)
-    chain = Chain(log_initial, Matrix(log_transition), Partial(_score), View((num_states,)), log_final)
+    operator = Matrix(log_transition) if offset is None else Band(log_transition, offset)
+    chain = Chain(log_initial, operator, Partial(_score), View((num_states,)), log_final)
     if log_transition.ndim == 3:
         inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
         chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
@@ -61,13 +67,14 @@ def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., A
     return query(chain, Batch(packed, None, jnp.array(False), num_steps, single=True))
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def _ask(query: Callable[..., Any], log_initial: Any, moves: Any, *arguments: Any) -> Any:
     """Check shapes, and concrete labels and lengths, then run a query."""
 
     def convert(value: Any, name: str) -> Any:
-        value = as_log_weights(value) if name == "log_transition" else value
         return value if value is None or isinstance(value, jax.Array) else to_array(value, name)
 
+    offset = read_count(moves.offset, "offset", least=-(1 << 24)) if isinstance(moves, Band) else None
+    arguments = (log_initial, as_log_weights(moves) if offset is None else moves.log_weights, *arguments)
     names = ("log_initial", "log_transition", "scores", "log_final", "length", "labels")
     arrays = {name: convert(value, name) for name, value in zip(names, arguments, strict=True)}
     *weights, length, labels = arrays.values()
@@ -81,6 +88,8 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
         "labels": [(steps,)],
         "length": [()],
     }
+    if offset is not None:
+        shapes["log_transition"] = [(states, max(1, *arrays["log_transition"].shape[-1:], 1))]
     for name, allowed in shapes.items():
         if arrays[name] is not None and arrays[name].shape not in allowed:
             raise ValueError(
@@ -90,7 +99,7 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
     real = steps if length is None else read_lengths([length], 1, steps)[0]
     if labels is not None and not isinstance(real, jax.core.Tracer):
         check_labels(View((states,)), to_array(labels, "labels")[:real], lambda index: f"step {index[0]}")
-    return _run(weights, length, labels, query=query)
+    return _run(weights, length, labels, query=query, offset=offset)
 
 
 def log_partition(
@@ -103,8 +112,8 @@ def log_partition(
 
     Args:
         log_initial: [K].
-        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left. A structure from
-            `jhmm.transitions` stands for the logarithm of its matrix.
+        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left. A `Band` allows only
+            nearby moves. A structure from `jhmm.transitions` stands for the logarithm of its matrix.
         scores: [T, K].
         length: The number of real steps, where the rest is padding. It may be traced.
         labels: Known states, [T], with -1 where unknown. Only paths through them count.

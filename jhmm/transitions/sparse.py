@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm.chain.operators import Operator, Step
+from jhmm.chain.operators import Operator, Step, scatter_rows
 from jhmm.chain.semirings import Semiring
-from jhmm.memory import require_room
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import read_probabilities, read_real, require, same_shape, stored
 from jhmm.parameters.constraints import Constraint, Simplex
@@ -17,13 +16,6 @@ from jhmm.parameters.rules import Rules
 from jhmm.parameters.tables import ProbabilityTable, log_probabilities
 from jhmm.transitions.dense import read_matrix
 from jhmm.transitions.table import Table
-
-
-def scatter_rows(successors: Array, values: Array) -> Array:
-    """Return the [K, K] matrix with `values` [K, K'] in the columns `successors`."""
-    size = len(values)
-    require_room((size, size), "The dense matrix")
-    return jnp.zeros((size, size), values.dtype).at[jnp.arange(size)[:, None], successors].add(values)
 
 
 class _Edges(Operator):

@@ -1,0 +1,126 @@
+"""The semirings again, in the forms that a CPU runs fastest. They give the same values."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm import control
+from jhmm.chain.semirings import LINEAR, LOG, MAX, Linear, Log, Max, Semiring
+from jhmm.engine import layout
+from jhmm.engine.compiler import apart, native, native_reductions_are_fast
+from jhmm.numerics import with_derivatives_of
+from jhmm.struct import Tree
+
+MOST_WRITTEN_OUT = 32  # terms of a sum
+
+
+def _written_out(semiring: Semiring, matrix: Array, values: Array) -> Array:
+    """Return `matvec` term by term. A CPU fuses that into one loop, and a reduction it does not."""
+    return semiring.add(*map(semiring.times, jnp.unstack(matrix.T[..., None]), jnp.unstack(values[:, None])))
+
+
+def _in_groups(semiring: Semiring, product: Callable[[Array, Array], Array], matrix: Array, values: Array) -> Array:
+    """Add up a product over some columns at a time, so that no [K, K] array is formed for each lane."""
+    size, zero = MOST_WRITTEN_OUT, semiring.zero
+    if len(values) <= size:
+        return product(matrix, values)
+    padding = -len(values) % size
+    columns = jnp.pad(matrix.T, ((0, padding), (0, 0)), constant_values=zero).reshape(-1, size, len(matrix))
+    parts = jnp.pad(values, ((0, padding), (0, 0)), constant_values=zero).reshape(len(columns), size, -1)
+
+    def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        return semiring.add(total, product(group[0].T, group[1])), None
+
+    return control.scan(jax.checkpoint(add, prevent_cse=False), jnp.full_like(values, zero), (columns, parts))[0]
+
+
+class _WideLinear(Linear):
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        if len(values) > 4 or values.size > 4096:
+            return super().matvec(matrix, values)
+        # So small a product costs less than a call to a library.
+        return with_derivatives_of(super().matvec, functools.partial(_written_out, self))(matrix, values)
+
+
+class _WideLog(Log):
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        return _in_groups(self, super().matvec, matrix, values)
+
+
+def _best_of(matrix: Array, values: Array) -> Array:
+    """As `_written_out` in `MAX`, with one instruction for a term's three. It keeps only the last term's NaN."""
+    terms = map(jnp.add, jnp.unstack(matrix.T[..., None]), jnp.unstack(values[:, None]))
+    return functools.reduce(lambda best, term: jnp.where(best > term, best, term), terms)
+
+
+class _WideMax(Max):
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        return _in_groups(self, _best_of, matrix, values)
+
+    def normalize(self, values: Array) -> tuple[Array, Array]:
+        return apart(super().normalize)(values)
+
+
+class _Narrow(Linear):
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        return Semiring.matvec(self, matrix, values)
+
+
+class _WrittenOut(Semiring):
+    """It holds no reduction and no product, which XLA might hand to a library, and so can run in any native loop."""
+
+    def sum(self, values: Array) -> Array:
+        """It is a function of its own, so that the values are not computed again for whatever else reads them."""
+        if len(values) <= MOST_WRITTEN_OUT:
+            return native(lambda values: self.add(*jnp.unstack(values)))(values)
+        size = 16 if len(values) > 64 else 8
+        padded = jnp.pad(values, [(0, -len(values) % size)] + [(0, 0)] * (values.ndim - 1), constant_values=self.zero)
+        return self.sum(self.sum(padded.reshape(size, -1, *values.shape[1:])))
+
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        return _written_out(self, matrix, values)
+
+
+class _WrittenOutLinear(_WrittenOut, Linear):
+    pass
+
+
+class _WrittenOutMax(_WrittenOut, Max):
+    def matvec(self, matrix: Array, values: Array) -> Array:
+        return _best_of(matrix, values)
+
+
+WIDE: dict[Semiring, Semiring] = {LINEAR: _WideLinear(), LOG: _WideLog(), MAX: _WideMax()}
+NARROW: dict[Semiring, Semiring] = {LINEAR: _Narrow(), LOG: LOG, MAX: MAX}
+WRITTEN_OUT: dict[Semiring, Semiring] = {LINEAR: _WrittenOutLinear(), MAX: _WrittenOutMax()}
+
+
+def sums_over_rows(terms: Callable[..., tuple[Array, ...]], rows: Tree, *shared: Tree) -> tuple[Array, ...]:
+    """Return the sums of `terms(rows, *shared)`, two or more arrays of one shape, [..., n], without storing those.
+
+    The arrays of `rows` have their n rows on the last axis too.
+    """
+
+    def plainly(*args: Tree) -> tuple[Array, ...]:
+        return tuple(each.sum(-1) for each in terms(*args))
+
+    def in_one_loop(*args: Tree) -> tuple[Array, ...]:
+        values = terms(*args)
+        zeros = tuple(each.dtype.type(0) for each in values)
+        return jax.lax.reduce(values, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), [values[0].ndim - 1])
+
+    def folded(rows: Tree, *shared: Tree) -> tuple[Array, ...]:
+        parts = [terms(jax.tree.map(lambda v, i=i: jnp.split(v, 8, -1)[i], rows), *shared) for i in range(8)]
+        return tuple(LINEAR.add(*each) for each in zip(*parts, strict=True))
+
+    def quickly(*args: Tree) -> tuple[Array, ...]:
+        if native_reductions_are_fast():
+            return native(in_one_loop)(*args)
+        return tuple(each.sum(-1) for each in apart(folded)(*args))
+
+    count = jax.tree.leaves(rows)[0].shape[-1]
+    is_wide = layout.on_cpu() and 256 <= count <= 1 << 15 and count % 8 == 0  # a longer loop would round badly
+    return (with_derivatives_of(plainly, quickly) if is_wide else plainly)(rows, *shared)

@@ -1,0 +1,208 @@
+"""Run the tiles of a large call on all cores.
+
+XLA gives a loop one core, however independent its turns are. So in the engine's own programs `on_threads` leaves a
+mark, `Stages` cuts the program at each mark, and host threads run what the mark stands for. The work is divided and
+combined in the same way on any number of cores, so they all give the same bits.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
+from jax.interpreters import batching
+
+from jhmm import control
+from jhmm.engine.compiler import Build, effort_for, stand_ins
+from jhmm.engine.program import own_program, with_proof
+from jhmm.engine.transforms import ignoring_padding, isolated
+from jhmm.struct import Tree
+
+R = TypeVar("R")
+Flat = Callable[..., list[Array]]
+
+_mark = Primitive("on_threads")
+_mark.multiple_results = True
+_mark.def_abstract_eval(lambda *args, fast, exact, count: _results(fast, args) * count)
+
+
+class InLoopError(Exception):
+    """A program cannot be cut inside a loop, so the host must run that loop."""
+
+
+def _shapes(kinds: Iterable[Tree]) -> list[Tree]:
+    """Return the arguments of a tile's function: its number, and then those that all tiles share."""
+    return [jax.ShapeDtypeStruct((), np.int32), *map(_shape, kinds)]
+
+
+def _shape(kind: Tree) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+
+def _results(fast: Flat, kinds: Iterable[Tree]) -> list[Tree]:
+    return list(jax.make_jaxpr(fast)(*_shapes(kinds)).out_avals[1:])
+
+
+def _mapped_mark(_: object, args: Tree, axes: Tree, *, fast: Flat, exact: Flat, count: int) -> tuple[Tree, list[int]]:
+    fast, exact = (jax.vmap(each, (None, *axes)) for each in (fast, exact))
+    results = _mark.bind(*args, fast=fast, exact=exact, count=count)
+    return results, [0] * len(results)
+
+
+batching.fancy_primitive_batchers[_mark] = _mapped_mark
+
+
+def can_use_threads(args: Tree) -> bool:
+    """Return whether the engine owns the program, and its arrays lie on no mesh."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
+    return own_program() is not None and all(mesh.empty for mesh in meshes)
+
+
+def on_threads(function: Callable[..., R], fallback: Callable[..., R], count: int, *args: Tree) -> list[R]:
+    """Return `function(number, *args)` for `count` numbers, or where a proof in it fails, `fallback` of the same."""
+    program, (leaves, structure) = own_program(), jax.tree.flatten(args)
+    assert program is not None
+    if program.is_loop:
+        raise InLoopError
+
+    def proved_by(function: Callable[..., R], optimistic: bool, number: Array, *leaves: Array) -> tuple[Tree, R]:
+        arguments = (number, *jax.tree.unflatten(structure, leaves))
+        result, proved = isolated(with_proof(function, optimistic, program.copies), arguments)
+        return np.True_ if proved is None else proved, result
+
+    def exact(*flat: Array) -> list[Array]:
+        return jax.tree.leaves(proved_by(fallback, False, *flat))
+
+    trace = jax.make_jaxpr(functools.partial(proved_by, function, True), return_shape=True)
+    traced, (_, result) = trace(*_shapes(map(jax.typeof, leaves)))
+    flat, form = _mark.bind(*leaves, fast=jaxpr_as_fun(traced), exact=exact, count=count), jax.tree.structure(result)
+    return [form.unflatten(flat[i * form.num_leaves : (i + 1) * form.num_leaves]) for i in range(count)]
+
+
+@functools.lru_cache(1)
+def _workers(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix="jhmm")
+
+
+def _num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _with_settings(function: Callable[..., R]) -> Callable[..., R]:
+    """Return a function for any thread, with those of this thread's settings that bear on a compiled program."""
+    is_double, device = jax.enable_x64.value, jax.default_device.value
+
+    def call(*args: Tree) -> R:
+        with jax.enable_x64(is_double), jax.default_device(device), ignoring_padding():
+            return function(*args)
+
+    return call
+
+
+class _Tiles:
+    """What one mark stands for."""
+
+    def __init__(self, mark: JaxprEqn, runs: int) -> None:
+        self._count, self._exact = mark.params["count"], mark.params["exact"]
+        self._shapes, self._runs = _shapes(each.aval for each in mark.invars), runs * mark.params["count"]
+        self._fast = self._build(mark.params["fast"])
+
+    def _build(self, function: Flat) -> Build:
+        """Trace here, as a user's code may count on this thread's settings, and compile as the workers will call."""
+        with control.flat_tracing(False):
+            tile = jaxpr_as_fun(jax.make_jaxpr(function)(*self._shapes))
+        build = _workers(_num_cores()).submit(_with_settings(_build), tile, self._shapes, self._runs)
+        return build.result()
+
+    @functools.cached_property
+    def _fallback(self) -> Build:
+        return self._build(self._exact)
+
+    def __call__(self, *args: Tree) -> list[Array]:
+        def run(build: Build, numbers: Sequence[int]) -> dict[int, list[Array] | None]:
+            def one(number: int) -> list[Array] | None:
+                proved, *results = build(np.int32(number), *args)
+                return results if np.asarray(proved).all() else None
+
+            # On Ctrl-C, `map` drops the tiles that have not begun.
+            return dict(zip(numbers, _workers(_num_cores()).map(_with_settings(one), numbers), strict=True))
+
+        args = tuple(each if isinstance(each, Array) else jax.device_put(each) for each in args)  # one copy for all
+        results = run(self._fast, range(self._count))
+        if failed := [number for number, result in results.items() if result is None]:
+            results |= run(self._fallback, failed)
+        return [leaf for result in results.values() for leaf in result or ()]
+
+
+def _build(function: Callable[..., Tree], shapes: Sequence[Tree], runs: int) -> Build:
+    build = Build(function, shapes, effort_for(function, shapes, runs).for_runs(runs))
+    build.start_compiling()
+    return build
+
+
+def _variables(atoms: Iterable[object]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def _slice(jaxpr: Jaxpr, known: set[Var], wanted: Sequence[Tree], with_effects: bool) -> Jaxpr:
+    """Return the part of a program that leads from known values to the wanted ones."""
+    needed, equations = dict.fromkeys(_variables(wanted)), []
+    for equation in reversed(jaxpr.eqns):
+        if (with_effects and equation.effects) or any(
+            each in needed and each not in known for each in equation.outvars
+        ):
+            equations.append(equation)
+            needed |= dict.fromkeys(_variables(equation.invars))
+    inputs = [each for each in needed if each in known]
+    return jaxpr.replace(constvars=[], invars=inputs, outvars=list(wanted), eqns=equations[::-1])
+
+
+def has_marks(jaxpr: Jaxpr) -> bool:
+    return any(equation.primitive is _mark for equation in jaxpr.eqns)
+
+
+class Stages:
+    """A program with marks, as a `Build` of what leads up to each, its tiles, and a last build of the rest."""
+
+    def __init__(self, traced: jax.stages.Traced, runs: int) -> None:
+        jaxpr, self._results = traced.jaxpr.jaxpr, traced.out_info
+        self._constants = dict(zip(jaxpr.constvars, traced.jaxpr.consts, strict=True))
+        self._inputs, self._outputs = jaxpr.invars, jaxpr.outvars
+        self._stages: list[tuple[Callable[..., Tree], Sequence[Tree], Sequence[Var]]] = []
+        known = {*jaxpr.constvars, *jaxpr.invars}
+
+        def lead_up_to(atoms: Sequence[Tree], with_effects: bool = False) -> None:
+            wanted = [each for each in dict.fromkeys(_variables(atoms)) if each not in known]
+            part = _slice(jaxpr, known, wanted, with_effects)
+            if part.eqns:
+                function = functools.partial(jax.core.eval_jaxpr, part, ())
+                self._stages.append(
+                    (_build(function, [_shape(v.aval) for v in part.invars], runs), part.invars, wanted)
+                )
+            known.update(wanted)
+
+        for mark in (equation for equation in jaxpr.eqns if equation.primitive is _mark):
+            lead_up_to(mark.invars)
+            self._stages.append((_Tiles(mark, runs), mark.invars, mark.outvars))
+            known.update(mark.outvars)
+        lead_up_to(jaxpr.outvars, with_effects=True)
+
+    def start_compiling(self) -> Tree:
+        """As `Build.start_compiling`. The stages are compiling already."""
+        return stand_ins(self._results)
+
+    def __call__(self, *args: Tree) -> Tree:
+        values = self._constants | dict(zip(self._inputs, args, strict=True))
+
+        def read(atoms: Sequence[Tree]) -> list[Tree]:
+            return [values[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype) for atom in atoms]
+
+        for stage, inputs, outputs in self._stages:
+            values.update(zip(outputs, stage(*read(inputs)), strict=True))
+        results = [each if isinstance(each, Array) else jax.device_put(each) for each in read(self._outputs)]
+        return jax.tree.structure(self._results).unflatten(results)
