@@ -8,7 +8,19 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cold, first_answers, phylo, relatives, scaling, small, smoothers, table, tagging, workloads
+from benchmarks import (
+    cold,
+    first_answers,
+    phylo,
+    relatives,
+    scaling,
+    slow_paths,
+    small,
+    smoothers,
+    table,
+    tagging,
+    workloads,
+)
 
 SELF_CONTAINED = {
     "small": small.run,
@@ -18,14 +30,14 @@ SELF_CONTAINED = {
     "smoothers": smoothers.run,
 }
 ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
-PARTS = ("first", *workloads.NAMES, *SELF_CONTAINED, *ON_DATA)
+PARTS = ("first", *workloads.NAMES, "slow", *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="the folder of public data")
-    parser.add_argument("--release", type=Path, help="another checkout, to compare first answers with")
+    parser.add_argument("--release", type=Path, help="another checkout, to compare first answers and slow paths with")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
@@ -41,6 +53,8 @@ def main() -> None:
         first_answers.run(options.data, options.release)
     if names := [name for name in workloads.NAMES if name in parts]:
         table.run(names, options.data)
+    if "slow" in parts:
+        slow_paths.run(options.release)
     for name, run in (SELF_CONTAINED | ON_DATA).items():
         if name in parts:
             run(*[options.data] * (name in ON_DATA))
