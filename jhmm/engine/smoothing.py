@@ -68,6 +68,11 @@ class Posterior(NamedTuple):
     def counts_by_row(self, chain: Chain) -> Tree:
         """As `counts`, for the move into each step, with a leading axis [n]."""
         operator = chain.transition
+        if operator.is_dense and chain.view.is_plain and self.how.can_underflow:
+            matrices = jnp.exp(operator.log_matrices(to_columns(self.block.inputs)))
+            return jnp.moveaxis(
+                to_columns(self.previous)[:, None] * matrices * to_columns(self._entering())[None], -1, 0
+            )
         if operator.is_dense and chain.view.is_plain:
             return to_rows(to_columns(self.pairs(chain) * self.weights[None]))
 
