@@ -14,10 +14,11 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, blurred, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Widths
-from jhmm.numerics import at_largest, einsum, limits
+from jhmm.numerics import einsum
 from jhmm.parameters.maximizing import maximized, numerically
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, by_newton
+from jhmm.parameters.tables import significant
 from jhmm.struct import Tree, static
 from jhmm.summaries import Rows
 
@@ -107,8 +108,9 @@ class Density(Emission):
     def objective(self, statistics: Any) -> Terms:
         x, seen = self.filled(statistics.x)
         weights = statistics.weights.T[:, None] * seen[None]
-        near = weights > limits().eps ** 2 * weights.sum(2, keepdims=True)  # far rows may overflow
-        x = jnp.where(near, x[None], at_largest(x[None], weights, 2))
+        near = significant(weights)  # far rows may overflow, so a near one stands in for them
+        largest = lax.stop_gradient(jnp.where(near, x[None], x.min(1, keepdims=True)[None]).max(2, keepdims=True))
+        x = jnp.where(near, x[None], largest)
         return self.by_entry(weights, jax.vmap(jax.vmap(_logpdf))(self.by_feature(), x))
 
     def by_entry(self, weights: Array, values: Array) -> Terms:

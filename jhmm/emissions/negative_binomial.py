@@ -1,5 +1,6 @@
 """Counts that vary more than Poisson's."""
 
+import math
 from typing import Self
 
 import jax
@@ -10,7 +11,12 @@ from jax import Array
 from jhmm.emissions.density import Density
 from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count, stirling_error
 from jhmm.emissions.tails import Distribution
+from jhmm.numerics import safe_divide
+from jhmm.parameters.constraints import Positive
 from jhmm.parameters.fields import parameter
+from jhmm.parameters.rules import Rules, frozen_entries
+from jhmm.parameters.tables import visited
+from jhmm.summaries import Rows
 
 
 def negative_binomial_log_density(x: Array, mean: Array, dispersion: Array) -> Array:
@@ -31,9 +37,18 @@ class NegativeBinomial(Density):
     means: Array = parameter("positive")
     dispersions: Array = parameter("positive", start=5)
     support = "count"
+    closed_form = {"means": frozen_entries}
 
     def logpdf(self, x: Array) -> Array:
         return negative_binomial_log_density(x, self.means, self.dispersions)
+
+    def update(self, statistics: Rows, rules: Rules) -> Self:
+        """Whatever the dispersion, the best mean is that of the rows."""
+        (x, seen), means = self.filled(statistics.x), self.by_feature().means
+        weights = statistics.weights.T[:, None] * seen[None]
+        count, excess = weights.sum(2), (weights * (x[None] - means[..., None])).sum(2)
+        best = jnp.maximum(means + safe_divide(excess, count), means * math.exp(Positive.least_change))
+        return self.with_columns(means=jnp.where(visited(count), best, means))
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.sqrt(x).reshape(len(x), -1)

@@ -1,6 +1,7 @@
 """Regressions on the covariates of a step."""
 
 import abc
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -23,11 +24,12 @@ from jhmm.emissions.tails import Counts, Norm, Tails, exact, under
 from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.constraints import Scaling
 from jhmm.parameters.fields import parameter
-from jhmm.parameters.linear import Linear, OnCovariates, runs_to_infinity
+from jhmm.parameters.linear import Linear, OnCovariates, runs_to_infinity, sum_of_changes, sum_of_squared_changes
 from jhmm.parameters.maximizing import numerically
 from jhmm.parameters.part import Terms
 from jhmm.parameters.priors import NormalInverseGamma
 from jhmm.parameters.rules import Rules, whole_field, whole_states
+from jhmm.parameters.tables import significant
 from jhmm.struct import static
 from jhmm.summaries import Frame, Rows
 
@@ -172,8 +174,16 @@ class _Generalized(Linear, Regression):
     def objective(self, statistics: Rows) -> Terms:
         (y, seen), inputs = split_missing(statistics.x.y[None]), statistics.x.inputs
         counts = statistics.weights.T * seen
-        values = self._log_density(y, jnp.where(counts > 0, self.predictors(inputs), 0))
-        return Terms(counts, values, {"weights": Scaling.of(inputs, counts.sum(0))})
+        scaling, predictors = Scaling.of(inputs, counts.sum(0)), jnp.where(counts > 0, self.predictors(inputs), 0)
+
+        def expansion() -> Array:
+            changes, design = self.changes(inputs, scaling)
+            fixed = jax.lax.stop_gradient(jnp.where(significant(counts), predictors, 0))
+            slopes = jax.jvp(functools.partial(self._log_density, y), (fixed,), (counts,))[1]
+            bends = counts * self._variances(fixed)  # as the links are canonical
+            return sum_of_changes(changes, design, slopes) - sum_of_squared_changes(changes, design, bends) / 2
+
+        return Terms(counts, self._log_density(y, predictors), {"weights": scaling}, expansion)
 
     def unbounded(self, statistics: Rows, free: Array) -> Array:
         inputs, counts = statistics.x.inputs, statistics.weights.T * self.observed(statistics.x)[None]

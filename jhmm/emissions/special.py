@@ -4,16 +4,21 @@ The textbook forms subtract logarithms that grow with a count or a shape, so in 
 10,000. These follow Loader's saddle-point forms, which measure a density down from its peak.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import gammaln
 
 from jhmm.numerics import limits, safe_log
 
 _SMALL_PEAKS = [0.0] + [n * math.log(n) - n - math.lgamma(n + 1) for n in range(1, 16)]
+
+
+def _series_start() -> int:
+    """Return from where Stirling's series is exact."""
+    return 4 if limits().bits == 32 else 16
 
 
 def _stirling_series(x: Array) -> Array:
@@ -23,10 +28,21 @@ def _stirling_series(x: Array) -> Array:
 
 def stirling_error(x: Array) -> Array:
     """Return log(x!) less Stirling's approximation of it, for any x > 0."""
-    switch = 4 if limits().bits == 32 else 16  # from where the series is exact
+    switch = _series_start()
+    # A smaller x is moved up by Gamma's recurrence. That is far less work than `gammaln`, in derivatives most of all.
     small = jnp.where(x < switch, x, 1)
-    direct = gammaln(small + 1) - (small + 0.5) * jnp.log(small) + small - 0.5 * math.log(2 * math.pi)
-    return jnp.where(x < switch, direct, _stirling_series(jnp.where(x < switch, switch, x)))
+    moved = small + switch
+    shares = functools.reduce(jnp.multiply, [(small + step) * (1 / moved) for step in range(1, switch)])
+    rest = -(small + 0.5) * jnp.log(small / moved) - jnp.log(shares) - switch
+    return _stirling_series(jnp.where(x < switch, moved, x)) + jnp.where(x < switch, rest, 0)
+
+
+def log_half_step(x: Array) -> Array:
+    """Return log Gamma(x + 1/2) - log Gamma(x) - log(x) / 2, which tends to 0, for any x > 0."""
+    count = _series_start()
+    moved, passed = x + count, x[..., None] + jnp.arange(count, dtype=x.dtype).reshape((1,) * x.ndim + (-1,))
+    there = moved * jnp.log1p(0.5 / moved) - 0.5 + _stirling_series(moved + 0.5) - _stirling_series(moved)
+    return there - 0.5 * jnp.log1p(0.25 / passed / (passed + 1)).sum(-1)  # by Gamma's recurrence
 
 
 def log_peak(x: Array) -> Array:

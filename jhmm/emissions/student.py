@@ -9,7 +9,7 @@ import scipy
 from jax import Array
 
 from jhmm.emissions.density import Density
-from jhmm.emissions.special import stirling_error
+from jhmm.emissions.special import log_half_step
 from jhmm.emissions.tails import Distribution
 from jhmm.parameters.fields import parameter
 
@@ -29,12 +29,9 @@ class StudentT(Density):
     degrees: Array = parameter("positive", start=4)
 
     def logpdf(self, x: Array) -> Array:
-        half, z = self.degrees / 2, (x - self.means) / self.scales
-        # log Gamma(half + 1/2) - log Gamma(half) - log(half) / 2, which tends to 0.
-        ratio = half * jnp.log1p(0.5 / half) - 0.5 + stirling_error(half + 0.5) - stirling_error(half)
-        return (
-            ratio - 0.5 * math.log(2 * math.pi) - jnp.log(self.scales) - (half + 0.5) * jnp.log1p(z * z / self.degrees)
-        )
+        half, z = self.degrees / 2, (x - self.means) * (jax.lax.rsqrt(self.degrees) / self.scales)
+        log_height = log_half_step(half) - 0.5 * math.log(2 * math.pi) - jnp.log(self.scales)
+        return log_height - (half + 0.5) * jnp.log1p(z * z)
 
     def coordinates(self, key: Array, x: Array) -> Array:
         return _without_outliers(x, 0.002 * 50 ** jax.random.uniform(key))

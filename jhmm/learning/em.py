@@ -30,7 +30,7 @@ from jhmm.learning.setup import (
     total_log_likelihood,
     with_ties_met,
 )
-from jhmm.learning.troubles import troubles
+from jhmm.learning.troubles import divergence_test, has_collapsed
 from jhmm.models.base import Generative, Statistics, as_generative
 from jhmm.models.preparation import prepare_training
 from jhmm.numerics import is_traced
@@ -104,20 +104,26 @@ def _em_step(model: M, packed: Packed | Shards, rules: Rules, *, hard: bool, mee
     return maximize(model, statistics, rules, meet_ties=meet_ties), statistics.log_likelihood
 
 
+def _evaluation(model: Generative, statistics: Statistics, rules: Rules, packed: Packed | Shards | None) -> Evaluation:
+    steps = packed.some_rows() if isinstance(packed, Packed) else None
+    objective = statistics.log_likelihood + log_prior(model, rules)
+    collapsed, test = has_collapsed(model, statistics, rules, steps), divergence_test(model, statistics, rules)
+    return Evaluation(objective, statistics.log_likelihood, collapsed, jnp.array(True), test or jnp.array(False))
+
+
 @compiled
 def evaluate(
     model: Generative, statistics: Statistics, rules: Rules, packed: Packed | Shards | None = None
 ) -> Evaluation:
     """Judge a model by its own statistics, and by some of the data where they are at hand."""
-    steps = packed.some_rows() if isinstance(packed, Packed) else None
-    objective = statistics.log_likelihood + log_prior(model, rules)
-    collapsed, unbounded = troubles(model, statistics, rules, steps)
-    return Evaluation(objective, statistics.log_likelihood, collapsed, jnp.array(True), unbounded)
+    found = _evaluation(model, statistics, rules, packed)
+    return found._replace(unbounded=found.unbounded()) if callable(found.unbounded) else found
 
 
 def _advance(plan: Plan, packed: Packed | Shards, model: Generative) -> tuple[Evaluation, Generative]:
     statistics = expect(model, packed, hard=plan.hard, by_rows=needing_rows(model, plan.rules))
-    return evaluate(model, statistics, plan.rules, packed), maximize(model, statistics, plan.rules)
+    rough = plan.rules.replace_unchecked(rough=True)
+    return _evaluation(model, statistics, plan.rules, packed), maximize(model, statistics, rough)
 
 
 def run_em(model: Generative, packed: Packed | Shards, size: Array, plan: Plan, axes: tuple[str, ...] = ()) -> Run:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jhmm import control
 from jhmm.engine import compiled, mapped, repeat
 from jhmm.extras import import_extra
 from jhmm.learning.outcome import Status
-from jhmm.numerics import float_dtype, is_traced, limits, namespace, to_device
+from jhmm.numerics import any_mapped, float_dtype, is_traced, limits, namespace, to_device
 from jhmm.struct import Tree
 
 RESTARTS = "restarts"
@@ -25,7 +26,7 @@ class Evaluation(NamedTuple):
     log_likelihood: Array
     collapsed: Array
     may_stop: Array  # false where the slope shows that a flat stretch of the objective is no optimum
-    unbounded: Any = np.False_
+    unbounded: Any = np.False_  # for `train`, it may be a function that tells, which is called where a run stops
 
 
 Advance = Callable[[Tree, Tree], tuple[Evaluation, Tree]]
@@ -105,15 +106,24 @@ def _is_abandoned(run: Run, size: Array) -> Array:
     return (step >= 10) & (rate < 1e-5 * size) & (objective + rate * (len(run.history) - step) < best - rounding)
 
 
+def _tested(run: Run, stops: Array, test: Callable[[], Array]) -> Run:
+    """Return a run that, if it stops here, knows whether it is unbounded."""
+    found = control.cond(any_mapped(stops), test, lambda: jnp.array(False))
+    return run._replace(evaluation=run.evaluation._replace(unbounded=run.evaluation.unbounded | found & stops))
+
+
 def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]) -> tuple[_State, Array]:
     advance, tol, own = problem
 
     def step(own: tuple[Tree, Array], state: _State) -> _State:
         data, size = own
         evaluation, proposal = advance(data, state.proposal)
-        state = _record(state, evaluation, proposal, tol, size, monotone=monotone)
-        # An abandoned restart goes on if the leader then collapses.
-        return state._replace(going=state.going & ~_is_abandoned(state.run, size)) if RESTARTS in axes else state
+        test = evaluation.unbounded if callable(evaluation.unbounded) else None
+        evaluation = evaluation._replace(unbounded=np.False_) if test else evaluation
+        after = _record(state, evaluation, proposal, tol, size, monotone=monotone)
+        if RESTARTS in axes:  # an abandoned restart goes on if the leader then collapses
+            after = after._replace(going=after.going & ~_is_abandoned(after.run, size))
+        return after._replace(run=_tested(after.run, state.going & ~after.going, test)) if test else after
 
     for axis in reversed(axes):
         step = mapped(step, (None if axis == RESTARTS else 0, 0), axis)

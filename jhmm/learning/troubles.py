@@ -1,6 +1,7 @@
 """Tell an optimum that means nothing from a sound one. Each part judges itself, if it can."""
 
 import functools
+from collections.abc import Callable
 from typing import Protocol, cast
 
 import jax.numpy as jnp
@@ -60,15 +61,30 @@ def _is_unbounded(part: Part, statistics: Tree, rules: Rules) -> Array:
     return judge(free & ~pattern.tied).any() | judge(free).all()  # any state may hold the weights that it shares
 
 
-def troubles(model: Generative, statistics: Statistics, rules: Rules, steps: Steps | None) -> tuple[Array, Array]:
-    """Return whether a state has collapsed, and whether weights run to infinity. `steps` are some of the data."""
+def _judges(model: Generative, statistics: Statistics, question: str) -> list[tuple[str, Part, Tree]]:
+    """Return the parts that have a method of this name, with their paths and their own statistics."""
+    return [
+        (path, part, own)
+        for path, (part, own, objective) in model.problems(statistics).items()
+        if objective is None and not isinstance(own, KeptRows) and hasattr(part, question)
+    ]
+
+
+def has_collapsed(model: Generative, statistics: Statistics, rules: Rules, steps: Steps | None) -> Array:
+    """Return whether a state has collapsed. `steps` are some of the data."""
     rows = {} if steps is None else rows_by_path(model.observer, model.observer.read(steps), model.observed)
-    collapsed, unbounded = jnp.array(False), jnp.array(False)
-    for path, (part, own, objective) in model.problems(statistics).items():
-        if objective is not None or isinstance(own, KeptRows):
-            continue
-        if hasattr(part, "collapsed"):
-            collapsed |= _has_collapsed(part, own, rules.of(path), rows.get(path))
-        if hasattr(part, "unbounded") and "weights" not in rules.of(path).frozen:
-            unbounded |= _is_unbounded(part, own, rules.of(path))
-    return collapsed, unbounded
+    judges = _judges(model, statistics, "collapsed")
+    flags = (_has_collapsed(part, own, rules.of(path), rows.get(path)) for path, part, own in judges)
+    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
+
+
+def divergence_test(model: Generative, statistics: Statistics, rules: Rules) -> Callable[[], Array] | None:
+    """Return a test of whether weights run to infinity, which costs about an E-step, or None if none can."""
+    judges = [each for each in _judges(model, statistics, "unbounded") if "weights" not in rules.of(each[0]).frozen]
+
+    def test() -> Array:
+        return functools.reduce(
+            jnp.logical_or, (_is_unbounded(part, own, rules.of(path)) for path, part, own in judges)
+        )
+
+    return test if judges else None

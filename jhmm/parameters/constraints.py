@@ -84,9 +84,9 @@ class Scaling(NamedTuple):
     def of(cls, covariates: Array, weights: Array | None = None) -> Self:
         """Return the scaling of rows [n, P], with weights [n]."""
         weights = jnp.ones(len(covariates)) if weights is None else weights
-        shares = safe_divide(weights, weights.sum())[:, None]
-        centres = (shares * covariates).sum(0)
-        return cls(centres, jnp.sqrt((shares * (covariates - centres[None]) ** 2).sum(0)))
+        shares, columns = safe_divide(weights, weights.sum())[None], covariates.T
+        centres = (shares * columns).sum(1)
+        return cls(centres, jnp.sqrt((shares * (columns - centres[:, None]) ** 2).sum(1)))
 
 
 class Slopes(Real):

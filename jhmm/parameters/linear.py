@@ -14,7 +14,7 @@ from jhmm.data.covariates import names_of, read_names, refuse_missing, select_co
 from jhmm.data.factors import Design, Indicators, choose_design, expand, read_factors
 from jhmm.data.levels import has_levels
 from jhmm.numerics import Mask, cholesky, einsum, limits, safe_divide
-from jhmm.parameters.constraints import Constraint, Real, Slopes
+from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
 from jhmm.parameters.part import Part
 from jhmm.parameters.rules import Rules
 
@@ -112,10 +112,44 @@ class Linear(OnCovariates):
         """Return the linear predictors, [..., n], at its own covariates [n, P]."""
         return einsum("...p,np->...n", self.weights, covariates) + self.intercepts[..., None]
 
+    def changes(self, covariates: Array, scaling: Scaling) -> tuple[Array, Array]:
+        """Return zeros, [..., P + 1], and a design, [n, P + 1], whose product has the predictors' derivatives.
+
+        The design is centred, so that sums of its squares do not cancel.
+        """
+        centres, covariates = jax.lax.stop_gradient((scaling.centres, covariates))
+        weights, intercepts = (
+            jnp.where(jnp.isinf(each), 0, each - jax.lax.stop_gradient(each))
+            for each in (self.weights, self.intercepts)
+        )
+        changes = jnp.concatenate([weights, (intercepts + einsum("...p,p->...", weights, centres))[..., None]], -1)
+        return changes, jnp.pad(covariates - centres[None], ((0, 0), (0, 1)), constant_values=1)
+
     def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
         found = super().own_constraints(rules)
         unit = jnp.broadcast_to(cast(Real, found["intercepts"]).unit, self.intercepts.shape)
         return found | {"weights": Slopes(self.weights, unit[..., None], Partial(type(self).select, self))}
+
+
+def sum_of_changes(changes: Array, design: Array, factors: Array) -> Array:
+    """Return the sum of `Linear.changes` over all predictors and rows, times factors [..., n] that are constant."""
+    return jnp.sum(changes * einsum("...n,np->...p", jax.lax.stop_gradient(factors), design))
+
+
+def sum_of_squared_changes(changes: Array, design: Array, factors: Array) -> Array:
+    """As `sum_of_changes`, for their squares. One matrix product goes over the rows, whatever derivatives are taken."""
+    squares = _weighted_squares(design, jax.lax.stop_gradient(factors).reshape(-1, len(design)))
+    changes = changes.reshape(-1, design.shape[1])
+    return jnp.sum(changes[..., None] * squares * changes[:, None])
+
+
+def _weighted_squares(design: Array, factors: Array) -> Array:
+    """Return the sums, [M, Q, Q], of the outer products of rows [n, Q] times factors [M, n]."""
+    (count, width), size = design.shape, len(factors)
+    if size < width:
+        return einsum("mpn,nq->mpq", factors[:, None] * design.T[None], design)
+    products = (design[..., None] * design[:, None]).reshape(count, width * width)
+    return einsum("mn,np->mp", factors, products).reshape(size, width, width)
 
 
 def runs_to_infinity(coefficients: Array, free: Mask, covariates: Array, information: Array, mass: Array) -> Array:
@@ -134,7 +168,7 @@ def runs_to_infinity(coefficients: Array, free: Mask, covariates: Array, informa
     at_centre = coefficients[:, -1] + einsum("mp,p->m", weights, centres)
     scaled = jnp.concatenate([jnp.where(free, weights * halves[None], 0), at_centre[:, None]], 1)
     held = jnp.pad(~jnp.broadcast_to(free, weights.shape), ((0, 0), (0, 1)))
-    curvatures = einsum("mn,np,nq->mpq", information, design, design)
+    curvatures = _weighted_squares(design, information)
 
     # A very weak prior takes off the coefficients just what the data do not support.
     rounding = 16 * limits().eps * mass.sum()

@@ -14,9 +14,9 @@ from jhmm.data.arrays import Place, to_float
 from jhmm.data.channels import is_one_row, one_row, to_covariates
 from jhmm.data.containers import Steps
 from jhmm.data.factors import encode_covariates
-from jhmm.numerics import Mask
+from jhmm.numerics import Mask, einsum, logsumexp
 from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
-from jhmm.parameters.linear import Linear, runs_to_infinity
+from jhmm.parameters.linear import Linear, runs_to_infinity, sum_of_changes, sum_of_squared_changes
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules
 from jhmm.summaries import Rows
@@ -59,8 +59,8 @@ class Logits(Linear):
 
     def log_probs_at(self, covariates: Array) -> Array:
         """Return the log-probabilities, [..., K, n], at its own covariates [n, P]."""
-        logits = self.predictors(covariates).swapaxes(0, -2)
-        return LOG.divide(logits, LOG.sum(logits)[None]).swapaxes(0, -2)
+        logits = self.predictors(covariates)
+        return LOG.divide(logits, logsumexp(logits, logits.ndim - 2)[..., None, :])
 
     def log_probs(self, inputs: Steps) -> Array:
         """As `log_probs_at`, for the inputs [..., n] of steps."""
@@ -83,8 +83,24 @@ class Logits(Linear):
 
     def objective(self, statistics: Rows) -> Terms:
         counts, shape = jnp.moveaxis(statistics.weights, 0, -1), (*self.intercepts.shape[:-1], -1)
-        scaling = Scaling.of(statistics.x, counts.reshape(-1, len(statistics.x)).sum(0))
-        return Terms(counts.reshape(shape), self.log_probs_at(statistics.x).reshape(shape), {"weights": scaling})
+        by_outcome = counts.reshape(-1, len(statistics.x))  # as a plain sum, XLA would merge it with the next, slowly
+        scaling = Scaling.of(statistics.x, einsum("m,mn->n", jnp.ones(len(by_outcome)), by_outcome))
+        log_probs = self.log_probs_at(statistics.x)
+
+        def expansion() -> Array:
+            # The curvature is the variance of the logits' changes. As a sum over pairs of outcomes, nothing cancels.
+            changes, design = self.changes(statistics.x, scaling)
+            probs, (first, second) = jnp.exp(jax.lax.stop_gradient(log_probs)), np.triu_indices(counts.shape[-2], 1)
+            expected = counts.sum(-2, keepdims=True) * probs
+            apart, together = (
+                changes[..., first, :] - changes[..., second, :],
+                expected[..., first, :] * probs[..., second, :],
+            )
+            return (
+                sum_of_changes(changes, design, counts - expected) - sum_of_squared_changes(apart, design, together) / 2
+            )
+
+        return Terms(counts.reshape(shape), log_probs.reshape(shape), {"weights": scaling}, expansion)
 
     def unbounded(self, statistics: Rows, free: Array) -> Array:
         """Judge each outcome that occurs against the others that do."""

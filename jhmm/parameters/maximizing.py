@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Protocol, Self, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,7 +21,7 @@ from jhmm.parameters.priors import Normal
 from jhmm.parameters.rules import Rules, by_newton, joined, within
 from jhmm.parameters.space import Space, prior_terms
 from jhmm.struct import Struct, Tree, static
-from jhmm.summaries import KeptRows
+from jhmm.summaries import KeptRows, Rows
 
 P = TypeVar("P", bound=Part)
 Objective = Callable[[Tree, Tree], Terms]  # of a part and its statistics
@@ -33,11 +34,21 @@ class HasClosedForm(Protocol):
         """Return the best part. Frozen entries are put back, so they matter only where others depend on them."""
 
 
+def _with_rows_moved(statistics: Tree, source: int, destination: int) -> Tree:
+    def is_rows(node: Tree) -> bool:
+        return isinstance(node, Rows)
+
+    def move(node: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), node) if is_rows(node) else node
+
+    return jax.tree.map(move, statistics, is_leaf=is_rows)
+
+
 class _Ascent(Struct):
     """A part's objective as a function of the unknowns of B problems, [B, p]."""
 
     part: Part
-    statistics: Tree
+    statistics: Tree  # with the axis of any rows last, as objectives read them, so that no step transposes them again
     space: Space
     rules: Rules
     objective: Objective = static()
@@ -60,11 +71,21 @@ class _Ascent(Struct):
             free[path], first = own.reshape(constraint.current.shape), first + size
         return self.part.with_fields(self.space.values(free))
 
-    def values(self, point: Array) -> Array:
+    def _evaluated(self, point: Array) -> tuple[Terms, Array | None, Array]:
+        """Return the objective, each problem's log prior, [B, 1], and the terms of both together."""
         part = self.moved(point)
-        terms = self.objective(part, self.statistics).values.reshape(self.num_problems, -1)
+        terms = self.objective(part, _with_rows_moved(self.statistics, -1, 0))
         priors = [each.reshape(self.num_problems, -1) for each in prior_terms(part, self.rules).values()]
-        return jnp.concatenate([terms, jnp.concatenate(priors, 1).sum(1, keepdims=True)], 1) if priors else terms
+        values = terms.values.reshape(self.num_problems, -1)
+        log_prior = jnp.concatenate(priors, 1).sum(1, keepdims=True) if priors else None
+        return terms, log_prior, values if log_prior is None else jnp.concatenate([values, log_prior], 1)
+
+    def values(self, point: Array) -> Array:
+        return self._evaluated(point)[2]
+
+    def expansion(self, point: Array) -> tuple[Array, Array]:
+        terms, log_prior, values = self._evaluated(point)
+        return terms.expanded() + (0 if log_prior is None else log_prior.sum()), values
 
 
 def _own_objective(part: Part, statistics: Tree) -> Terms:
@@ -94,8 +115,10 @@ def numerically(part: P, statistics: Tree, rules: Rules, objective: Objective = 
     places = {path: None if mask.all() else _places(mask, sizes[path]) for path, mask in masks.items()}
     weights = jnp.broadcast_to(terms.weights, terms.values.shape).reshape(count, -1)
     weights = jnp.pad(weights, ((0, 0), (0, 1)), constant_values=1) if priors else weights
-    ascent = _Ascent(part, statistics, space, rules, objective, count, places, tuple(sizes.items()))
-    return cast(P, ascent.moved(ascend(Partial(_Ascent.values, ascent), weights, sum(sizes.values()))))
+    turned = _with_rows_moved(statistics, 0, -1)
+    ascent = _Ascent(part, turned, space, rules, objective, count, places, tuple(sizes.items()))
+    values, expansion = Partial(_Ascent.values, ascent), terms.expansion and Partial(_Ascent.expansion, ascent)
+    return cast(P, ascent.moved(ascend(values, expansion, weights, sum(sizes.values()), rules.rough)))
 
 
 def in_closed_form(part: Part, rules: Rules) -> set[str]:

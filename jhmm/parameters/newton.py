@@ -15,12 +15,18 @@ from jhmm.parameters.tables import visited
 
 MAX_STEPS = 60
 REACH = 4.0  # the longest step, which shrinks where all trials overshoot
-DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried side by side, from Newton's own step to a short one up the slope
+DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried in turn, from Newton's own step to a short one up the slope
 MOST_DENSE = 128  # unknowns; for more, each step is taken within a Krylov subspace
 SUBSPACE = 12
 
 Values = Callable[[Array], Array]
 """A `jax.tree_util.Partial` from points [B, p] to the terms of each problem, [B, n]."""
+
+
+Expansion = Callable[[Array], tuple[Array, Array]]
+"""Like `Values`, but it first gives one number with the first two derivatives of the whole objective."""
+
+_Problem = tuple[Values, Expansion | None, Array]
 
 
 class _Search(NamedTuple):
@@ -30,20 +36,26 @@ class _Search(NamedTuple):
     number: Array
 
 
-def _shares(weights: Array) -> Array:
-    total = weights.sum(1, keepdims=True)
-    return jnp.where(visited(total), weights / jnp.where(visited(total), total, 1), 0)
+def _shares(sums: Array, total: Array) -> Array:
+    """Return sums [B, n] over the total weight of their problems, [B]."""
+    return sums * (visited(total) / jnp.where(visited(total), total, 1))[:, None]
 
 
-def _counted(values: Values, shares: Array, point: Array) -> Array:
+def _counted(shares: Array, terms: Array) -> Array:
     # A row on its way to no weight must be free to become impossible.
-    return jnp.where(shares > limits().eps ** 2, values(point), 0)
+    return jnp.where(shares > limits().eps ** 2, terms, 0)
 
 
 def _slopes(values: Values, shares: Array, point: Array) -> tuple[Array, Array]:
     """Return the gradients, [B, p], and the terms."""
-    terms, transpose = jax.vjp(functools.partial(_counted, values, shares), point)
+    terms, transpose = jax.vjp(lambda point: _counted(shares, values(point)), point)
     return transpose(shares)[0], terms
+
+
+def _expanded_slopes(expansion: Expansion, total: Array, point: Array) -> tuple[Array, Array]:
+    """As `_slopes`."""
+    gradient, terms = jax.grad(expansion, has_aux=True)(point)
+    return _shares(gradient, total), terms
 
 
 def _finite(values: Array) -> Array:
@@ -81,14 +93,35 @@ def _in_subspace(slopes: Callable[[Array], tuple[Array, Array]], point: Array) -
     return gradient, terms, einsum("bpm,lbp->bml", basis, bent), units[..., None] * basis
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def ascend(values: Values, weights: Array, size: int) -> Array:
+def _try_in_turn(gain_of: Callable[[Array], Array], steps: Array, suffices: Callable[[Array], Array]) -> Array:
+    """Return the gains of steps [S, B, p], or -inf for all but the first if its gains, [B], suffice."""
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, gains = state
+        chosen = (jnp.arange(len(steps)) == number)[:, None]
+        gain = gain_of(jax.lax.dynamic_index_in_dim(steps, number, keepdims=False, allow_negative_indices=False))
+        gains = jnp.where(chosen & jnp.isfinite(gain)[None], gain[None], gains)
+        return jnp.where(suffices(gains[0]), len(steps), number + 1), gains
+
+    untried = carrying_nan(jnp.full(steps.shape[:2], -jnp.inf), _finite(steps[..., 0]))
+    return control.while_loop(lambda state: state[0] < len(steps), attempt, (untried.any() * np.int32(0), untried))[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def ascend(values: Values, expansion: Expansion | None, weights: Array, size: int, rough: bool) -> Array:
     """Return the points [B, size] that maximise `sum(weights * values(points), 1)`, found from zero.
 
     A change of 1 in any unknown should matter about as much as in any other.
+
+    Args:
+        expansion: A cheaper way to the Hessians, if there is one.
+        rough: Stop after a short step whose gain shows that little is left.
     """
-    shares, total = _shares(weights), weights.sum(1)
+    total = weights.sum(1)
+    shares = _shares(weights, total)
     slopes = functools.partial(_slopes, values, shares)
+    if expansion is not None and size <= MOST_DENSE:
+        slopes = functools.partial(_expanded_slopes, expansion, total)
 
     def improve(state: _Search) -> _Search:
         point = state.point
@@ -100,20 +133,31 @@ def ascend(values: Values, weights: Array, size: int) -> Array:
         steps = einsum("sbv,bpv->sbp", along, directions)
         lengths = abs(steps).max(2)
         steps *= jnp.minimum(1, state.reach[None] / lengths)[..., None]
-        gains = jax.vmap(lambda step: jnp.sum(shares * (_counted(values, shares, point + step) - terms), 1))(steps)
-        gains = jnp.where(jnp.isfinite(gains), gains, -jnp.inf)
+        promised = einsum("sbp,bp->sb", steps, gradient)  # twice the gain of Newton's step on a quadratic
+        rounding = 2 * limits().eps * (1 + jnp.sum(shares * _counted(shares, abs(terms)), 1))
 
         # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
-        promised = einsum("sbp,bp->sb", steps, gradient)
-        rounding = 2 * limits().eps * (1 + jnp.sum(shares * abs(terms), 1))
-        last = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach)) & (gains[0] > -rounding)
-        best = jnp.where(last, 0, jnp.where(gains.max(0) > 0, gains.argmax(0), -1))
+        last = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach))
+
+        def suffices(gain: Array) -> Array:
+            return last | (gain > promised[0] / 4) & (lengths[0] < jnp.minimum(1, state.reach))
+
+        def gain_of(step: Array) -> Array:
+            return jnp.sum(shares * _counted(shares, values(point + step) - terms), 1)
+
+        gains = _try_in_turn(gain_of, steps, lambda gain: jnp.all(suffices(gain) | ~state.going))
+        gains = jnp.where(suffices(gains[0])[None], gains[:1], gains)  # whatever was tried for other problems' sake
+        best = jnp.where(gains.max(0) > jnp.where(last, -rounding, 0), gains.argmax(0), -1)
+        as_promised = (
+            (best == 0) & (lengths[0] < 0.5) & (abs(2 * gains[0] - promised[0]) < 0.2 * promised[0] + rounding)
+        )
+        done = last | as_promised if rough else last
         chosen = (jnp.arange(len(DAMPINGS))[:, None] == best[None]) & state.going[None]
         step = jnp.where(chosen[..., None], steps, 0).sum(0)
         rose = gains.max(0) > rounding / 4
         reach = jnp.where(rose, jnp.minimum(2 * state.reach, REACH), jnp.minimum(state.reach, lengths.max(0)) / 4)
         point = carrying_nan(point + step, jnp.where(state.going, gradient.sum(1), 0)[:, None])
-        going = state.going & ~last & (rose | (promised.max(0) > 16 * rounding))
+        going = state.going & ~done & (rose | (promised.max(0) > 16 * rounding))
         return _Search(point, reach, going, state.number + 1)
 
     # Every field depends on the weights from the start, so that each enclosing `vmap` rewrites the loop only once.
@@ -123,10 +167,14 @@ def ascend(values: Values, weights: Array, size: int) -> Array:
 
 
 @ascend.defjvp
-def _ascend_slope(size: int, primals: tuple[Values, Array], tangents: tuple[Values, Array]) -> tuple[Array, Array]:
+def _ascend_slope(size: int, rough: bool, primals: _Problem, tangents: _Problem) -> tuple[Array, Array]:
     """The gradient stays 0 at the top, so by the implicit function theorem that moves by -H^-1 times its change."""
-    (values, weights), point = primals, ascend(*primals, size)
-    hessian = _hessians(functools.partial(_slopes, values, _shares(weights)), point)[2]
-    change = jax.jvp(lambda values, weights: _slopes(values, _shares(weights), point)[0], primals, tangents)[1]
+    point = ascend(*primals, size, rough)
+
+    def slopes(values: Values, weights: Array, point: Array) -> tuple[Array, Array]:
+        return _slopes(values, _shares(weights, weights.sum(1)), point)
+
+    hessian = _hessians(functools.partial(slopes, *primals[::2]), point)[2]
+    change = jax.jvp(lambda values, weights: slopes(values, weights, point)[0], primals[::2], tangents[::2])[1]
     inverse = pseudo_inverse(hessian, 16 * size * limits().eps)
     return point, einsum("bpq,bq->bp", inverse, change)

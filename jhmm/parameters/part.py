@@ -34,6 +34,11 @@ class Terms(NamedTuple):
     weights: Array
     values: Array
     scalings: Mapping[str, Scaling] = MappingProxyType({})  # of the covariates that weights act on, by path
+    expansion: Callable[[], Array] | None = None  # see `expanded`
+
+    def expanded(self) -> Array:
+        """Return a number with the objective's first and second derivatives by the part. Its value means nothing."""
+        return jnp.sum(self.weights * self.values) if self.expansion is None else self.expansion()
 
     def flat(self) -> "Terms":
         """Return the same objective as one problem."""
@@ -52,7 +57,9 @@ class Terms(NamedTuple):
             jnp.concatenate([each.weights for each in flat]),
             jnp.concatenate([each.values for each in flat]),
         )
-        return cls(weights, values, scalings)
+        if not any(each.expansion for each in flat):
+            return cls(weights, values, scalings)
+        return cls(weights, values, scalings, lambda: functools.reduce(jnp.add, map(cls.expanded, flat)))
 
 
 class Problem(NamedTuple):

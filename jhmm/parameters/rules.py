@@ -83,6 +83,7 @@ class Rules(Struct):
     priors: dict[str, Prior] = dataclasses.field(default_factory=dict)
     frozen: frozenset[str] = static(default=frozenset())  # whole fields
     patterns: tuple[tuple[str, Pattern], ...] = static(default=())  # of those with some entries frozen, or any tied
+    rough: bool = static(default=False)  # whether Newton's method may stop short, as further M-steps follow
 
     def of(self, prefix: str) -> Self:
         """Return the rules for the part at a path."""
@@ -91,7 +92,7 @@ class Rules(Struct):
             return {rest: value for path, value in items if (rest := within(path, prefix)) is not None}
 
         frozen = frozenset(own((path, None) for path in self.frozen))
-        return type(self)(own(self.priors.items()), frozen, tuple(own(self.patterns).items()))
+        return type(self)(own(self.priors.items()), frozen, tuple(own(self.patterns).items()), self.rough)
 
     def holding(self, paths: Iterable[str]) -> Self:
         """Return the rules with more fields frozen."""
@@ -103,6 +104,7 @@ class Rules(Struct):
             {names[path]: prior for path, prior in self.priors.items() if path in names},
             frozenset(names[path] for path in self.frozen if path in names),
             tuple((names[path], pattern) for path, pattern in self.patterns if path in names),
+            self.rough,
         )
 
     def pattern(self, path: str) -> Pattern | None:

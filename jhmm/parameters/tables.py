@@ -16,6 +16,11 @@ def visited(counts: Array) -> Array:
     return ~(counts < limits().tiny / limits().eps)  # a NaN must show in the result
 
 
+def significant(weights: Array) -> Array:
+    """Return the weights, along the last axis, that are not far below the rounding of their sum."""
+    return weights > limits().eps ** 2 * weights.sum(-1, keepdims=True)
+
+
 def log_probabilities(probs: Array) -> Array:
     """Return the logarithm of distributions along the last axis, and NaN for what is plainly not one.
 

@@ -217,7 +217,8 @@ class Columns(Emission):
     def _best_lengths(self, moves: Array) -> Array:
         lengths = self.tree.lengths
         values = Partial(_by_branch, self.substitution.matrix, lengths[:, None] * self.state_rates[None])
-        return lengths * jnp.exp(ascend(values, jnp.moveaxis(moves, 2, 0).reshape(len(lengths), -1), 1)[:, 0])
+        weights = jnp.moveaxis(moves, 2, 0).reshape(len(lengths), -1)
+        return lengths * jnp.exp(ascend(values, None, weights, 1, rough=False)[:, 0])
 
     def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
         return draw_bases(key, self.process(), states)[:, : len(self.tree.names)].astype(jnp.int32)
