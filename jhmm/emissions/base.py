@@ -204,7 +204,9 @@ def as_observations(expected: Any) -> Any:
 
 def any_by_row(*masks: Array) -> Array:
     """Return the rows, [n], in which any of the masks [n, ...] has a mark."""
-    return functools.reduce(jnp.logical_or, (mask.any(tuple(range(1, mask.ndim))) for mask in masks))
+    by_shape = ([mask for mask in masks if mask.shape == shape] for shape in dict.fromkeys(m.shape for m in masks))
+    joined = (functools.reduce(jnp.logical_or, alike).T for alike in by_shape)  # in memory, the rows lie last
+    return functools.reduce(jnp.logical_or, (mask.any(tuple(range(mask.ndim - 1))) for mask in joined))
 
 
 def split_missing(x: Array, filler: Any = 0) -> tuple[Array, Array]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -16,7 +17,9 @@ from jhmm.emissions.tails import tails_of
 from jhmm.parameters.checks import same_states
 from jhmm.parameters.composite import Group
 from jhmm.parameters.part import Spec, by_name, like
-from jhmm.struct import static
+from jhmm.struct import Tree, static
+
+FEWEST_MAPPED = 4  # like channels, from which one mapped copy of their code is quicker than a copy for each
 
 
 def as_spec(family: Any) -> Spec:
@@ -197,8 +200,36 @@ class Independent(Channels):
     def _shared(self, value: Any) -> Any:
         return dict.fromkeys(self.parts, value)
 
+    def _by_group(self, function: Callable[[Emission, Tree], Tree], x: Tree) -> Iterator[tuple[list[str], Tree]]:
+        """Yield the names of channels that are alike, with `function(part, its rows)` for them along a new axis."""
+        groups: dict[Hashable, list[str]] = {}
+        for name, part in self.parts.items():
+            leaves, structure = jax.tree.flatten((part, x[name]))
+            groups.setdefault((structure, *map(jax.typeof, leaves)), []).append(name)
+        for alike in groups.values():
+            for names in [alike] if len(alike) >= FEWEST_MAPPED else [[name] for name in alike]:
+                pairs = [(self.parts[name], x[name]) for name in names]
+                with naming(names[0]):
+                    if len(names) == 1:
+                        found = jax.tree.map(lambda leaf: leaf[None], function(*pairs[0]))
+                    else:
+                        found = jax.vmap(function)(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *pairs))
+                yield names, found
+
+    def invalid(self, x: Any) -> Array:
+        groups = self._by_group(lambda part, own: part.invalid(own), x)
+        return functools.reduce(jnp.logical_or, (flags.any(0) for _, flags in groups))
+
     def log_density(self, x: Any) -> Array:
-        return functools.reduce(jnp.add, jax.tree.leaves(super().log_density(x)))
+        groups = self._by_group(lambda part, own: part.log_density(own).T, x)
+        return functools.reduce(jnp.add, (scores.sum(0) for _, scores in groups)).T
+
+    def statistics(self, x: Any, weights: Array) -> dict[str, Tree]:
+        return {
+            name: jax.tree.map(operator.itemgetter(place), found)
+            for names, found in self._by_group(lambda part, own: part.statistics(own, weights), x)
+            for place, name in enumerate(names)
+        }
 
     def mean(self) -> dict[str, Any]:
         return self._each(lambda part: part.mean())

@@ -6,14 +6,13 @@ The textbook forms subtract logarithms that grow with a count or a shape, so in 
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jhmm.numerics import limits, safe_log
-
-_SMALL_PEAKS = [0.0] + [n * math.log(n) - n - math.lgamma(n + 1) for n in range(1, 16)]
 
 
 def _series_start() -> int:
@@ -22,8 +21,9 @@ def _series_start() -> int:
 
 
 def _stirling_series(x: Array) -> Array:
-    square = (1 / x) ** 2
-    return (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))) / x
+    inverse = 1 / x
+    square = inverse * inverse
+    return (1 / 12 - square * (1 / 360 - square * (1 / 1260 - square * (1 / 1680 - square / 1188)))) * inverse
 
 
 def stirling_error(x: Array) -> Array:
@@ -50,11 +50,25 @@ def log_peak(x: Array) -> Array:
     return -0.5 * jnp.log(2 * math.pi * x) - stirling_error(x)
 
 
+def _listed_if_small(x: Array, formula: Array, value: Callable[[int], float]) -> Array:
+    """Return a formula from Stirling's series, or `value` of a count below its start. A table is far slower."""
+    for count in reversed(range(_series_start())):
+        formula = jnp.where(x < count + 1, value(count), formula)
+    return formula
+
+
 def log_peak_of_count(x: Array) -> Array:
     """As `log_peak`, for whole numbers from 0, and faster."""
-    large = jnp.maximum(x, len(_SMALL_PEAKS))
-    small = jnp.array(_SMALL_PEAKS)[x.astype(jnp.int32).clip(0, len(_SMALL_PEAKS) - 1)]
-    return jnp.where(x < len(_SMALL_PEAKS), small, -0.5 * jnp.log(2 * math.pi * large) - _stirling_series(large))
+    large = jnp.maximum(x, _series_start())
+    peaks = -0.5 * jnp.log(2 * math.pi * large) - _stirling_series(large)
+    return _listed_if_small(x, peaks, lambda count: count * math.log(count or 1) - count - math.lgamma(count + 1))
+
+
+def log_factorial(x: Array) -> Array:
+    """Return log(x!) for whole numbers from 0. A density that subtracts it is exact only for small ones."""
+    large = jnp.maximum(x, _series_start())
+    logs = (large + 0.5) * jnp.log(large) - large + (0.5 * math.log(2 * math.pi) + _stirling_series(large))
+    return _listed_if_small(x, logs, lambda count: math.lgamma(count + 1))
 
 
 def log_fall(x: Array, rate: Array, excess: Array | None = None) -> Array:
