@@ -4,11 +4,19 @@ import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jhmm.emissions.spread import outer
 from jhmm.numerics import cholesky, diagonal, einsum
+
+
+def all_patterns(seen: Array) -> tuple[Array, Array]:
+    """Return the M ways to see some of D features, [M, D], and a 1 for that of each column of `seen`, [M, n]."""
+    bits, numbers = 1 << np.arange(len(seen), dtype=np.int32), np.arange(1, 1 << len(seen), dtype=np.int32)[:, None]
+    own = jnp.where(seen, bits[:, None], 0).sum(0, keepdims=True, dtype=np.int32)
+    return jnp.asarray(numbers & bits > 0), (own == numbers).astype(float)
 
 
 class Marginal(NamedTuple):
@@ -42,7 +50,7 @@ class Marginal(NamedTuple):
         """Return the matrices that fill z's gaps with their expected values, and the covariance that is left."""
         whitener = self.whitener() if whitener is None else whitener
         correlations = jnp.broadcast_to(self.correlations, whitener.shape)
-        slopes = einsum("...ij,...kj,...kl->...il", correlations, whitener, whitener)
+        slopes = einsum("...ik,...kl->...il", einsum("...ij,...kj->...ik", correlations, whitener), whitener)
         fillers = jnp.where(self.seen[..., None], jnp.broadcast_to(jnp.eye(whitener.shape[-1]), slopes.shape), slopes)
         left = correlations - einsum("...ij,...jl->...il", fillers, correlations)
         return fillers, outer(~self.seen, ~self.seen) * left

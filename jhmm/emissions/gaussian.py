@@ -17,7 +17,7 @@ from jhmm.data.levels import Numbers
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.emissions.gaps import Marginal
+from jhmm.emissions.gaps import Marginal, all_patterns
 from jhmm.emissions.spread import Moments, Widths, outer
 from jhmm.emissions.tails import Norm
 from jhmm.engine import compiled
@@ -40,7 +40,7 @@ from jhmm.parameters.part import Terms
 from jhmm.parameters.priors import NormalInverseWishart
 from jhmm.parameters.rules import Rules, frozen_states, whole_states
 from jhmm.parameters.tables import visited
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.summaries import Frame
 
 
@@ -69,14 +69,36 @@ def _squared_lengths(lower: Array, z: Array) -> Array:
     return (with_derivatives_of(_by_products, _written_out) if z.shape[1] <= 20 else _by_products)(lower, z)
 
 
+def _has_gaps(x: Array) -> Array:
+    """Return the rows that miss some features but not all."""
+    missing = jnp.isnan(x.T)
+    return missing.any(0) & ~missing.all(0)
+
+
+def _if_gaps(x: Array, with_gaps: Callable[[], Tree], without: Callable[[], Tree]) -> Tree:
+    """Take the first way, which must be right without gaps too, only if some row has one."""
+    return control.cond(any_mapped(_has_gaps(x).any()), with_gaps, without) if len(x) and x.shape[1] > 1 else without()
+
+
+def _has_few_patterns(x: Array) -> bool:
+    """Return whether it is cheaper to factorise for every pattern of gaps than for every row that has one."""
+    return x.shape[1] <= 4
+
+
+def _applied(matrices: Array, rows: Array, z: Array) -> Array:
+    """Multiply each column of z, [K, D, n], by the one of the matrices [M, K, D, D] that `rows` [M, n] mark."""
+    table = matrices.transpose(3, 1, 2, 0).reshape(-1, len(rows))
+    columns = einsum("em,mn->en", table, rows).reshape(z.shape[1], *z.shape)
+    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(columns), jnp.split(z, z.shape[1], 1)))
+
+
 def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) -> Any:
     """Fold `add(total, rows, flags)` over tiles of the rows that miss some features but not all.
 
     Such a row costs a factorisation for each state, so they are gathered together and the others skipped.
     `flags` says which of a tile's row numbers are in use.
     """
-    missing, size = jnp.isnan(x), min(len(x), 64)
-    wanted = missing.any(1) & ~missing.all(1)
+    size = min(len(x), 64)
 
     def tile(total: Any, rows: Array) -> tuple[Any, None]:
         flags = rows < len(x)
@@ -84,11 +106,8 @@ def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) ->
             any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total
         ), None
 
-    def tiles() -> Any:
-        rows = jnp.nonzero(wanted, size=len(x) + -len(x) % size, fill_value=len(x))[0]
-        return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
-
-    return control.cond(any_mapped(wanted.any()), tiles, lambda: total) if size and x.shape[1] > 1 else total
+    rows = jnp.nonzero(_has_gaps(x), size=len(x) + -len(x) % size, fill_value=len(x))[0]
+    return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
 
 
 class Gaussian(Emission):
@@ -147,14 +166,33 @@ class Gaussian(Emission):
         row, seen = split_missing(row[None])
         return jnp.where(seen, row - self.means, 0) / scales, Marginal.of(correlations, seen)
 
-    def log_density(self, x: Array) -> Array:
+    def _by_pattern(self, x: Array) -> tuple[Array, Array, Marginal]:
+        """Return z, [K, D, n], which is 0 at gaps, each row's pattern of gaps, [M, n], and their marginals, [M, K]."""
+        (scales, correlations), (x, seen) = self._in_units(), split_missing(x.T)
+        z = jnp.where(seen[None], x[None] - self.means[..., None], 0) * (1 / scales)[..., None]
+        patterns, rows = all_patterns(seen)
+        return z, rows, Marginal.of(correlations[None], patterns[:, None])
+
+    def _complete_scores(self, x: Array) -> Array:
+        """Return the log densities, [K, n], which are 0 for rows with any gap."""
         scales, correlations = self._in_units()
         factors = cholesky(correlations)
         z, complete = self._complete(x)
         inverses = 1 / factors if x.shape[1] == 1 else solve_triangular(factors, self._identity(), lower=True)
-        distances = _squared_lengths(inverses, z)
         log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
-        scores = -(0.5 * distances + complete[None] * log_norms[:, None]).T
+        return -(0.5 * _squared_lengths(inverses, z) + complete[None] * log_norms[:, None])
+
+    def log_density(self, x: Array) -> Array:
+        scales = self._in_units()[0]
+
+        def by_pattern() -> Array:
+            z, rows, marginals = self._by_pattern(x)
+            log_norms = einsum("mk,mn->kn", marginals.log_normalizer(scales[None]), rows)
+            white = _applied(marginals.whitener(), rows, z)
+            return -0.5 * functools.reduce(jnp.add, jnp.unstack(white * white, axis=1)) - log_norms
+
+        if _has_few_patterns(x):
+            return _if_gaps(x, by_pattern, lambda: self._complete_scores(x)).T
 
         def with_gaps(row: Array) -> Array:
             z, marginal = self._marginal(row)
@@ -163,24 +201,17 @@ class Gaussian(Emission):
         def add(scores: Array, rows: Array, flags: Array) -> Array:
             return scores.at[rows].add(jax.vmap(with_gaps)(jnp.where(flags[:, None], x[rows], jnp.nan)))
 
-        return _fold_gaps(add, scores, x)
+        scores = self._complete_scores(x).T
+        return _if_gaps(x, lambda: _fold_gaps(add, scores, x), lambda: scores)
 
     def statistics(self, x: Array, weights: Array) -> Moments:
-        z, complete = self._complete(x)
-        roots = safe_sqrt(weights.T * complete[None])  # so that one array serves both sums
-        z *= roots[:, None]
-        sums = (einsum("kn,kn->k", roots, roots)[:, None], einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z))
+        def sums(z: Array, left: Array) -> tuple[Array, Array, Array]:
+            roots = safe_sqrt(weights.T * self.observed(x)[None])  # so that one array serves both sums
+            z *= roots[:, None]
+            count = einsum("kn,kn->k", roots, roots)[:, None]
+            return count, einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z) + left
 
-        def with_gaps(row: Array, weight: Array) -> tuple[Array, ...]:
-            z, left = self._conditional(row)
-            weighted = weight[:, None] * z
-            return weight[:, None], weighted, outer(weighted, z) + weight[:, None, None] * left
-
-        def add(sums: tuple[Array, ...], rows: Array, flags: Array) -> tuple[Array, ...]:
-            terms = jax.vmap(with_gaps)(x[rows], weights[rows] * flags[:, None])
-            return jax.tree.map(lambda total, term: total + term.sum(0), sums, terms)
-
-        return Moments(Frame.at(self.means, self._in_units()[0]), *_fold_gaps(add, sums, x))
+        return Moments(Frame.at(self.means, self._in_units()[0]), *self.completed(x, weights, sums))
 
     def _conditional(self, row: Array) -> tuple[Array, Array]:
         """Return, for one row, the mean and the covariance of z given the features that are observed."""
@@ -188,16 +219,28 @@ class Gaussian(Emission):
         fillers, left = marginal.completion()
         return einsum("kij,kj->ki", fillers, z), left
 
-    def completed(self, x: Array, weights: Array) -> tuple[Array, Array]:
-        """Return z, [K, D, n], with expected values in the gaps, and the weighted sum of their covariances."""
+    def completed(self, x: Array, weights: Array, finish: Callable[[Array, Array], Tree] = lambda *both: both) -> Tree:
+        """Return z, [K, D, n], with expected values in the gaps, and the weighted sum of their covariances.
+
+        `finish` is applied to those within each branch, so that z need not be stored.
+        """
+
+        def without_gaps() -> tuple[Array, Array]:
+            return self._complete(x)[0], jnp.zeros_like(self.covariances)
+
+        def by_pattern() -> tuple[Array, Array]:
+            z, rows, marginals = self._by_pattern(x)
+            fillers, left = marginals.completion()
+            counts = einsum("kn,mn->mk", weights.T, rows)
+            return _applied(fillers, rows, z), (counts[..., None, None] * left).sum(0)
 
         def add(totals: tuple[Array, Array], rows: Array, flags: Array) -> tuple[Array, Array]:
             z, left = jax.vmap(self._conditional, out_axes=-1)(jnp.where(flags[:, None], x[rows], jnp.nan))
-            return totals[0].at[..., rows].add(z), totals[1] + einsum(
-                "kijn,nk->kij", left, weights[rows] * flags[:, None]
-            )
+            own = weights[rows] * flags[:, None]
+            return totals[0].at[..., rows].add(z), totals[1] + einsum("kijn,nk->kij", left, own)
 
-        return _fold_gaps(add, (self._complete(x)[0], jnp.zeros_like(self.covariances)), x)
+        with_gaps = by_pattern if _has_few_patterns(x) else lambda: _fold_gaps(add, without_gaps(), x)
+        return _if_gaps(x, lambda: finish(*with_gaps()), lambda: finish(*without_gaps()))
 
     def objective(self, statistics: Moments) -> Terms:
         units, count = statistics.frame.values[1], statistics.count

@@ -140,3 +140,49 @@ def test_poisson_draws_keep_their_spread_at_large_rates():
     x = reference.f64(emissions.Poisson(rates).sample(KEY, jnp.asarray(states))).reshape(-1, 4)
     assert_probs_close((x.mean(0) - rates) / np.sqrt(rates), 0, atol=0.03)
     assert_log_close(x.var(0), rates, rtol=0.04)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 20)])
+def test_many_small_counts_are_scored_by_products(shape):
+    rng = np.random.default_rng(4)
+    rates = rng.gamma(1, 3, shape).clip(max=12)
+    rates.flat[:2] = 0, 1e-30
+    emission = emissions.Poisson(rates)
+    x = emit(rng, emission, rng.integers(0, 3, 3000 // rates[0].size), gaps=0.1)
+    x[0] = np.nan
+    for largest in (32, 1e5):  # the second is too large for products
+        x.flat[-1] = largest
+        scores = emission.log_prob(x)
+        assert_log_close(scores, reference.scores(emission, x), rtol=1e-6)
+        assert not scores[0].any()
+    x.flat[-1] = 0
+    weights = rng.random(scores.shape) * np.isfinite(reference.scores(emission, x))
+    slopes = jax.jit(jax.grad(lambda own: jnp.sum(weights * jnp.where(weights > 0, own.log_density(x), 0))))(emission)
+    events, steps = weights.T @ np.nan_to_num(x), weights.T @ ~np.isnan(x)
+    assert_log_close(slopes.rates, events / np.maximum(rates, 1e-30) - steps, rtol=1e-4, atol=1e-3)
+
+
+def test_like_channels_are_mapped_and_keep_their_own_values():
+    rng = np.random.default_rng(5)
+    names = {"z": "Poisson", "a": "Normal", "y": "Poisson", "b": "Poisson", "c": "Poisson"}
+    parts = {name: random_emission(rng, family, 3, harsh=False) for name, family in names.items()}
+    x = {name: emit(rng, part, rng.integers(0, 3, 40), gaps=0.1) for name, part in parts.items()}
+    emission, weights = emissions.Independent(parts), rng.dirichlet(np.ones(3), 40)
+    assert_log_close(emission.log_prob(x), sum(reference.scores(parts[name], x[name]) for name in names))
+    statistics, invalid = jax.jit(lambda x: (emission.statistics(x, weights), emission.invalid(x)))(
+        x | {"c": x["c"] - 1}
+    )
+    np.testing.assert_array_equal(invalid, x["c"] == 0)
+    for name in "zyb":
+        steps, events = statistics[name]
+        assert_log_close(events / steps, reference.fit_emission(parts[name], x[name], weights)["rates"])
+
+
+def test_gaps_among_too_many_features_to_list_their_patterns():
+    rng = np.random.default_rng(6)
+    factors = rng.normal(size=(2, 5, 10))
+    emission = emissions.Gaussian(rng.normal(size=(2, 5)), factors @ factors.swapaxes(1, 2))
+    x, weights = emit(rng, emission, np.arange(150) % 2, gaps=0.3), rng.dirichlet(np.ones(2), 150)
+    fitted = refit(emission, x, weights)
+    for name, expected in reference.fit_emission(emission, x, weights).items():
+        assert_log_close(getattr(fitted, name), expected)
