@@ -51,11 +51,13 @@ class _Stays(Operator):
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         jump = self.jumps.replace(log_weights=self.log_weights[0]).step(semiring, reverse)
         ending, going_on = semiring.from_log(self.log_weights[1])[..., None]
+        is_new = np.arange(ending.shape[1])[None, :, None] == 0
 
         def move(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
             entered = jump(semiring.sum(semiring.times(ending, stays).swapaxes(0, 1)), inputs)
-            return jnp.concatenate([entered[:, None], semiring.times(going_on, stays)[:, :-1]], 1).reshape(values.shape)
+            older = jnp.pad(semiring.times(going_on, stays)[:, :-1], ((0, 0), (1, 0), (0, 0)))
+            return jnp.where(is_new, entered[:, None], older).reshape(values.shape)  # a concatenation is far slower
 
         def pull(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
