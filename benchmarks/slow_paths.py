@@ -68,16 +68,15 @@ def one_failed_proof() -> str:
     return _race(*calls, "the easy batch", 0.5)
 
 
-def lists() -> str:
-    """`viterbi` from a list of 500 arrays to a list of paths"""
+def _lists(as_list: Callable[[jhmm.Ragged], list]) -> str:
     rng = np.random.default_rng(0)
     work = workloads.gaussian("lists", "dense", (500, 300, 4, 1), rng)
     work.sequences = [x[: rng.integers(100, 301)] for x in work.sequences]
     model, peer = contenders.jhmm_model(work), contenders.hmmlearn_calls(work)["Viterbi"]
     ends = np.cumsum([len(x) for x in work.sequences])
 
-    def ours() -> list[Array]:
-        return list(jhmm.viterbi(model, work.sequences).states)
+    def ours() -> list:
+        return as_list(jhmm.viterbi(model, work.sequences).states)
 
     def theirs() -> list[np.ndarray]:
         return np.split(peer()[0][0], ends[:-1])
@@ -85,6 +84,16 @@ def lists() -> str:
     same = np.concatenate([np.asarray(mine) == other for mine, other in zip(ours(), theirs(), strict=True)])
     np.testing.assert_array_less(0.999, same.mean(), "paths differ by more than ties explain")
     return _race(ours, theirs, "hmmlearn", 3)
+
+
+def lists() -> str:
+    """`viterbi` from a list of 500 arrays to a list of paths, by `to_list()`"""
+    return _lists(jhmm.Ragged.to_list)
+
+
+def lists_of_jax_arrays() -> str:
+    """The same by iterating, which makes 500 JAX arrays"""
+    return _lists(list)
 
 
 def _plain_marginals(log_initial: Array, log_matrix: Array, scores: Array) -> Array:
@@ -175,7 +184,7 @@ def minibatches() -> str:
     return f"| | {len(traces)} traces | 8 at most"
 
 
-ROWS = (one_failed_proof, lists, through_marginals, neurons, neurons_as_channels, minibatches)
+ROWS = (one_failed_proof, lists, lists_of_jax_arrays, through_marginals, neurons, neurons_as_channels, minibatches)
 
 
 def run(release: Path | None) -> None:

@@ -4,7 +4,7 @@ import datetime
 import decimal
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,11 @@ def is_number(value: Any) -> bool:
     if isinstance(value, int | float | str | bytes):
         return True
     return not isinstance(value, Node) and getattr(value, "ndim", hasattr(value, "__len__")) == 0
+
+
+def is_numeric_array(value: object) -> TypeGuard[np.ndarray]:
+    """Return whether a value is a plain NumPy array of numbers, with an axis of steps, and so needs no converting."""
+    return type(value) is np.ndarray and value.ndim > 0 and value.dtype.kind in "biuf"
 
 
 def is_gap(entry: object) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jhmm.data.arrays import Channel, Columns, is_number
+from jhmm.data.arrays import Channel, Columns, is_number, is_numeric_array
 from jhmm.data.frames import Native, columns_of, has_names, index_of, is_frame, is_row, name_of, row_as_frame
 from jhmm.data.indexes import align, index_of_rows
 from jhmm.data.levels import Coded, Kind, Numbers, Unreadable, table_of, to_column
@@ -37,7 +37,7 @@ def _to_table(columns: Mapping[str, Native], name: str) -> Columns:
 
 def to_channels(value: object, name: str) -> Channels:
     """Convert one sequence: to an array, to codes, to `Columns`, or to a dict or tuple of those."""
-    if isinstance(value, Channel) or (type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf"):
+    if isinstance(value, Channel) or is_numeric_array(value):
         return value
     if isinstance(value, Mapping):
         return {key: to_channels(part, f"{name}[{key!r}]") for key, part in value.items()}

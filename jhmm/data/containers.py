@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jhmm.data.ragged import Ragged, take
+from jhmm.data.ragged import Ragged, padded_width, take
 from jhmm.engine import Packed, compiled
 from jhmm.numerics import float_dtype, is_traced
 from jhmm.struct import Struct, Tree, static
@@ -61,9 +61,15 @@ class Batch(Struct):
     packed: Packed
     table_rows: Array | np.ndarray | None  # [R], the row of the split table that each step came from
     use_jhmm_stack_for_vmap: Array | np.bool_  # a scalar, so that mapping over a batch fails, and with this name
-    longest: int = static()
+    width: int = static()  # of padded results
     ids: tuple[Hashable, ...] | None = static(default=None)
     single: bool = static(default=False)  # holds what was given as one sequence
+    is_bound: bool = static(default=False)  # whether `width` is rounded up, so that other lengths share a trace
+
+    @property
+    def longest(self) -> int:
+        """The width of padded results."""
+        return padded_width(self.width, self.is_bound, self.lengths)
 
     @property
     def lengths(self) -> Array:
@@ -100,9 +106,9 @@ class Batch(Struct):
         if self.single:
             return take(rows, slice(skip, self.longest))
         if skip == 0:
-            return Ragged(rows, self.packed.offsets, self.lengths, self.table_rows, self.longest)
+            return Ragged(rows, self.packed.offsets, self.lengths, self.table_rows, self.width, self.is_bound)
         lengths = (self.lengths - skip).clip(0)
-        return Ragged(rows, self.packed.offsets + skip, lengths, None, max(self.longest - skip, 0))
+        return Ragged(rows, self.packed.offsets + skip, lengths, None, max(self.width - skip, 0), self.is_bound)
 
     def __repr__(self) -> str:
         return f"Batch(lengths={self.lengths})"

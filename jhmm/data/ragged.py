@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.memory import require_room
-from jhmm.numerics import is_traced, ranges
+from jhmm.numerics import Values, is_traced, ranges
 from jhmm.struct import Struct, static
 
 
@@ -18,10 +18,16 @@ def take(values: Any, index: Any) -> Array:
     return values[index] if is_traced(values, index) else jax.device_put(np.asarray(values)[index])
 
 
+def padded_width(width: int, is_bound: bool, lengths: Array) -> int:
+    """Return the number of steps that results are padded to. A mere bound serves only while the lengths are traced."""
+    return int(np.max(np.asarray(lengths))) if is_bound and not is_traced(lengths) else width
+
+
 class Ragged(Struct):
     """One array per sequence, each at its own length, as a pytree.
 
-    `padded()`, `mask` and `lengths` work anywhere. Indexing, iteration and `to_rows()` need concrete lengths.
+    `padded()`, `mask` and `lengths` work anywhere. Indexing, iteration, `to_list()` and `to_rows()` need concrete
+    lengths.
 
     >>> import jhmm, numpy as np
     >>> model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jhmm.emissions.Normal([0, 5], [1, 1]))
@@ -34,7 +40,13 @@ class Ragged(Struct):
     offsets: Array  # [N]
     lengths: Array  # [N]
     table_rows: Array | np.ndarray | None  # [R], the row of the split table that each step came from
-    longest: int = static()
+    width: int = static()
+    is_bound: bool = static(default=False)  # whether `width` is rounded up, so that other lengths share a trace
+
+    @property
+    def longest(self) -> int:
+        """The width of `padded()`."""
+        return padded_width(self.width, self.is_bound, self.lengths)
 
     @property
     def mask(self) -> Array:
@@ -44,7 +56,7 @@ class Ragged(Struct):
     def padded(self) -> Array:
         """Return one array, [N, longest, ...], padded with 0, or with -1 for states."""
         if self.lengths.ndim > 1:  # the result of a vmap
-            return jax.vmap(Ragged.padded)(self)
+            return jax.vmap(Ragged.padded)(self.replace_unchecked(width=self.longest, is_bound=False))
         require_room((len(self), self.longest, *self.rows.shape[1:]), "The padded array")
         index = self.offsets[:, None] + jnp.arange(self.longest)[None]
         blank = -1 if jnp.issubdtype(self.rows.dtype, jnp.signedinteger) else 0
@@ -54,6 +66,14 @@ class Ragged(Struct):
         """Return all steps, [R, ...], in the order of the table that was split, or else sequence by sequence."""
         rows = ranges(*self._extents())
         return take(self.rows, rows if self.table_rows is None else rows[np.argsort(self.table_rows)])
+
+    def to_list(self) -> list[np.ndarray]:
+        """Return a NumPy array for each sequence. For many, that is far quicker than iterating, which gives JAX's."""
+        return self._slices(np.array(self.rows))
+
+    def _slices(self, rows: Values) -> list[Values]:
+        offsets, lengths = self._extents()
+        return [rows[first:end] for first, end in zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)]
 
     def _extents(self) -> tuple[np.ndarray, np.ndarray]:
         if is_traced(self.lengths) or self.lengths.ndim > 1:
@@ -68,7 +88,7 @@ class Ragged(Struct):
         return take(self.rows, slice(offsets[sequence], offsets[sequence] + lengths[sequence]))
 
     def __iter__(self) -> Iterator[Array]:
-        return (self[i] for i in range(len(self)))
+        return iter(self._slices(self.rows) if is_traced(self) else jax.device_put(self._slices(np.asarray(self.rows))))
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise ValueError("A Ragged is not one array; use .padded(), .to_rows() or an index.")

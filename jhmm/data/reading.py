@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.data.arrays import Channel, is_number, refuse, to_array
+from jhmm.data.arrays import Channel, is_number, is_numeric_array, refuse, to_array
 from jhmm.data.channels import to_channels, to_covariates, to_labels
 from jhmm.data.containers import Sequence, Steps
 from jhmm.data.frames import is_frame
@@ -77,9 +77,9 @@ def from_padded(steps: Steps, lengths: Any, single: bool = False) -> Table:
     rows = jax.tree.map(lambda array: array.reshape(count * width, *array.shape[2:]), steps)
     lengths = None if lengths is None else read_lengths(lengths, count, width)
     if lengths is None or is_traced(lengths):
-        return Table(rows, np.full(count, width), width, lengths, single=single)
+        return Table(rows, np.full(count, width), width, lengths, single=single, is_padded=True)
     real = np.flatnonzero(np.arange(width) < lengths[:, None])
-    return Table(jax.tree.map(lambda array: array[real], rows), lengths, width, single=single)
+    return Table(jax.tree.map(lambda array: array[real], rows), lengths, width, single=single, is_padded=True)
 
 
 def from_sequence(sequence: Sequence) -> Table:
@@ -91,10 +91,19 @@ def from_sequence(sequence: Sequence) -> Table:
     return from_padded(jax.tree.map(lambda array: array[None], steps), lengths, single=True)
 
 
+def _are_like_arrays(items: list[object]) -> bool:
+    """Return whether all are NumPy arrays of numbers, with some steps, that agree on the shape of one."""
+    shapes = {item.shape[1:] if is_numeric_array(item) and len(item) else None for item in items}
+    return len(shapes) == 1 and None not in shapes
+
+
 def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
     """Read a list of sequences, with lists of their labels and covariates."""
     if len(items) == 0:
         raise ValueError("There is no data: the list holds no sequences.")
+    if labels is None and covariates is None and _are_like_arrays(items):  # the commonest, without any detour
+        sizes = np.array([len(item) for item in items])
+        return Table(Steps(np.concatenate(items)), sizes, int(sizes.max()))
     for name, extra in (("labels", labels), ("covariates", covariates)):
         if extra is not None and (is_frame(extra) or isinstance(extra, dict) or len(extra) != len(items)):
             raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} sequences.")
@@ -117,7 +126,7 @@ def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
 
 def read(data: Any) -> Table:
     """Read whatever a query takes, other than a batch. Type decides between one and many, never rank."""
-    if type(data) is np.ndarray and data.ndim and data.dtype.kind in "biuf":  # the commonest, without any detour
+    if is_numeric_array(data):  # the commonest, without any detour
         return Table(Steps(data), np.array(data.shape[:1]), len(data), single=True).checked()
     if isinstance(data, Sequence):
         return from_sequence(data).checked()

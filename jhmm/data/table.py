@@ -11,7 +11,7 @@ import numpy as np
 from jhmm.data.arrays import Place, check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.originals import keep_originals
-from jhmm.engine import Packed, pack
+from jhmm.engine import Packed, pack, shared_size
 from jhmm.numerics import float_dtype, is_traced, namespace, positions_in
 
 
@@ -28,6 +28,7 @@ class Table:
     ids: tuple[Hashable, ...] | None = None
     single: bool = False
     numbers: np.ndarray | None = None  # what the caller knows each sequence by, if not its place here
+    is_padded: bool = False  # whether the caller gave one array, whose width results keep
 
     def place(self, index: tuple[int, ...]) -> str:
         """Name the place of an index into the rows."""
@@ -86,7 +87,9 @@ class Table:
         weights = None if self.weights is None else to_float(self.weights)
         packed = pack(steps, steps.blanks(), self.sizes, lengths, weights)
         table_rows = None if self.table_rows is None else self.table_rows.astype(np.int32)
-        return Batch(packed, table_rows, np.False_, self.longest, self.ids, self.single)
+        is_bound = not (self.is_padded or self.single or is_traced(packed)) and bool(self.sizes.min() < self.longest)
+        width = shared_size(self.longest, 1024) if is_bound else self.longest
+        return Batch(packed, table_rows, np.False_, width, self.ids, self.single, is_bound)
 
     def pack_to_keep(self) -> Batch:
         """As `pack`, for a batch that a user holds, and may use in many calls."""

@@ -73,6 +73,23 @@ def test_split_follows_the_rows_of_the_table():
     assert jhmm.viterbi(gaussian_pair(), jhmm.split(table["x"], lengths=[3, 2, 1])).states[-1].tolist() == [0]
 
 
+def test_batches_of_other_lengths_share_a_trace_and_keep_their_own_width():
+    widths = []
+
+    @jax.jit
+    def decode(data):
+        states = jhmm.viterbi(gaussian_pair(), data).states
+        widths.append(states.padded().shape[1])
+        return states
+
+    for length in (3, 5):
+        states = decode(jhmm.batch([np.full(length, 3.0), np.zeros(1)]))
+        assert states.padded().tolist() == [[1] * length, [0] + [-1] * (length - 1)]
+        assert [path.tolist() for path in states.to_list()] == [[1] * length, [0]]
+    decode(jhmm.batch(np.zeros((2, 5)), [5, 1]))
+    assert widths == [32, 5]
+
+
 def test_a_ragged_list_may_be_traced():
     xs = [np.zeros(length) for length in (3, 40, 0, *[2] * 30)]
     assert_log_close(jax.jit(jhmm.log_likelihood)(gaussian_pair(), xs), jhmm.log_likelihood(gaussian_pair(), xs))
