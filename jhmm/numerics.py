@@ -189,11 +189,22 @@ def finite_max(values: Array, axis: int | tuple[int, ...] | None = None) -> Arra
     return jnp.where(top == -jnp.inf, 0, top)
 
 
+def _log_of_total(total: Array) -> Array:
+    """Return the logarithm of what is 0, or at least 1."""
+    return jnp.where(total == 0, -jnp.inf, _log(jnp.where(total == 0, 1, total)))
+
+
 def logsumexp(values: Array, axis: int = 0) -> Array:
     """Return log(sum(exp(values))), with finite derivatives even where every value is -inf."""
     shift = finite_max(values, axis)
-    total = jnp.exp(values - shift).sum(axis)  # 0, or at least 1
-    return jnp.where(total == 0, -jnp.inf, _log(jnp.where(total == 0, 1, total))) + shift.squeeze(axis)
+    return _log_of_total(jnp.exp(values - shift).sum(axis)) + shift.squeeze(axis)
+
+
+def logaddexp(*terms: Array) -> Array:
+    """As `logsumexp`, over a few arrays, which a CPU adds in one loop."""
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
+    shift = jnp.where(top == -jnp.inf, 0, top)
+    return _log_of_total(functools.reduce(jnp.add, (jnp.exp(term - shift) for term in terms))) + shift
 
 
 def snapped(log_totals: Array) -> Array:

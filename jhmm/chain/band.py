@@ -39,9 +39,8 @@ class Band(Operator):
             by = max(-len(values), min(len(values), by))
             return lax.pad(values, jnp.array(semiring.zero, values.dtype), [(by, -by, 0), (0, 0, 0)])
 
-        diagonals = {
-            self.offset + c: weights[:, None] for c, weights in enumerate(semiring.from_log(self.log_weights).T)
-        }
+        columns = jnp.unstack(semiring.from_log(self.log_weights), axis=1)
+        diagonals = {self.offset + c: weights.reshape(self.num_states, -1) for c, weights in enumerate(columns)}
         if reverse:
             diagonals = {-move: weights for move, weights in diagonals.items()}
         else:

@@ -21,7 +21,7 @@ class Chain(Struct):
     transition: Operator
     scorer: Tree  # from the inputs of n steps to scores [n, K]
     view: View
-    log_final: Array | None = None  # [K]
+    log_final: Array | None = None  # likewise
     opening: Callable[[Tree], Array] | None = None  # from a first step's inputs [..., n], added to `log_initial`
     best_scorer: Callable[[Tree], Array] | None = None  # where `scorer` sums over something that Viterbi must choose
     conditional: bool = static(default=False)  # a path's probability is its share of the weight of all paths

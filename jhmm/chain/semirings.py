@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.numerics import einsum, logsumexp, reciprocal, safe_log
+from jhmm.numerics import einsum, logaddexp, logsumexp, reciprocal, safe_log
 
 Move = Callable[[Array], Array]
 """Carries values [K, n] across one transition."""
@@ -54,9 +54,9 @@ class Semiring(abc.ABC):
     def adjoint(self, move: Move, move_back: Move, values: Array) -> Move:
         """Return the transposed derivative of `move` at `values`. `move_back` is the same move in reverse."""
 
+    @abc.abstractmethod
     def add(self, *terms: Array) -> Array:
         """Return the elementwise sum of a few arrays."""
-        return self.sum(jnp.stack(terms))
 
     def normalize(self, values: Array) -> tuple[Array, Array]:
         """Return values [K, n] over their sum, and that sum, [1, n]."""
@@ -132,6 +132,9 @@ class Log(Semiring):
 
     def sum(self, values: Array) -> Array:
         return logsumexp(values)
+
+    def add(self, *terms: Array) -> Array:
+        return logaddexp(*terms)
 
     def segment_sum(self, values: Array, segments: Array, size: int) -> Array:
         shift = jax.ops.segment_max(lax.stop_gradient(values), segments, size)

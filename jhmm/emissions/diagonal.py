@@ -54,16 +54,20 @@ def _by_x(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Arr
     return -(z / scales[..., None] * jnp.where(seen, change, 0)[None]).sum(1)
 
 
+def _over_features(weights: Array, values: Array) -> Array:
+    """Sum over several features as a contraction, whose transpose is several times faster than that of a sum."""
+    return weights * values[:, 0] if values.shape[1] == 1 else einsum("kd,kdn->kn", weights, values)
+
+
 def _by_means(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
-    return einsum("kd,kdn->kn", change / scales, _standardized(x, means, scales)[0])
+    return _over_features(change / scales, _standardized(x, means, scales)[0])
 
 
 def _by_scales(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:
     z, seen = _standardized(x, means, scales)
-    return einsum("kd,kdn->kn", change / scales, z * z - seen[None].astype(z.dtype))
+    return _over_features(change / scales, z * z - seen[None].astype(z.dtype))
 
 
-# Written as contractions, which run several times faster than the sums that automatic differentiation makes.
 _log_density.defjvps(_by_x, _by_means, _by_scales)
 
 

@@ -7,7 +7,7 @@ are laid out, which arithmetic runs, and what the compiler is told are all decid
 from jhmm.engine.arithmetic import sums_over_rows
 from jhmm.engine.beta import log_beta
 from jhmm.engine.calls import compiled, rehearse
-from jhmm.engine.exact import filter_rows, for_derivatives, log_normalizers
+from jhmm.engine.exact import filter_rows, for_derivatives, in_log_space, log_normalizers
 from jhmm.engine.layout import shared_size
 from jhmm.engine.loops import repeat
 from jhmm.engine.packing import Marks, Packed, pack
@@ -29,6 +29,7 @@ __all__ = [
     "expectations",
     "filter_rows",
     "for_derivatives",
+    "in_log_space",
     "is_outermost",
     "log_beta",
     "log_normalizers",

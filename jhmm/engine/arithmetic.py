@@ -11,7 +11,7 @@ from jhmm import control
 from jhmm.chain.semirings import LINEAR, LOG, MAX, Linear, Log, Max, Semiring
 from jhmm.engine import layout
 from jhmm.engine.compiler import apart, native, native_reductions_are_fast
-from jhmm.numerics import with_derivatives_of
+from jhmm.numerics import finite_max, safe_divide, with_derivatives_of
 from jhmm.struct import Tree
 
 MOST_WRITTEN_OUT = 32  # terms of a sum
@@ -45,7 +45,27 @@ class _WideLinear(Linear):
         return with_derivatives_of(super().matvec, functools.partial(_written_out, self))(matrix, values)
 
 
+@jax.custom_jvp
+def _log_total(*terms: Array) -> Array:
+    return LOG.add(*terms)
+
+
+@_log_total.defjvp
+def _log_total_slope(terms: tuple[Array, ...], changes: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Each term's share is stored. Fused into the shifts of a band, its `exp` would get no vector instructions."""
+
+    def shares(*terms: Array) -> list[Array]:
+        top = finite_max(MAX.add(*terms)[None], 0)[0]
+        weights = [jnp.exp(term - top) for term in terms]
+        return [safe_divide(weight, LINEAR.add(*weights)) for weight in weights]
+
+    return _log_total(*terms), LINEAR.add(*map(jnp.multiply, apart(shares)(*terms), changes))
+
+
 class _WideLog(Log):
+    def add(self, *terms: Array) -> Array:
+        return _log_total(*jnp.broadcast_arrays(*terms))
+
     def matvec(self, matrix: Array, values: Array) -> Array:
         return _in_groups(self, super().matvec, matrix, values)
 

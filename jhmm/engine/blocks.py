@@ -62,7 +62,8 @@ def block_scores(how: Strategy, chain: Chain, block: Block) -> Array:
     inputs, real, ends = how.apart(to_columns)((block.inputs, block.marks.real, ends))
     scores = chain.scorer(to_rows(inputs)).T
     if chain.log_final is not None:
-        scores += jnp.where(ends[None], chain.log_final[:, None], 0)
+        final = jnp.broadcast_to(chain.log_final.reshape(len(scores), 1, -1), (len(scores), *block.marks.real.shape))
+        scores += jnp.where(ends[None], to_columns(final), 0)
     return jnp.where(real[None], scores, 0)
 
 

@@ -9,7 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.tree_util import PyTreeDef
@@ -33,7 +35,7 @@ _SIMPLE = {  # the operations that a native loop may hold
     *("and", "eq", "ge", "gt", "le", "lt", "ne", "not", "or", "select_n"),
     *("broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "transpose"),
     *("dynamic_slice", "dynamic_update_slice", "gather", "slice", "pad", "unstack", "split", "rev"),
-    *("custom_jvp_call", "jit", "scan", "stop_gradient", "xla_metadata_value", "reduce"),
+    *("custom_jvp_call", "jit", "scan", "stop_gradient", "xla_metadata_value", "reduce", "optimization_barrier"),
 }
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 _REDUCES = "jhmm_reduces"
@@ -86,14 +88,18 @@ def native(function: Callable[..., R], with_reductions: bool = False) -> Callabl
     any reduction to a library, so those are only for the engine's own programs, where `effort_for` then forbids that.
     The result must not be differentiated, which would bring reductions in.
     """
-    inner, allowed = control.subroutine(function), _SIMPLE | (_REDUCTIONS if with_reductions else set())
+    allowed = _SIMPLE | (_REDUCTIONS if with_reductions else set())
     attributes = {"xla_cpu_small_call": "true", "inlineable": "false"} | ({_REDUCES: "true"} if with_reductions else {})
 
+    # XLA also fails if the last operation is one that it would split between threads. A spare result makes it a tuple.
+    @control.subroutine
+    def inner(*args: Tree) -> tuple[R, Array]:
+        return function(*args), jnp.zeros((), np.int32)
+
     def call(*args: Tree) -> R:
-        is_known = jax.__version_info__ < FIRST_UNTESTED and _holds_only(allowed, jax.make_jaxpr(inner)(*args).jaxpr)
-        if not is_known:
-            print("NOT SIMPLE", set(__import__("re").findall(r"= (\w+)", str(jax.make_jaxpr(inner)(*args)))) - allowed)
-        return set_xla_metadata(inner(*args), **attributes) if is_known else inner(*args)
+        if jax.__version_info__ >= FIRST_UNTESTED or not _holds_only(allowed, jax.make_jaxpr(inner)(*args).jaxpr):
+            return inner(*args)[0]
+        return lax.optimization_barrier(set_xla_metadata(inner(*args), **attributes))[0]
 
     return call
 

@@ -58,7 +58,8 @@ def differentiable(finish: Finish[Result], keep: Keep, chain: Chain, data: Packe
     The proof has a pass to itself, as the NaN of a failed one would spoil the derivatives. It asks for more, so that
     those stay in range too.
     """
-    if (data := arranged(chain, data)).in_logs or keep == "logs":
+    is_tiny = data.num_rows * chain.num_states**2 <= MOST_MOVES_IN_LOGS // 16  # a user's `vmap` may hide more
+    if (data := arranged(chain, data)).in_logs or keep == "logs" or is_tiny:
         return in_logs(finish, keep, chain, data, *args)
     constant = lax.stop_gradient((chain, unjoined(data).replace_unchecked(is_differentiated=False)))
     proved = run_filter(LINEAR, *constant, "nothing", proof.ROOM_FOR_DERIVATIVES).proved
@@ -93,8 +94,13 @@ def exactly_at_once(finish: Finish[Result], keep: Keep, chain: Chain, data: Pack
 def for_derivatives(data: Packed, num_states: int, order: int) -> Packed:
     """Return data for a program that will only take derivatives of this order, without the passes that it can spare."""
     if own_program() is not None and data.num_rows * num_states**2 <= MOST_MOVES_IN_LOGS:
-        return data.replace_unchecked(in_logs=True)
+        return data.replace_unchecked(in_logs=True, is_differentiated=True)
     return data.replace_unchecked(is_differentiated=order > 1)
+
+
+def in_log_space(data: Packed) -> Packed:
+    """Return data for which plain probabilities are not worth a try."""
+    return data.replace_unchecked(in_logs=True)
 
 
 def _as_kept(filter_: Filter, chain: Chain, data: Packed) -> Results:

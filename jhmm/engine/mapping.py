@@ -5,12 +5,14 @@ JAX puts a mapped axis first, where a CPU's vector units would see only one prob
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jhmm.chain.band import Band
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Operator, Step, select_columns
 from jhmm.chain.semirings import Semiring
@@ -55,6 +57,21 @@ class ByLane(Operator):
         return jnp.sum(jnp.exp(self.log_weights) * products)
 
 
+class _BandByLane(Band):
+    """Log weights [K, width, L]."""
+
+    def step(self, semiring: Semiring, reverse: bool = False) -> Step:
+        own, num_lanes = Band.step(self, semiring, reverse), self.log_weights.shape[2]
+
+        def move(values: Array, inputs: Tree) -> Array:
+            """Also takes a block as one wide step, [K, B * L]."""
+            if values.shape[1] == num_lanes:
+                return own(values, None)
+            return jax.vmap(own, (1, None), 1)(values.reshape(len(values), -1, num_lanes), None).reshape(values.shape)
+
+        return move
+
+
 def by_member(rows: Tree, count: int) -> Tree:
     """Split a block's rows, [B * M, ...] -> [B, M, ...]."""
     return jax.tree.map(lambda values: values.reshape(len(values) // count, count, *values.shape[1:]), rows)
@@ -65,33 +82,66 @@ def _scores(scorers: Tree, members: Array, rows: Tree) -> Array:
     return lax.collapse(scores, 0, 2)
 
 
-def _merged(chains: Chain, data: Packed) -> tuple[Chain, Packed]:
-    """Return the one problem for M that lie along a leading axis."""
-    members, num_steps = jnp.arange(len(data.lengths), dtype=jnp.int32), data.shape[0]
-    operator = ByLane(jnp.moveaxis(chains.transition.log_weights, 0, -1))
-    chain = Chain(chains.log_initial.T, operator, Partial(_scores, chains.scorer, members), chains.view)
-    inputs = jax.tree.map(lambda values: jnp.moveaxis(values[..., 0], 0, -1), data.inputs)
-    weights = None if data.weights is None else data.weights[:, 0]
-    return chain, Packed(
-        inputs, members * num_steps, data.lengths[:, 0], None, (num_steps, len(members)), False, weights
+class Members(NamedTuple):
+    """M problems of one lane each. The arrays of `chains` have a leading axis [M], but for the shared parts."""
+
+    chains: Chain
+    data: Packed  # merged
+    shares_moves: bool
+    shares_scorer: bool
+
+    def chain(self) -> Chain:
+        """Return the one chain for all."""
+        chains, operator = self.chains, self.chains.transition
+        if not self.shares_moves:
+            weights = jnp.moveaxis(operator.log_weights, 0, -1)
+            operator = _BandByLane(weights, operator.offset) if isinstance(operator, Band) else ByLane(weights)
+        scorer = chains.scorer if self.shares_scorer else Partial(_scores, chains.scorer, self.data.offsets)
+        initial, final = jax.tree.map(jnp.transpose, (chains.log_initial, chains.log_final))
+        return Chain(initial, operator, scorer, chains.view, final)
+
+    def split(self, results: Tree) -> Tree:
+        """Return results by row or by sequence as each member's own."""
+        return jax.tree.map(lambda values: values.reshape(self.data.shape[1], -1, *values.shape[1:]), results)
+
+
+def _merged(data: Packed) -> Packed:
+    count, num_steps = len(data.lengths), data.shape[0]
+    return data.replace_unchecked(
+        inputs=jax.tree.map(lambda values: jnp.moveaxis(values[..., 0], 0, -1), data.inputs),
+        offsets=jnp.arange(count, dtype=jnp.int32) * num_steps,
+        lengths=data.lengths[:, 0],
+        weights=None if data.weights is None else data.weights[:, 0],
+        packing=None,
+        shape=(num_steps, count),
     )
 
 
-def as_lanes_if_mapped(run: Callable[..., Tree], run_merged: Callable[..., Tree] | None = None) -> Callable[..., Tree]:
+def as_lanes_if_mapped(
+    run: Callable[..., Tree],
+    run_merged: Callable[..., Tree] | None = None,
+    own_moves: bool = False,
+    own_scorer: bool = False,
+) -> Callable[..., Tree]:
     """Return `run(chain, data, ...)`, which may then not be differentiated in reverse.
 
-    Its results must be by row or by sequence. Otherwise give `run_merged`, which takes the one problem and the
-    mapped further arguments, and returns mapped results.
+    Args:
+        run_merged: Maps the `Members` and the mapped further arguments to mapped results. It is needed unless those are
+            all by row or by sequence.
+        own_moves, own_scorer: Whether each member needs a copy even of a shared one, as for its expected counts.
     """
 
-    def split(chain: Chain, data: Packed) -> Tree:
-        return jax.tree.map(lambda values: values.reshape(data.shape[1], -1, *values.shape[1:]), run(chain, data))
+    def split(members: Members) -> Tree:
+        return members.split(run(members.chain(), members.data))
 
     mappable = jax.custom_batching.custom_vmap(run)
 
     @mappable.def_vmap
     def rule(size: int, mapped: Tree, *arguments: Tree) -> tuple[Tree, Tree]:
-        if size < FEWEST_MEMBERS:
+        chain = arguments[0]
+        shares_moves = not (own_moves or any(jax.tree.leaves(mapped[0].transition)))
+        shares_scorer = not (own_scorer or any(jax.tree.leaves(mapped[0].scorer)))
+        if size < FEWEST_MEMBERS or not (shares_moves or _has_form_by_lane(chain)):
             results = jax.vmap(run, tuple(jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)))(*arguments)
         else:
             chains, data, *rest = jax.tree.map(
@@ -99,15 +149,20 @@ def as_lanes_if_mapped(run: Callable[..., Tree], run_merged: Callable[..., Tree]
                 list(arguments),
                 list(mapped),
             )
-            results = (run_merged or split)(*_merged(chains, data), *rest)
+            chains = chains.replace_unchecked(
+                transition=(chain if shares_moves else chains).transition,
+                scorer=(chain if shares_scorer else chains).scorer,
+            )
+            results = (run_merged or split)(Members(chains, _merged(data), shares_moves, shares_scorer), *rest)
         return results, jax.tree.map(lambda _: True, results)
 
     @functools.wraps(run)
     def choose(chain: Chain, data: Packed, *rest: Tree) -> Tree:
-        simple = type(chain.transition) is Matrix and chain.opening is None and chain.log_final is None
-        small = (
-            simple and layout.on_cpu() and chain.num_states <= MOST_STATES and data.shape[1] == len(data.lengths) == 1
-        )
-        return (mappable if small else run)(chain, data, *rest)
+        is_one_lane = layout.on_cpu() and data.shape[1] == len(data.lengths) == 1 and chain.opening is None
+        return (mappable if is_one_lane and (_has_form_by_lane(chain) or not own_moves) else run)(chain, data, *rest)
 
     return choose
+
+
+def _has_form_by_lane(chain: Chain) -> bool:
+    return type(chain.transition) is Band or (type(chain.transition) is Matrix and chain.num_states <= MOST_STATES)

@@ -20,7 +20,7 @@ from jhmm.engine.associative import Probabilities
 from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
 from jhmm.engine.exact import differentiable, exactly, exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
-from jhmm.engine.mapping import ByLane, as_lanes_if_mapped, by_member
+from jhmm.engine.mapping import ByLane, Members, as_lanes_if_mapped, by_member
 from jhmm.engine.memoryless import independent_expectations
 from jhmm.engine.packing import Packed
 from jhmm.engine.program import own_program
@@ -162,11 +162,11 @@ def _summarize_each(summarizers: Summarize, expected: Expected) -> Tree:
 def _mappable(run: Callable[..., tuple[Array, Tree]]) -> Callable[..., tuple[Array, Tree]]:
     """Let `run(chain, data, summarize)`, which gives arrays [N, ...] and statistics, take models as lanes."""
 
-    def run_merged(chain: Chain, data: Packed, summarizers: Summarize) -> tuple[Array, Tree]:
-        by_sequence, statistics = run(chain, data, Partial(_summarize_each, summarizers))
-        return jax.tree.map(lambda values: values[:, None], by_sequence), swap_pieces(statistics)
+    def run_merged(members: Members, summarizers: Summarize) -> tuple[Array, Tree]:
+        by_sequence, statistics = run(members.chain(), members.data, Partial(_summarize_each, summarizers))
+        return members.split(by_sequence), swap_pieces(statistics)
 
-    return as_lanes_if_mapped(run, run_merged)
+    return as_lanes_if_mapped(run, run_merged, own_moves=True)
 
 
 def _unguarded(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Tree, Tree]:
@@ -190,7 +190,7 @@ def _expectations(chain: Chain, data: Packed, summarize: Summarize) -> tuple[Arr
     if isinstance(chain.transition, Redraw):
         return independent_expectations(chain, data, summarize)
     program, data = own_program(), strategy.arranged(chain, data)
-    if program is None and not data.in_logs:
+    if program is None and not data.is_differentiated:
         fast, slow = (functools.partial(each, _summaries, "previous") for each in (guarded, differentiable))
         return with_derivatives_of(slow, _mappable(fast))(chain, data, summarize)
     is_mapped = program and program.optimistic and program.copies > 1 and not data.in_logs
@@ -216,7 +216,16 @@ def _marginals(filter_: Filter, chain: Chain, data: Packed) -> Results:
 
 def marginals(chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
     """Return the log-partitions, [N], the operator's expected counts, and gamma for the shown states, [R, K]."""
-    totals, gamma, counts = exactly(_marginals, "previous", chain, data)
+    fast, slow = (functools.partial(each, _marginals, "previous") for each in (guarded, differentiable))
+
+    def run_merged(members: Members) -> Results:
+        totals, gamma, counts = fast(members.chain(), members.data)
+        return Results(*members.split((totals, gamma)), jnp.moveaxis(counts, -1, 0))
+
+    if own_program() is None and chain.view.is_plain and data.shape[1] == 1 and not data.is_differentiated:
+        totals, gamma, counts = with_derivatives_of(slow, as_lanes_if_mapped(fast, run_merged, True))(chain, data)
+    else:
+        totals, gamma, counts = exactly(_marginals, "previous", chain, data)
     return totals, counts, gamma
 
 

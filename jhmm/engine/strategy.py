@@ -145,7 +145,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     room = max(256 * wanted_lanes(), 2 * size(chain), size(data.lengths))
 
     # A user's vmap may hide any number of copies, so there only what would be one block anyway is plain.
-    seen_whole = program is not None or data.in_logs or num_steps <= MAX_BLOCK_STEPS
+    seen_whole = program is not None or (data.in_logs and data.is_differentiated) or num_steps <= MAX_BLOCK_STEPS
     seen_whole &= num_steps <= SHORTEST_CUT  # longer sums need the blocks' compensation
     if seen_whole and not data.joined and per_row * data.num_rows * (program.copies if program else 1) <= room:
         is_native = program is not None and layout.on_cpu() and num_lanes <= 32

@@ -18,7 +18,7 @@ from jhmm.data.containers import Batch
 from jhmm.data.labels import check_labels
 from jhmm.data.reading import read_lengths
 from jhmm.data.table import cast_labels
-from jhmm.engine import compiled, pack
+from jhmm.engine import compiled, in_log_space, pack
 from jhmm.inference import queries
 from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.numerics import finite_max, float_dtype
@@ -64,6 +64,8 @@ def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., A
         inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
         chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
     packed = pack(inputs, jax.tree.map(lambda values: values.dtype.type(0), inputs), np.array([num_steps]), length)
+    if offset is not None and log_final is not None:  # in an alignment, the best paths often lie far from the filter
+        packed = in_log_space(packed)
     return query(chain, Batch(packed, None, jnp.array(False), num_steps, single=True))
 
 
