@@ -70,15 +70,17 @@ class _WideLog(Log):
         return _in_groups(self, super().matvec, matrix, values)
 
 
-def _best_of(matrix: Array, values: Array) -> Array:
-    """As `_written_out` in `MAX`, with one instruction for a term's three. It keeps only the last term's NaN."""
-    terms = map(jnp.add, jnp.unstack(matrix.T[..., None]), jnp.unstack(values[:, None]))
-    return functools.reduce(lambda best, term: jnp.where(best > term, best, term), terms)
+def _larger(best: Array, term: Array) -> Array:
+    """It takes one instruction, where `maximum` takes three to keep every NaN. Sums over the states still do that."""
+    return jnp.where(best > term, best, term)
 
 
 class _WideMax(Max):
+    def add(self, *terms: Array) -> Array:
+        return functools.reduce(_larger, terms)
+
     def matvec(self, matrix: Array, values: Array) -> Array:
-        return _in_groups(self, _best_of, matrix, values)
+        return _in_groups(self, functools.partial(_written_out, self), matrix, values)
 
     def normalize(self, values: Array) -> tuple[Array, Array]:
         return apart(super().normalize)(values)
@@ -92,10 +94,12 @@ class _Narrow(Linear):
 class _WrittenOut(Semiring):
     """It holds no reduction and no product, which XLA might hand to a library, and so can run in any native loop."""
 
+    kind: Semiring
+
     def sum(self, values: Array) -> Array:
         """It is a function of its own, so that the values are not computed again for whatever else reads them."""
         if len(values) <= MOST_WRITTEN_OUT:
-            return native(lambda values: self.add(*jnp.unstack(values)))(values)
+            return native(lambda values: self.kind.add(*jnp.unstack(values)))(values)
         size = 16 if len(values) > 64 else 8
         padded = jnp.pad(values, [(0, -len(values) % size)] + [(0, 0)] * (values.ndim - 1), constant_values=self.zero)
         return self.sum(self.sum(padded.reshape(size, -1, *values.shape[1:])))
@@ -105,12 +109,14 @@ class _WrittenOut(Semiring):
 
 
 class _WrittenOutLinear(_WrittenOut, Linear):
-    pass
+    kind = LINEAR
 
 
 class _WrittenOutMax(_WrittenOut, Max):
-    def matvec(self, matrix: Array, values: Array) -> Array:
-        return _best_of(matrix, values)
+    kind = MAX
+
+    def add(self, *terms: Array) -> Array:
+        return functools.reduce(_larger, terms)
 
 
 WIDE: dict[Semiring, Semiring] = {LINEAR: _WideLinear(), LOG: _WideLog(), MAX: _WideMax()}

@@ -148,7 +148,9 @@ def scan(
     shape = values[0].shape
 
     def wide_step(carries: Array) -> tuple[Array, Tree]:
-        after, outputs = step(form.unflatten([carries]), jax.tree.map(lambda v: lax.collapse(v, v.ndim - 2), values))
+        after, outputs = step(
+            jax.tree.unflatten(form, [carries]), jax.tree.map(lambda v: lax.collapse(v, v.ndim - 2), values)
+        )
         return jax.tree.map(
             lambda v: jnp.broadcast_to(v, (*v.shape[:-1], values[0].size)).reshape(*v.shape[:-1], *shape),
             (*jax.tree.leaves(after), outputs),
@@ -165,4 +167,4 @@ def scan(
     start = algebra.transfer(jnp.moveaxis(first, -1, 0)[None, :, None], None)
     before = algebra.carry(_entering(algebra, start, algebra.transfer(*moved), in_order(values[0])))
     after, outputs = wide_step(jnp.moveaxis(lax.collapse(in_order(before[:, :, 0]), 0, 2), 0, -1))
-    return form.unflatten([after[..., 0 if reverse else -1, :]]), outputs
+    return jax.tree.unflatten(form, [after[..., 0 if reverse else -1, :]]), outputs

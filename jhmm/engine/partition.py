@@ -26,7 +26,7 @@ from jhmm.engine.transforms import usual_promotion
 from jhmm.numerics import with_derivatives_of
 from jhmm.struct import Tree
 
-Values = tuple[list[Array], ...]
+Values = tuple[list[Array], list[Array]]
 """Leaves of a chain, and leaves of the inputs."""
 
 
@@ -66,12 +66,13 @@ class _Varied(NamedTuple):
         )
 
     def get(self, chain: Chain, inputs: Tree) -> Values:
-        return tuple([jax.tree.leaves(tree)[i] for i in own] for tree, own in zip((chain, inputs), self, strict=True))
+        of_chain, of_inputs = jax.tree.leaves(chain), jax.tree.leaves(inputs)
+        return [of_chain[i] for i in self.in_chain], [of_inputs[i] for i in self.in_inputs]
 
     def put(self, chain: Chain, inputs: Tree, values: Values) -> tuple[Chain, Tree]:
         def put(tree: Tree, places: list[int], new: list[Array]) -> Tree:
             (leaves, structure), changed = jax.tree.flatten(tree), dict(zip(places, new, strict=True))
-            return structure.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+            return jax.tree.unflatten(structure, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
         return put(chain, self.in_chain, values[0]), put(inputs, self.in_inputs, values[1])
 

@@ -220,7 +220,7 @@ def marginals(chain: Chain, data: Packed) -> tuple[Array, Tree, Tree]:
 
     def run_merged(members: Members) -> Results:
         totals, gamma, counts = fast(members.chain(), members.data)
-        return Results(*members.split((totals, gamma)), jnp.moveaxis(counts, -1, 0))
+        return Results(members.split(totals), members.split(gamma), jnp.moveaxis(counts, -1, 0))
 
     if own_program() is None and chain.view.is_plain and data.shape[1] == 1 and not data.is_differentiated:
         totals, gamma, counts = with_derivatives_of(slow, as_lanes_if_mapped(fast, run_merged, True))(chain, data)

@@ -81,7 +81,8 @@ def on_threads(function: Callable[..., R], fallback: Callable[..., R], count: in
     trace = jax.make_jaxpr(functools.partial(proved_by, function, True), return_shape=True)
     traced, (_, result) = trace(*_shapes(map(jax.typeof, leaves)))
     flat, form = _mark.bind(*leaves, fast=jaxpr_as_fun(traced), exact=exact, count=count), jax.tree.structure(result)
-    return [form.unflatten(flat[i * form.num_leaves : (i + 1) * form.num_leaves]) for i in range(count)]
+    size = len(flat) // count
+    return [jax.tree.unflatten(form, flat[i * size : (i + 1) * size]) for i in range(count)]
 
 
 @functools.lru_cache(1)
@@ -205,4 +206,4 @@ class Stages:
         for stage, inputs, outputs in self._stages:
             values.update(zip(outputs, stage(*read(inputs)), strict=True))
         results = [each if isinstance(each, Array) else jax.device_put(each) for each in read(self._outputs)]
-        return jax.tree.structure(self._results).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self._results), results)
