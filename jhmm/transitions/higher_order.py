@@ -50,6 +50,13 @@ class _Shift(Operator):
         return move
 
 
+class _Run(View):
+    """Shows the last state of a run of at least two, which so knows the state before it too."""
+
+    def pairs(self, gamma: Array) -> Array:
+        return gamma.reshape(-1, self.shape[1], self.shape[1], gamma.shape[1]).sum(0)
+
+
 class HigherOrder(ProbabilityTable, Table):
     """A chain of order k: `probs` has k + 1 axes of K, for the last k states, oldest first, and then the next.
 
@@ -99,7 +106,8 @@ class HigherOrder(ProbabilityTable, Table):
     @property
     def inner(self) -> InnerStates:
         entry = np.arange(self.num_states) * sum(self.num_states**back for back in range(self._window()))
-        return InnerStates(self._recent(1), self._recent(self.emission_order), entry)
+        shown = _Run(self._recent(1).shape, 1) if self._window() > 1 else self._recent(1)
+        return InnerStates(shown, self._recent(self.emission_order), entry)
 
     @property
     def is_stacked(self) -> bool:
