@@ -167,7 +167,7 @@ def test_like_channels_are_mapped_and_keep_their_own_values():
     names = {"z": "Poisson", "a": "Normal", "y": "Poisson", "b": "Poisson", "c": "Poisson"}
     parts = {name: random_emission(rng, family, 3, harsh=False) for name, family in names.items()}
     x = {name: emit(rng, part, rng.integers(0, 3, 40), gaps=0.1) for name, part in parts.items()}
-    emission, weights = emissions.Independent(parts), rng.dirichlet(np.ones(3), 40)
+    emission, weights = emissions.Independent(parts), rng.random((40, 3), np.float32)
     assert_log_close(emission.log_prob(x), sum(reference.scores(parts[name], x[name]) for name in names))
     statistics, invalid = jax.jit(lambda x: (emission.statistics(x, weights), emission.invalid(x)))(
         x | {"c": x["c"] - 1}
