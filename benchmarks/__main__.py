@@ -17,6 +17,7 @@ from benchmarks import (
     slow_paths,
     small,
     smoothers,
+    sweep,
     table,
     tagging,
     workloads,
@@ -30,7 +31,7 @@ SELF_CONTAINED = {
     "smoothers": smoothers.run,
 }
 ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
-PARTS = ("first", *workloads.NAMES, "slow", *SELF_CONTAINED, *ON_DATA)
+PARTS = ("first", *workloads.NAMES, "slow", "sweep", *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
@@ -38,6 +39,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="the folder of public data")
     parser.add_argument("--release", type=Path, help="another checkout, to compare first answers and slow paths with")
+    parser.add_argument("--thorough", action="store_true", help="sweep every model for each query, not every eighth")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
@@ -55,6 +57,8 @@ def main() -> None:
         table.run(names, options.data)
     if "slow" in parts:
         slow_paths.run(options.release)
+    if "sweep" in parts:
+        sweep.run(options.thorough)
     for name, run in (SELF_CONTAINED | ON_DATA).items():
         if name in parts:
             run(*[options.data] * (name in ON_DATA))
