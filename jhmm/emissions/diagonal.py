@@ -55,8 +55,8 @@ def _by_x(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Arr
 
 
 def _over_features(weights: Array, values: Array) -> Array:
-    """Sum over several features as a contraction, whose transpose is several times faster than that of a sum."""
-    return weights * values[:, 0] if values.shape[1] == 1 else einsum("kdn,kd->kn", values, weights)
+    """Return sum_d weights[k, d] values[k, d, n]. As a contraction, its transpose is slow on JAX 0.12."""
+    return (weights[..., None] * values).sum(1)
 
 
 def _by_means(change: Array, _: Array, x: Array, means: Array, scales: Array) -> Array:

@@ -20,7 +20,7 @@ from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.gaps import Marginal, all_patterns
 from jhmm.emissions.spread import Moments, Widths, outer
 from jhmm.emissions.tails import Norm
-from jhmm.engine import compiled
+from jhmm.engine import compiled, sums_over_rows
 from jhmm.numerics import (
     any_mapped,
     cholesky,
@@ -48,12 +48,12 @@ def _log_normalizer(factors: Array, num_seen: Array | int) -> Array:
     return jnp.log(diagonal(factors)).sum(-1) + 0.5 * math.log(2 * math.pi) * num_seen
 
 
-def _by_products(lower: Array, z: Array) -> Array:
-    white = einsum("kij,kjn->kin", lower, z)
+def _by_products(lower: Array, shift: Array, z: Array) -> Array:
+    white = einsum("kij,kjn->kin", lower, z) + shift[..., None]
     return (white * white).sum(1)
 
 
-def _written_out(lower: Array, z: Array) -> Array:
+def _written_out(lower: Array, shift: Array, z: Array) -> Array:
     features = jnp.unstack(z, axis=1)
     rows = (jnp.split(row, len(features), axis=1)[: i + 1] for i, row in enumerate(jnp.unstack(lower, axis=1)))
     white = (functools.reduce(jnp.add, map(jnp.multiply, row, features)) for row in rows)
@@ -61,12 +61,12 @@ def _written_out(lower: Array, z: Array) -> Array:
 
 
 @compiled
-def _squared_lengths(lower: Array, z: Array) -> Array:
-    """Return |L z|^2, [K, n], for triangular L [K, D, D] and z [K, D, n].
+def _squared_lengths(lower: Array, shift: Array, z: Array) -> Array:
+    """Return |L z + shift|^2, [K, n], for triangular L [K, D, D], z [K, D, n], and a shift [K, D] whose value is 0.
 
     Written out, it fuses into one loop that is several times faster, but the code grows as D^2.
     """
-    return (with_derivatives_of(_by_products, _written_out) if z.shape[1] <= 20 else _by_products)(lower, z)
+    return (with_derivatives_of(_by_products, _written_out) if z.shape[1] <= 20 else _by_products)(lower, shift, z)
 
 
 def _has_gaps(x: Array) -> Array:
@@ -108,6 +108,12 @@ def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) ->
 
     rows = jnp.nonzero(_has_gaps(x), size=len(x) + -len(x) % size, fill_value=len(x))[0]
     return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
+
+
+def _times_roots(rows: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Return w z and w, [K, D, n], from sqrt(w) z and sqrt(w)."""
+    z, roots = rows
+    return z * roots, jnp.broadcast_to(roots * roots, z.shape)
 
 
 class Gaussian(Emission):
@@ -177,10 +183,14 @@ class Gaussian(Emission):
         """Return the log densities, [K, n], which are 0 for rows with any gap."""
         scales, correlations = self._in_units()
         factors = cholesky(correlations)
-        z, complete = self._complete(x)
+        # z is taken about constant copies of the parameters, so that their gradient needs no array [K, D, n] for it.
+        fixed = jax.lax.stop_gradient(self)
+        z, complete = fixed._complete(x)
         inverses = 1 / factors if x.shape[1] == 1 else solve_triangular(factors, self._identity(), lower=True)
         log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
-        return -(0.5 * _squared_lengths(inverses, z) + complete[None] * log_norms[:, None])
+        shift = (inverses * ((fixed.means - self.means) / scales)[:, None]).sum(2)
+        lengths = _squared_lengths(inverses * (fixed._in_units()[0] / scales)[:, None], shift, z)
+        return jnp.where(complete[None], -0.5 * lengths - log_norms[:, None], 0)
 
     def log_density(self, x: Array) -> Array:
         scales = self._in_units()[0]
@@ -208,8 +218,8 @@ class Gaussian(Emission):
         def sums(z: Array, left: Array) -> tuple[Array, Array, Array]:
             roots = safe_sqrt(weights.T * self.observed(x)[None])  # so that one array serves both sums
             z *= roots[:, None]
-            count = einsum("kn,kn->k", roots, roots)[:, None]
-            return count, einsum("kdn,kn->kd", z, roots), einsum("kin,kjn->kij", z, z) + left
+            first, count = sums_over_rows(_times_roots, (z, roots[:, None]))
+            return count[:, :1], first, einsum("kin,kjn->kij", z, z) + left
 
         return Moments(Frame.at(self.means, self._in_units()[0]), *self.completed(x, weights, sums))
 
