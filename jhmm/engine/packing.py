@@ -153,30 +153,20 @@ def stacked_subsets(data: Packed, blanks: Tree, chosen: Array, *, sizes: tuple[i
 
 def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) -> Marks:
     """Describe `count` steps of all lanes from `first` on, or all of them."""
-    (num_steps, num_lanes), num_sequences = data.shape, len(data.lengths)
-    count = count or num_steps
+    (num_steps, num_lanes), count = data.shape, count or data.shape[0]
     lanes: Tree = np.arange(num_lanes, dtype=np.int32)[None]
     steps = first + lax.broadcasted_iota(np.int32, (count, 1), 0)
-    if data.packing is None and num_lanes == num_sequences:
-        owners, places, last = lanes, steps, data.lengths[None] - 1
-        return Marks(
-            jnp.broadcast_to(owners, (count, num_lanes)),
-            places <= last,
-            (places == 0) | (places > last),
-            places >= last,
-        )
-    rows = lanes * num_steps + steps
-    if data.packing is not None:
-        owners = lax.dynamic_slice_in_dim(data.packing, first, count)
+    if data.packing is None:
+        pieces = num_lanes // len(data.lengths)
+        owners, places = lanes // pieces, steps + lanes % pieces * num_steps
+        lengths = (data.lengths if pieces == 1 else jnp.repeat(data.lengths, pieces))[None]
     else:
-        owners = lanes // (num_lanes // num_sequences)
-    offsets, lengths = (  # a gather would be repeated in every loop that reads the marks
-        jnp.repeat(values, num_lanes // num_sequences)[None] if data.packing is None else jnp.asarray(values)[owners]
-        for values in (data.offsets, data.lengths)
-    )
-    last = offsets + lengths - 1
-    real = (rows >= offsets) & (rows <= last)
-    return Marks(jnp.broadcast_to(owners, real.shape), real, ~real | (rows == offsets), ~real | (rows == last))
+        owners = lax.dynamic_slice_in_dim(data.packing, first, count)
+        offsets, lengths = (jnp.asarray(values)[owners] for values in (data.offsets, data.lengths))
+        places = lanes * num_steps + steps - offsets
+    # Unsigned, each range takes one comparison. With two, and a few dozen lanes, LLVM takes seconds to compile this.
+    places, lengths, last = (each.astype(np.uint32) for each in (places, lengths, jnp.maximum(lengths - 1, 0)))
+    return Marks(jnp.broadcast_to(owners, places.shape), places < lengths, places - 1 >= last, places >= last)
 
 
 def block_totals(data: Packed, values: Array, marks: Marks) -> Array:
