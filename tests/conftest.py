@@ -18,7 +18,9 @@ gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and cached prog
 LONG_SUITES = (
     "analysis/test_residuals.py",
     "analysis/test_uses.py",
+    "chain/test_associative.py",
     "chain/test_long.py",
+    "chain/test_tiles.py",
     "emissions/test_conformance.py",
     "extending/",
     "interop/",

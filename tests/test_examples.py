@@ -60,6 +60,10 @@ def test_e_coli(run, data_dir):
     assert number_after("4938920 bases, log-likelihood", output) > counts @ np.log(counts / counts.sum()) + 10_000
 
 
+def test_alignment(run):
+    assert number_after("frame:", run("alignment")) > 0.95
+
+
 def test_optax_loop(run):
     output = run("optax_loop")
     assert [number_after("Means:", output), number_after("and", output)] == pytest.approx([0, 3], abs=0.1)

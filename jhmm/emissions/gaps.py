@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.linalg import solve_triangular
+from jax import Array, lax
 
+from jhmm import control
 from jhmm.emissions.spread import outer
-from jhmm.numerics import cholesky, diagonal, einsum
+from jhmm.numerics import diagonal, einsum
 
 
 def all_patterns(seen: Array) -> tuple[Array, Array]:
@@ -19,31 +19,47 @@ def all_patterns(seen: Array) -> tuple[Array, Array]:
     return jnp.asarray(numbers & bits > 0), (own == numbers).astype(float)
 
 
+def _inverse_factors(matrices: Array) -> Array:
+    """Return the inverses of the Cholesky factors of [..., D, D], by elimination on the matrix beside an identity.
+
+    LAPACK would spread so large a batch over threads and wait for them, which can hang when several callers do.
+    """
+    size = matrices.shape[-1]
+    rows = lax.broadcasted_iota(np.int32, (1,) * (matrices.ndim - 2) + (size, 1), matrices.ndim - 2)
+
+    def eliminate(j: Array, both: Array) -> Array:
+        row, column = (lax.dynamic_index_in_dim(both, j, axis) for axis in (both.ndim - 2, both.ndim - 1))
+        scale = lax.rsqrt(lax.dynamic_index_in_dim(row, j, both.ndim - 1))
+        return jnp.where(rows == j, row * scale, both - jnp.where(rows > j, column * scale, 0) * (row * scale))
+
+    beside = jnp.concatenate([matrices, jnp.broadcast_to(jnp.eye(size), matrices.shape)], -1)
+    return control.fori_loop(0, size, eliminate, beside)[..., size:]
+
+
 class Marginal(NamedTuple):
     """Correlations [..., D, D], with the features that are seen, [..., D]. Their leading axes broadcast together."""
 
     correlations: Array
     seen: Array
-    factors: Array  # of the correlations of the features seen, and the identity elsewhere
+    inverses: Array  # of the factors of the correlations of the features seen, and the identity elsewhere
 
     @classmethod
     def of(cls, correlations: Array, seen: Array) -> Self:
         """Factorise the part that is seen."""
         identity = jnp.eye(seen.shape[-1]).reshape((1,) * (seen.ndim - 1) + correlations.shape[-2:])
-        return cls(correlations, seen, cholesky(jnp.where(outer(seen, seen), correlations, identity)))
+        return cls(correlations, seen, _inverse_factors(jnp.where(outer(seen, seen), correlations, identity)))
 
     def whiten(self, z: Array) -> Array:
         """Return independent standard values for columns z, [..., D, n], that are 0 at the gaps."""
-        return solve_triangular(self.factors, z, lower=True)
+        return einsum("...ij,...jn->...in", self.inverses, z)
 
     def whitener(self) -> Array:
         """Return the matrices that whiten z, whatever it holds at the gaps."""
-        identity = jnp.broadcast_to(jnp.eye(self.seen.shape[-1]), self.factors.shape)
-        return self.whiten(identity * self.seen[..., None, :])
+        return self.inverses * self.seen[..., None, :]
 
     def log_normalizer(self, scales: Array) -> Array:
         """Return minus the log density at the mean, given the standard deviations [..., D]."""
-        terms = jnp.log(diagonal(self.factors)) + jnp.log(scales) + 0.5 * math.log(2 * math.pi)
+        terms = jnp.log(scales) - jnp.log(diagonal(self.inverses)) + 0.5 * math.log(2 * math.pi)
         return jnp.where(self.seen, terms, 0).sum(-1)
 
     def completion(self, whitener: Array | None = None) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.tree_util import PyTreeDef
 
 from jhmm import control
@@ -38,6 +38,8 @@ _SIMPLE = {  # the operations that a native loop may hold
     *("custom_jvp_call", "jit", "scan", "stop_gradient", "xla_metadata_value", "reduce", "optimization_barrier"),
 }
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
+_LIBRARY = {"eig", "eigh", "ffi_call", "fft", "geqrf", "householder_product", "lu", "qr", "schur", "svd"}
+_LIBRARY |= {"debug_callback", "io_callback", "pure_callback"}
 _REDUCES = "jhmm_reduces"
 
 
@@ -73,6 +75,18 @@ def _holds_only(operations: set[str], jaxpr: Jaxpr) -> bool:
         and all(_holds_only(operations, inner) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
+
+
+def may_wait_for_threads(jaxpr: Jaxpr) -> bool:
+    """Return whether code calls a library that may hand work to XLA's threads, and wait for it."""
+
+    def waits(equation: JaxprEqn) -> bool:
+        if equation.primitive.name in ("cholesky", "triangular_solve"):  # which keep a small batch on one thread
+            shapes = [getattr(each.aval, "shape", ()) for each in equation.invars]
+            return math.prod(shapes[0]) * max(shapes[-1][-2:]) > 100_000
+        return equation.primitive.name in _LIBRARY or any(map(may_wait_for_threads, jaxprs_in_params(equation.params)))
+
+    return any(map(waits, jaxpr.eqns))
 
 
 def apart(function: Callable[..., R]) -> Callable[..., R]:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm.engine.calls import compiled
+from jhmm.engine.compiler import apart
 from jhmm.engine.layout import deal, plan_layout
 from jhmm.engine.transforms import ignoring_padding
 from jhmm.numerics import is_traced, namespace, positions_in, ranges, to_device
@@ -151,6 +152,11 @@ def stacked_subsets(data: Packed, blanks: Tree, chosen: Array, *, sizes: tuple[i
     return jax.vmap(lambda own: data.subset(blanks, own, np.array(sizes)))(chosen)
 
 
+def _masks(places: Array, lengths: Array, last: Array) -> tuple[Array, Array, Array]:
+    """Return `real`, `starts` and `ends`. The numbers are unsigned, so a place before the first is beyond the last."""
+    return places < lengths, places - 1 >= last, places >= last
+
+
 def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) -> Marks:
     """Describe `count` steps of all lanes from `first` on, or all of them."""
     (num_steps, num_lanes), count = data.shape, count or data.shape[0]
@@ -164,9 +170,13 @@ def block_marks(data: Packed, first: Array | int = 0, count: int | None = None) 
         owners = lax.dynamic_slice_in_dim(data.packing, first, count)
         offsets, lengths = (jnp.asarray(values)[owners] for values in (data.offsets, data.lengths))
         places = lanes * num_steps + steps - offsets
-    # Unsigned, each range takes one comparison. With two, and a few dozen lanes, LLVM takes seconds to compile this.
     places, lengths, last = (each.astype(np.uint32) for each in (places, lengths, jnp.maximum(lengths - 1, 0)))
-    return Marks(jnp.broadcast_to(owners, places.shape), places < lengths, places - 1 >= last, places >= last)
+    bounds = jnp.broadcast_arrays(places, lengths, last)
+    if 8 <= num_lanes <= 32 and count >= 16:  # LLVM would take seconds over each array of booleans in rows so short
+        masks = apart(_masks)(*(each.ravel() for each in bounds))
+    else:
+        masks = _masks(*bounds)
+    return Marks(jnp.broadcast_to(owners, places.shape), *(each.reshape(places.shape) for each in masks))
 
 
 def block_totals(data: Packed, values: Array, marks: Marks) -> Array:

@@ -31,6 +31,7 @@ from jhmm.struct import Tree
 T = TypeVar("T")
 
 MAX_BLOCK_STEPS = 128
+BLOCK_ROOM = 256  # numbers in one array of a block, for each lane that the back end wants
 WARM_UP_STEPS = 96
 MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
 MOST_TRANSFERRED = 1 << 27  # numbers in the transfers of one block of an associative scan
@@ -142,7 +143,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     if semiring is LOG:  # its derivatives hold a number for each transition
         per_row = max(per_row, size(chain.transition) // 8)
     # Each block also does some work for each parameter and sequence, such as adding to a table of counts.
-    room = max(256 * wanted_lanes(), 2 * size(chain), size(data.lengths))
+    room = max(BLOCK_ROOM * wanted_lanes(), 2 * size(chain), size(data.lengths))
 
     # A user's vmap may hide any number of copies, so there only what would be one block anyway is plain.
     seen_whole = program is not None or (data.in_logs and data.is_differentiated) or num_steps <= MAX_BLOCK_STEPS

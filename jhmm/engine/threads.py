@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import batching
 
 from jhmm import control
-from jhmm.engine.compiler import Build, effort_for, stand_ins
+from jhmm.engine.compiler import Build, effort_for, may_wait_for_threads, stand_ins
 from jhmm.engine.program import own_program, with_proof
 from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.struct import Tree
@@ -85,7 +85,7 @@ def on_threads(function: Callable[..., R], fallback: Callable[..., R], count: in
     return [jax.tree.unflatten(form, flat[i * size : (i + 1) * size]) for i in range(count)]
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(4)
 def _workers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="jhmm")
 
@@ -105,38 +105,42 @@ def _with_settings(function: Callable[..., R]) -> Callable[..., R]:
     return call
 
 
+class _Tile:
+    """A tile's function, compiled for the workers."""
+
+    def __init__(self, function: Flat, shapes: Sequence[Tree], runs: int) -> None:
+        with control.flat_tracing(False):  # here, as a user's code may count on this thread's settings
+            traced = jax.make_jaxpr(function)(*shapes)
+        # XLA has a thread for each core. If all of those waited for a library's work, none would be left to do it.
+        self._spare = int(may_wait_for_threads(traced.jaxpr))
+        self._build = self._workers().submit(_with_settings(_build), jaxpr_as_fun(traced), shapes, runs).result()
+
+    def _workers(self) -> ThreadPoolExecutor:
+        return _workers(max(1, _num_cores() - self._spare))
+
+    def run(self, numbers: Sequence[int], args: Sequence[Array]) -> dict[int, list[Array] | None]:
+        """Return each tile's results, or None if its proof failed. On Ctrl-C, those not yet begun are dropped."""
+
+        def one(number: int) -> list[Array] | None:
+            proved, *results = self._build(np.int32(number), *args)
+            return results if np.asarray(proved).all() else None
+
+        return dict(zip(numbers, self._workers().map(_with_settings(one), numbers), strict=True))
+
+
 class _Tiles:
-    """What one mark stands for."""
+    """What one mark stands for. Its fallback is traced when it is first needed."""
 
     def __init__(self, mark: JaxprEqn, runs: int) -> None:
-        self._count, self._exact = mark.params["count"], mark.params["exact"]
-        self._shapes, self._runs = _shapes(each.aval for each in mark.invars), runs * mark.params["count"]
-        self._fast = self._build(mark.params["fast"])
-
-    def _build(self, function: Flat) -> Build:
-        """Trace here, as a user's code may count on this thread's settings, and compile as the workers will call."""
-        with control.flat_tracing(False):
-            tile = jaxpr_as_fun(jax.make_jaxpr(function)(*self._shapes))
-        build = _workers(_num_cores()).submit(_with_settings(_build), tile, self._shapes, self._runs)
-        return build.result()
-
-    @functools.cached_property
-    def _fallback(self) -> Build:
-        return self._build(self._exact)
+        self._count, shapes = mark.params["count"], _shapes(each.aval for each in mark.invars)
+        self._fast = _Tile(mark.params["fast"], shapes, runs * self._count)
+        self._exact = functools.cache(functools.partial(_Tile, mark.params["exact"], shapes, runs * self._count))
 
     def __call__(self, *args: Tree) -> list[Array]:
-        def run(build: Build, numbers: Sequence[int]) -> dict[int, list[Array] | None]:
-            def one(number: int) -> list[Array] | None:
-                proved, *results = build(np.int32(number), *args)
-                return results if np.asarray(proved).all() else None
-
-            # On Ctrl-C, `map` drops the tiles that have not begun.
-            return dict(zip(numbers, _workers(_num_cores()).map(_with_settings(one), numbers), strict=True))
-
         args = tuple(each if isinstance(each, Array) else jax.device_put(each) for each in args)  # one copy for all
-        results = run(self._fast, range(self._count))
+        results = self._fast.run(range(self._count), args)
         if failed := [number for number, result in results.items() if result is None]:
-            results |= run(self._fallback, failed)
+            results |= self._exact().run(failed, args)
         return [leaf for result in results.values() for leaf in result or ()]
 
 
