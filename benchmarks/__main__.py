@@ -10,7 +10,9 @@ import jax
 
 from benchmarks import (
     cold,
+    cores,
     first_answers,
+    neighbours,
     phylo,
     relatives,
     scaling,
@@ -28,10 +30,12 @@ SELF_CONTAINED = {
     "scaling": scaling.run,
     "cold": cold.run,
     "relatives": relatives.run,
+    "cores": cores.run,
+    "neighbours": neighbours.run,
     "smoothers": smoothers.run,
 }
 ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
-PARTS = ("first", *workloads.NAMES, "slow", "sweep", *SELF_CONTAINED, *ON_DATA)
+PARTS = ("first", "throughput", *workloads.NAMES, "slow", "sweep", *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
@@ -47,7 +51,7 @@ def main() -> None:
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "hmmlearn", "dynamax"))
     print(f"{versions}; {jax.devices()[0].device_kind}, {os.cpu_count()} cores\n")
-    parts = set(options.parts)
+    parts = {*options.parts, *(workloads.NAMES if "throughput" in options.parts else ())}
     if options.data is None and (needy := parts & {"text", *ON_DATA}):
         print(f"Left out, as neither --data nor JHMM_DATA gives their data: {', '.join(sorted(needy))}.\n")
         parts -= needy
