@@ -15,6 +15,7 @@ from jhmm.engine.compiler import EXPECTED_RUNS, Build, effort_for
 from jhmm.engine.program import is_outermost, own_program, with_proof
 from jhmm.engine.threads import Stages, has_marks
 from jhmm.engine.transforms import ignoring_padding, isolated
+from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
 
 R = TypeVar("R")
@@ -70,18 +71,21 @@ class _Call:
         flat.__name__ = spec.function.__name__
         self._flat, self._runs = flat, spec.runs
         self._donated = range(structure.children()[0].num_leaves if spec.consumes else 0)
-        self._build: Build | Stages | None = None
+        self._builds: dict[Hashable, Build | Stages] = {}
         self.inside_transform = control.subroutine(flat)
 
     def build(self, leaves: list[Tree]) -> Build | Stages:
-        if self._build is None:
+        """Return the build for these types. Unlike `jit`, stages would not notice that those have changed."""
+        types = (float_dtype(), jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves))
+        if (build := self._builds.get(types)) is None:
             traced = jax.jit(self._flat).trace(*leaves)
             if has_marks(traced.jaxpr.jaxpr):
-                self._build = Stages(traced, self._runs)
+                build = Stages(traced, self._runs)
             else:
                 options = effort_for(self._flat, leaves, self._runs).for_runs(self._runs)
-                self._build = Build(self._flat, leaves, options, self._donated)
-        return self._build
+                build = Build(self._flat, leaves, options, self._donated)
+            self._builds[types] = build
+        return build
 
 
 def compiled(function: Callable[..., R], runs: int = EXPECTED_RUNS, consumes: bool = False) -> Callable[..., R]:

@@ -167,6 +167,16 @@ def _compiling_threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="jhmm-compiler")
 
 
+def submit(threads: ThreadPoolExecutor, function: Callable[..., R], *args: Tree) -> Future[R]:
+    """Start a function on one of some threads. Python closes those when the main thread ends, and it then runs here."""
+    try:
+        return threads.submit(function, *args)
+    except RuntimeError:
+        done = Future[R]()
+        done.set_result(function(*args))
+        return done
+
+
 class Build:
     """A function with the compiler's options for it. Dropping it frees the compiled code."""
 
@@ -182,7 +192,7 @@ class Build:
     def start_compiling(self) -> Tree:
         """Compile on another thread, and meanwhile return zeros in the shape of the results."""
         if self._lowered is not None and self._compiling is None:
-            self._compiling = _compiling_threads().submit(self._lowered.compile)
+            self._compiling = submit(_compiling_threads(), self._lowered.compile)
         return stand_ins(self._results)
 
     def __call__(self, *args: Tree) -> Tree:

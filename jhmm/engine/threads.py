@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import batching
 
 from jhmm import control
-from jhmm.engine.compiler import Build, effort_for, may_wait_for_threads, stand_ins
+from jhmm.engine.compiler import Build, effort_for, may_wait_for_threads, stand_ins, submit
 from jhmm.engine.program import own_program, with_proof
 from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.struct import Tree
@@ -113,7 +113,7 @@ class _Tile:
             traced = jax.make_jaxpr(function)(*shapes)
         # XLA has a thread for each core. If all of those waited for a library's work, none would be left to do it.
         self._spare = int(may_wait_for_threads(traced.jaxpr))
-        self._build = self._workers().submit(_with_settings(_build), jaxpr_as_fun(traced), shapes, runs).result()
+        self._build = submit(self._workers(), _with_settings(_build), jaxpr_as_fun(traced), shapes, runs).result()
 
     def _workers(self) -> ThreadPoolExecutor:
         return _workers(max(1, _num_cores() - self._spare))
@@ -125,7 +125,12 @@ class _Tile:
             proved, *results = self._build(np.int32(number), *args)
             return results if np.asarray(proved).all() else None
 
-        return dict(zip(numbers, self._workers().map(_with_settings(one), numbers), strict=True))
+        running = {number: submit(self._workers(), _with_settings(one), number) for number in numbers}
+        try:
+            return {number: future.result() for number, future in running.items()}
+        finally:
+            for future in running.values():
+                future.cancel()
 
 
 class _Tiles:

@@ -1,5 +1,7 @@
 """Large calls run in tiles, on threads and in native loops. None of that may show in a result."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import chex
@@ -88,10 +90,24 @@ def test_any_number_of_cores_and_callers_gives_the_same_bits(monkeypatch):
     assert not names
 
 
-def test_the_workers_keep_the_precision(float64):
+def test_the_same_shapes_in_another_precision():
     model, xs = problem()
     expected = [reference.solve(*reference.chain_of(model, x)).log_likelihood for x in xs]
-    assert_log_close(jhmm.log_likelihood(model, xs), expected, rtol=1e-12, atol=0)
+    assert_log_close(jhmm.log_likelihood(model, xs), expected)
+    with jax.enable_x64():
+        assert_log_close(jhmm.log_likelihood(model, xs), expected, rtol=1e-12, atol=0)
+
+
+def test_a_thread_that_outlives_the_main_one_gets_its_answer():
+    code = """if True:
+        import threading, numpy as np, jhmm
+        def work():
+            threading.main_thread().join()
+            model = jhmm.HMM([1, 0], np.eye(2), jhmm.emissions.Poisson([1, 1]))
+            print(round(float(jhmm.log_likelihood(model, jhmm.batch(np.zeros((512, 512)))).mean())))
+        threading.Thread(target=work).start()
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "-512\n"
 
 
 def test_native_loops_in_blocks_change_nothing(fresh_programs, monkeypatch):
