@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jhmm import control
 from jhmm.engine.compiler import EXPECTED_RUNS, Build, effort_for
 from jhmm.engine.program import is_outermost, own_program, with_proof
-from jhmm.engine.threads import Stages, has_marks
+from jhmm.engine.threads import Stages, has_marks, on_mesh
 from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
@@ -71,21 +71,22 @@ class _Call:
         flat.__name__ = spec.function.__name__
         self._flat, self._runs = flat, spec.runs
         self._donated = range(structure.children()[0].num_leaves if spec.consumes else 0)
-        self._builds: dict[Hashable, Build | Stages] = {}
+        self._builds, self._stages = dict[bool, Build](), dict[Hashable, Stages]()
         self.inside_transform = control.subroutine(flat)
 
     def build(self, leaves: list[Tree]) -> Build | Stages:
-        """Return the build for these types. Unlike `jit`, stages would not notice that those have changed."""
-        types = (float_dtype(), jax.sharding.get_abstract_mesh(), *map(jax.typeof, leaves))
-        if (build := self._builds.get(types)) is None:
+        """A build notices other types by itself, but stages do not. On a mesh there are no stages."""
+        is_on_mesh = on_mesh([getattr(leaf, "sharding", None) for leaf in leaves])
+        if is_on_mesh in self._builds:
+            return self._builds[is_on_mesh]
+        types = (float_dtype(), is_on_mesh, *map(jax.typeof, leaves))
+        if types not in self._stages:
             traced = jax.jit(self._flat).trace(*leaves)
-            if has_marks(traced.jaxpr.jaxpr):
-                build = Stages(traced, self._runs)
-            else:
+            if not has_marks(traced.jaxpr.jaxpr):
                 options = effort_for(self._flat, leaves, self._runs).for_runs(self._runs)
-                build = Build(self._flat, leaves, options, self._donated)
-            self._builds[types] = build
-        return build
+                return self._builds.setdefault(is_on_mesh, Build(self._flat, leaves, options, self._donated))
+            self._stages[types] = Stages(traced, self._runs)
+        return self._stages[types]
 
 
 def compiled(function: Callable[..., R], runs: int = EXPECTED_RUNS, consumes: bool = False) -> Callable[..., R]:

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import batching
+from jax.sharding import NamedSharding
 
 from jhmm import control
 from jhmm.engine.compiler import Build, effort_for, may_wait_for_threads, stand_ins, submit
@@ -57,10 +58,15 @@ def _mapped_mark(_: object, args: Tree, axes: Tree, *, fast: Flat, exact: Flat, 
 batching.fancy_primitive_batchers[_mark] = _mapped_mark
 
 
+def on_mesh(shardings: Iterable[object]) -> bool:
+    """Return whether a mesh is set, or any array lies on one."""
+    is_spread = any(type(each) is NamedSharding and not each.mesh.empty for each in shardings)
+    return is_spread or not jax.sharding.get_abstract_mesh().empty
+
+
 def can_use_threads(args: Tree) -> bool:
     """Return whether the engine owns the program, and its arrays lie on no mesh."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))]
-    return own_program() is not None and all(mesh.empty for mesh in meshes)
+    return own_program() is not None and not on_mesh(jax.typeof(leaf).sharding for leaf in jax.tree.leaves(args))
 
 
 def on_threads(function: Callable[..., R], fallback: Callable[..., R], count: int, *args: Tree) -> list[R]:

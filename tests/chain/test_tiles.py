@@ -98,6 +98,12 @@ def test_the_same_shapes_in_another_precision():
         assert_log_close(jhmm.log_likelihood(model, xs), expected, rtol=1e-12, atol=0)
 
 
+def test_the_same_shapes_on_a_mesh_and_off_it(fresh_programs):
+    model, xs = problem()
+    everywhere = jax.device_put(model, jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("all",)), jax.P()))
+    assert_log_close(jhmm.log_likelihood(everywhere, xs), np.asarray(jhmm.log_likelihood(model, xs)))
+
+
 def test_a_thread_that_outlives_the_main_one_gets_its_answer():
     code = """if True:
         import threading, numpy as np, jhmm
