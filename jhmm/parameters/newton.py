@@ -16,6 +16,7 @@ from jhmm.parameters.tables import visited
 MAX_STEPS = 60
 REACH = 4.0  # the longest step, which shrinks where all trials overshoot
 DAMPINGS = (1e-7, 1e-4, 1e-2, 1.0, 1e2)  # tried in turn, from Newton's own step to a short one up the slope
+LEAST_ROUNDING = 1e-14  # of a term: in float64, Gamma functions lose more than a bit or two
 MOST_DENSE = 128  # unknowns; for more, each step is taken within a Krylov subspace
 SUBSPACE = 12
 
@@ -134,24 +135,25 @@ def ascend(values: Values, expansion: Expansion | None, weights: Array, size: in
         lengths = abs(steps).max(2)
         steps *= jnp.minimum(1, state.reach[None] / lengths)[..., None]
         promised = einsum("sbp,bp->sb", steps, gradient)  # twice the gain of Newton's step on a quadratic
-        rounding = 2 * limits().eps * (1 + jnp.sum(shares * _counted(shares, abs(terms)), 1))
+        rounding = max(2 * limits().eps, LEAST_ROUNDING) * (1 + jnp.sum(shares * _counted(shares, abs(terms)), 1))
+        is_near = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach))
 
-        # So near the top, rounding hides the gain. Newton's step is then the best, and the last.
-        last = (promised[0] < rounding) & (lengths[0] < jnp.minimum(0.1, state.reach))
+        def is_last(gain: Array) -> Array:
+            """So near the top, rounding hides the gain. Newton's step is then the best."""
+            return is_near if rough else is_near & (gain > -rounding)
 
         def suffices(gain: Array) -> Array:
-            return last | (gain > promised[0] / 4) & (lengths[0] < jnp.minimum(1, state.reach))
+            return is_last(gain) | (gain > promised[0] / 4) & (lengths[0] < jnp.minimum(1, state.reach))
 
         def gain_of(step: Array) -> Array:
             return jnp.sum(shares * _counted(shares, values(point + step) - terms), 1)
 
         gains = _try_in_turn(gain_of, steps, lambda gain: jnp.all(suffices(gain) | ~state.going))
         gains = jnp.where(suffices(gains[0])[None], gains[:1], gains)  # whatever was tried for other problems' sake
-        best = jnp.where(gains.max(0) > jnp.where(last, -rounding, 0), gains.argmax(0), -1)
-        as_promised = (
-            (best == 0) & (lengths[0] < 0.5) & (abs(2 * gains[0] - promised[0]) < 0.2 * promised[0] + rounding)
-        )
-        done = last | as_promised if rough else last
+        done = is_last(gains[0])
+        best = jnp.where(gains.max(0) > jnp.where(done, -rounding, 0), gains.argmax(0), -1)
+        if rough:
+            done |= (best == 0) & (lengths[0] < 0.5) & (abs(2 * gains[0] - promised[0]) < promised[0] / 5 + rounding)
         chosen = (jnp.arange(len(DAMPINGS))[:, None] == best[None]) & state.going[None]
         step = jnp.where(chosen[..., None], steps, 0).sum(0)
         rose = gains.max(0) > rounding / 4
