@@ -57,7 +57,9 @@ class _Stays(Operator):
             stays = values.reshape(*ending.shape[:2], -1)
             entered = jump(semiring.sum(semiring.times(ending, stays).swapaxes(0, 1)), inputs)
             older = jnp.pad(semiring.times(going_on, stays)[:, :-1], ((0, 0), (1, 0), (0, 0)))
-            return jnp.where(is_new, entered[:, None], older).reshape(values.shape)  # a concatenation is far slower
+            # A CPU runs a concatenation far more slowly, and under a broadcast it repeats the jump for every age.
+            new = jnp.pad(entered[:, None], ((0, 0), (0, stays.shape[1] - 1), (0, 0)))
+            return jnp.where(is_new, new, older).reshape(values.shape)
 
         def pull(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)

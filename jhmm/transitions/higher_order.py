@@ -49,6 +49,13 @@ class _Shift(Operator):
 
         return move
 
+    def columns(self, states: Array, inputs: Any) -> Array:
+        """Only K runs lead to each, so their weights are looked up."""
+        contexts, base = self.log_weights.shape
+        kept, count = states[None] // base, self.size // base
+        weights = self.log_weights[(jnp.arange(base)[:, None] * count + kept) % contexts, states[None] % base]
+        return jnp.where((jnp.arange(count)[:, None] == kept)[None], weights[:, None], -jnp.inf).reshape(self.size, -1)
+
 
 class _Run(View):
     """Shows the last state of a run of at least two, which so knows the state before it too."""
