@@ -35,6 +35,11 @@ def test_native_loops_change_nothing(fresh_programs, monkeypatch):
     chex.assert_trees_all_close(results(), native, rtol=1e-5, atol=1e-6)
 
 
+def test_native_code_survives_an_unused_argument_and_a_large_result():
+    x = np.ones((512, 512), np.float32)
+    np.testing.assert_array_equal(jax.jit(compiler.native(lambda used, unused: used + 1))(x, x), 2)
+
+
 def test_a_long_fit_goes_on_in_an_optimised_build(fresh_programs, monkeypatch):
     def history():
         fresh_programs()

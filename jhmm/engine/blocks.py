@@ -4,18 +4,22 @@ Only the recursion itself must go step by step. Scores and statistics are comput
 which is wide enough to be fast and small enough to stay in cache, so no [T, K] array of scores is formed.
 """
 
+import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
 
 from jhmm import control
 from jhmm.chain.definition import Chain
+from jhmm.chain.operators import Varying
 from jhmm.engine.packing import Marks, Packed, block_marks
-from jhmm.engine.strategy import WARM_UP_STEPS, Strategy, by_state, to_columns, to_rows
+from jhmm.engine.strategy import WARM_UP_STEPS, Strategy, by_state, from_columns, to_columns, to_rows
 from jhmm.numerics import add_compensated, any_mapped
 from jhmm.struct import Tree
 from jhmm.summaries import rejoin, separate
@@ -65,6 +69,21 @@ def block_scores(how: Strategy, chain: Chain, block: Block) -> Array:
         final = jnp.broadcast_to(chain.log_final.reshape(len(scores), 1, -1), (len(scores), *block.marks.real.shape))
         scores += jnp.where(ends[None], to_columns(final), 0)
     return jnp.where(real[None], scores, 0)
+
+
+def block_moves(how: Strategy, chain: Chain, block: Block) -> tuple[Chain, Tree]:
+    """Return the chain for a block's steps, and the inputs that its moves read, if any.
+
+    Matrices that vary are worked out for the whole block, which leaves the steps little to do.
+    """
+    if not isinstance(moves := chain.transition, Varying):
+        return chain, block.inputs if chain.moves_read_inputs else None
+    inputs, shape = how.apart(to_columns)(block.inputs), block.marks.real.shape
+    worked_out = moves.change(inputs), chain.opening and chain.opening(inputs)
+    worked_out = jax.tree.map(lambda each: jnp.broadcast_to(each, (*each.shape[:-1], math.prod(shape))), worked_out)
+    first, second = (Partial(itemgetter(place)) for place in (0, 1))
+    chain = chain.replace(transition=moves.replace(change=first), opening=chain.opening and second)
+    return chain, from_columns(worked_out, shape)
 
 
 def walk(

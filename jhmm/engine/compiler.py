@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -105,15 +104,29 @@ def native(function: Callable[..., R], with_reductions: bool = False) -> Callabl
     allowed = _SIMPLE | (_REDUCTIONS if with_reductions else set())
     attributes = {"xla_cpu_small_call": "true", "inlineable": "false"} | ({_REDUCES: "true"} if with_reductions else {})
 
-    # XLA also fails if the last operation is one that it would split between threads. A spare result makes it a tuple.
-    @control.subroutine
-    def inner(*args: Tree) -> tuple[R, Array]:
-        return function(*args), jnp.zeros((), np.int32)
-
     def call(*args: Tree) -> R:
-        if jax.__version_info__ >= FIRST_UNTESTED or not _holds_only(allowed, jax.make_jaxpr(inner)(*args).jaxpr):
-            return inner(*args)[0]
-        return lax.optimization_barrier(set_xla_metadata(inner(*args), **attributes))[0]
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*args)
+
+        def run(*values: Array) -> list[Array]:
+            count = len(traced.consts)
+            return jax.core.eval_jaxpr(traced.jaxpr, values[:count], *values[count:])
+
+        def with_spare(*values: Array) -> tuple[list[Array], Array]:
+            """XLA aborts on an argument that is unused, and on a last operation that it would split between threads.
+
+            A spare result that reads every argument rules out both.
+            """
+            firsts = (lax.slice(each, [0] * each.ndim, [1] * each.ndim).reshape(()) for each in values)
+            return run(*values), sum((each.astype(np.float32) for each in firsts), np.float32(0))
+
+        values = [*traced.consts, *jax.tree.leaves(args)]
+        if jax.__version_info__ < FIRST_UNTESTED and all(map(np.size, values)) and _holds_only(allowed, traced.jaxpr):
+            leaves = lax.optimization_barrier(set_xla_metadata(control.subroutine(with_spare)(*values), **attributes))[
+                0
+            ]
+        else:
+            leaves = run(*values)
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     return call
 

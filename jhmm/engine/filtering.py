@@ -12,7 +12,7 @@ from jhmm.chain.semirings import LOG, MAX, Semiring
 from jhmm.engine import proof, strategy
 from jhmm.engine.arithmetic import MOST_WRITTEN_OUT
 from jhmm.engine.associative import LogWeights
-from jhmm.engine.blocks import Block, block_scores, walk
+from jhmm.engine.blocks import Block, block_moves, block_scores, walk
 from jhmm.engine.packing import Packed, block_totals
 from jhmm.engine.proof import Carry
 from jhmm.engine.strategy import Strategy, from_columns, to_columns
@@ -51,6 +51,7 @@ def _filter_block(
 ) -> tuple[Carry, Array, Tree]:
     """Return the carry after a block, its log normalisers, and what is kept."""
     semiring, starts = how.semiring, block.marks.starts
+    scores, (chain, inputs) = block_scores(how, chain, block), block_moves(how, chain, block)
     initial, transition = chain.initial(semiring), chain.transition.step(semiring)
 
     def step(carry: Carry, values: tuple[Array, Array, Tree]) -> tuple[Carry, Tree]:
@@ -66,12 +67,10 @@ def _filter_block(
             lost = proof.next_lost(lost, moved, emission, normalizer, predicted if keep == "logs" else None, margin)
         return Carry(alpha, lost), (normalizer[0], {"previous": carry.filtered, "logs": predicted}.get(keep))
 
-    scores = block_scores(how, chain, block)
     is_short = len(scores) <= MOST_WRITTEN_OUT and not how.is_plain
     shift = how.apart(lambda scores: finite_max(MAX.add(*jnp.unstack(scores))[None] if is_short else scores, 0))(scores)
     emission = how.apart(lambda scores, shift: semiring.from_log(scores - shift))(scores, shift)
     scores, shift, emission = from_columns((scores, shift, emission), starts.shape)
-    inputs = block.inputs if chain.moves_read_inputs else None
     values = (starts, emission, inputs)
     carry, (normalizers, kept) = how.scan(LogWeights(len(scores), semiring), step, carry, values)
     log_shifted = semiring.to_log(normalizers)

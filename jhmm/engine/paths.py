@@ -1,18 +1,21 @@
 """Find paths: the best or a random one, back through a forward pass, and one drawn without data."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jhmm import control
 from jhmm.chain.definition import Chain
+from jhmm.chain.operators import Operator
 from jhmm.chain.semirings import MAX
 from jhmm.chain.simulation import step as simulation_step
 from jhmm.chain.viterbi import argmax
 from jhmm.chain.viterbi import step as viterbi_step
 from jhmm.engine import proof, strategy
 from jhmm.engine.associative import States
-from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
+from jhmm.engine.blocks import Block, Join, block_moves, blocks_to_rows, from_next_lane, walk
 from jhmm.engine.exact import exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
 from jhmm.engine.mapping import as_lanes_if_mapped
@@ -31,14 +34,15 @@ def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) 
         logs = how.semiring.to_log(values)
         return logs if key is None else logs + jax.random.gumbel(jax.random.fold_in(key, number), values.shape)
 
-    def step(states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
+    def step(moves: Operator, states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
         is_last, log_delta, inputs = values
-        return viterbi_step(log_delta, chain.transition.columns(states, inputs), is_last, how.in_steps(MAX)), states
+        return viterbi_step(log_delta, moves.columns(states, inputs), is_last, how.in_steps(MAX)), states
 
     def visit(states: Array, block: Block, stored: Tree) -> tuple[Array, None, Array]:
         previous, marks = log_weights(filter_.previous(chain, block, stored), block.number), block.marks
-        inputs = block.inputs if chain.moves_read_inputs else None
-        states, path = how.scan(States(len(previous)), step, states, (marks.starts, previous, inputs), reverse=True)
+        own, inputs = block_moves(how, chain, block)
+        back = functools.partial(step, own.transition)
+        states, path = how.scan(States(len(previous)), back, states, (marks.starts, previous, inputs), reverse=True)
         return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
 
     last = argmax(log_weights(filter_.last, data.shape[0]))

@@ -17,7 +17,7 @@ from jhmm.chain.pairs import pair_posteriors
 from jhmm.chain.semirings import LINEAR
 from jhmm.engine import proof, strategy
 from jhmm.engine.associative import Probabilities
-from jhmm.engine.blocks import Block, Join, blocks_to_rows, from_next_lane, walk
+from jhmm.engine.blocks import Block, Join, block_moves, blocks_to_rows, from_next_lane, walk
 from jhmm.engine.exact import differentiable, exactly, exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
 from jhmm.engine.mapping import ByLane, Members, as_lanes_if_mapped, by_member
@@ -97,27 +97,28 @@ Collect = Callable[[Posterior], tuple[Tree, Tree]]
 def sweep(filter_: Filter, chain: Chain, data: Packed, weights: Array | None, collect: Collect) -> tuple[Tree, Tree]:
     """Go back through all blocks. Return the sums that `collect` gives, and its per-step arrays by row."""
     how, semiring = filter_.strategy, filter_.strategy.semiring
-    forwards, backwards = chain.transition.step(semiring), chain.transition.step(semiring, reverse=True)
 
-    def step(gamma: Array, values: tuple[Array, Array, Array | None, Tree]) -> tuple[Array, Array]:
-        is_last, alpha, predicted, inputs = values
-        move_back = semiring.adjoint(lambda v: forwards(v, inputs), lambda v: backwards(v, inputs), alpha)
-        return smoothing_step(
-            semiring, move_back, gamma, alpha, alpha if predicted is None else predicted, is_last
-        ), gamma
+    def step(moves: Operator) -> Callable[..., tuple[Array, Array]]:
+        forwards, backwards = moves.step(semiring), moves.step(semiring, reverse=True)
+
+        def back(gamma: Array, values: tuple[Array, Array, Array | None, Tree]) -> tuple[Array, Array]:
+            is_last, alpha, predicted, inputs = values
+            move_back = semiring.adjoint(lambda v: forwards(v, inputs), lambda v: backwards(v, inputs), alpha)
+            predicted = alpha if predicted is None else predicted
+            return smoothing_step(semiring, move_back, gamma, alpha, predicted, is_last), gamma
+
+        return back
 
     def visit(later: Array, block: Block, stored: Tree) -> tuple[Array, Tree, Tree]:
-        previous, inputs = filter_.previous(chain, block, stored), block.inputs if chain.moves_read_inputs else None
+        previous, (own, inputs) = filter_.previous(chain, block, stored), block_moves(how, chain, block)
         # No step waits for another here, so the whole block is predicted at once. In logs, its slope is 1 anyway.
         predicted = None
         if how.can_underflow:
-            predicted = from_columns(
-                chain.transition.step(how.wide)(*to_columns((previous, inputs))), previous.shape[1:]
-            )
+            predicted = from_columns(own.transition.step(how.wide)(*to_columns((previous, inputs))), previous.shape[1:])
         # Rounding lets the sum drift from 1. The step is linear, so that can be corrected before a block or after.
         later = later if how.is_plain else _normalized(later)
         values = (block.marks.starts, previous, predicted, inputs)
-        later, marginals = how.scan(Probabilities(len(later)), step, later, values, reverse=True)
+        later, marginals = how.scan(Probabilities(len(later)), step(own.transition), later, values, reverse=True)
         marginals = _normalized(marginals) if how.is_plain else marginals
         ratios = marginals if predicted is None else safe_ratio(marginals, predicted)
         spread, starts = how.apart(lambda marks: (marks.spread(weights)[None], marks.starts))(block.marks)

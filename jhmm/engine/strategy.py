@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jhmm import control
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Matrix
+from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.semirings import LINEAR, LOG, Semiring
 from jhmm.engine import associative, layout
 from jhmm.engine.arithmetic import MOST_WRITTEN_OUT, NARROW, WIDE, WRITTEN_OUT
@@ -150,7 +150,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     seen_whole &= num_steps <= SHORTEST_CUT  # longer sums need the blocks' compensation
     if seen_whole and not data.joined and per_row * data.num_rows * (program.copies if program else 1) <= room:
         is_native = program is not None and layout.on_cpu() and num_lanes <= 32
-        is_native &= type(chain.transition) is Matrix and chain.opening is None
+        is_native &= isinstance(chain.transition, Varying) or (type(chain.transition) is Matrix and not chain.opening)
         is_native &= chain.num_states <= MOST_NATIVE_STATES
         is_plain = chain.num_states <= MOST_WRITTEN_OUT
         return Strategy(semiring, num_steps, is_plain, Loop.NATIVE_WITH_REDUCTIONS if is_native else Loop.SCAN)

@@ -23,7 +23,7 @@ from jhmm.summaries import rejoin, separate
 
 STEP_NUMBERS = 2048  # in one array of a tile's step
 FEWEST_NUMBERS = 1 << 17  # states times rows, in a tile that repays a call of its own
-NARROWEST = 16  # lanes
+NARROWEST, NARROWEST_AT_FULL_SPEED = 16, 64  # lanes
 MOST_TILES = 32
 
 
@@ -50,7 +50,8 @@ def tile_width(chain: Chain, data: Packed) -> int:
         return num_lanes
     numbers = chain.num_states * (program.copies if program else 1)
     fewest = max(FEWEST_NUMBERS, 2 * sum(leaf.size for leaf in jax.tree.leaves(chain)))
-    count = min(max(2, numbers * num_lanes // STEP_NUMBERS + 1), numbers * data.num_rows // fewest, MOST_TILES)
+    wanted = min(numbers * num_lanes // STEP_NUMBERS + 1, num_lanes // NARROWEST_AT_FULL_SPEED)
+    count = min(max(2, wanted), numbers * data.num_rows // fewest, MOST_TILES)
     unit = max(8, _lanes_per_sequence(data))
     count = layout.power_of_two_below(min(count, num_lanes // max(NARROWEST, unit)))
     return min(num_lanes, -(-num_lanes // (count * unit)) * unit)

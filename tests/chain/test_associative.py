@@ -84,6 +84,14 @@ def test_draws_are_those_of_the_steps_in_turn(fresh_programs, monkeypatch):
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_it_lowers_with_full_precision_and_nothing_meant_for_a_cpu(platform):
+    model = random_model(np.random.default_rng(0), size=20)
+    text = jax.export.export(jax.jit(jhmm.em_step), platforms=[platform])(model, np.zeros(16, np.float32)).mlir_module()
+    assert 0 < text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
+    assert "callback" not in text and "inlineable" not in text
+
+
 def depth(jaxpr, passes=2):
     """The most operations that wait for one another. A loop of unknown length is a join, which takes two passes."""
     ready = {}
