@@ -11,11 +11,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 import jhmm
 from benchmarks import contenders, slow_jobs, workloads
 from benchmarks.timing import best_times
+from examples.alignment import ctc_loss
 from jhmm import emissions, transitions
 
 HERE = Path(__file__).parents[1]
@@ -126,6 +128,21 @@ def through_marginals() -> str:
     return _race(ours, theirs, "a plain scan", 1)
 
 
+def ctc() -> str:
+    """The CTC loss and gradient through `chain.Band`, 16 x 300 frames, 50 labels"""
+    rng = np.random.default_rng(0)
+    logits, labels = jnp.asarray(rng.normal(size=(16, 300, 32))), jnp.asarray(rng.integers(1, 32, (16, 50)))
+
+    def with_gradient(losses: Callable[..., Array], *arguments: Array) -> Callable[[], tuple[Array, Array]]:
+        return functools.partial(jax.jit(jax.value_and_grad(lambda *each: losses(*each).sum())), logits, *arguments)
+
+    ours = with_gradient(jax.vmap(ctc_loss), jnp.full(16, 300), labels, jnp.full(16, 50))
+    theirs = with_gradient(optax.ctc_loss, jnp.zeros((16, 300)), labels, jnp.zeros((16, 50)))
+    for mine, other in zip(ours(), theirs(), strict=True):
+        np.testing.assert_allclose(mine, other, rtol=1e-5, atol=1e-3)
+    return _race(ours, theirs, "optax", 1)
+
+
 def _neurons(as_channels: bool) -> str:
     from dynamax.hidden_markov_model import PoissonHMM
 
@@ -184,7 +201,7 @@ def minibatches() -> str:
     return f"| | {len(traces)} traces | 8 at most"
 
 
-ROWS = (one_failed_proof, lists, lists_of_jax_arrays, through_marginals, neurons, neurons_as_channels, minibatches)
+ROWS = (one_failed_proof, lists, lists_of_jax_arrays, through_marginals, ctc, neurons, neurons_as_channels, minibatches)
 
 
 def run(release: Path | None) -> None:
