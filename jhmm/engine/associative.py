@@ -6,8 +6,6 @@ Transfers have the axes [B, L, I, ...], where I counts the unit carries, or is 1
 """
 
 import abc
-import functools
-import os
 from collections.abc import Callable
 
 import jax
@@ -17,8 +15,6 @@ from jax import Array, lax
 from jhmm.chain.semirings import Semiring
 from jhmm.numerics import einsum
 from jhmm.struct import Tree
-
-VARIANT = os.environ.get("VARIANT", "")
 
 
 class Algebra(abc.ABC):
@@ -60,13 +56,9 @@ class Probabilities(Algebra):
         return jnp.eye(self.num_states)
 
     def compose(self, first: Array, second: Array) -> Array:
-        if ("g" in VARIANT or self.num_states > 16) and first.shape[2] > 1:
+        if first.shape[2] > 16:
             return einsum("blij,bljk->blik", first, second)
-        if "w" in VARIANT:
-            return functools.reduce(
-                jnp.add, [first[..., j, None] * second[:, :, None, j] for j in range(self.num_states)]
-            )
-        return jnp.sum(first[..., None] * second[:, :, None], 3)
+        return jnp.sum(first[..., None] * second[:, :, None], 3)  # too small for a library's product
 
 
 class LogWeights(Algebra):
@@ -90,18 +82,11 @@ class LogWeights(Algebra):
     def compose(self, first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
         best = second[1].max(-1, keepdims=True)
         later = (second[1] - _whole(best))[:, :, None]
-        total = self._sum(jnp.moveaxis(first[0] + later, -1, 0))
+        total = self.semiring.sum(jnp.moveaxis(first[0] + later, -1, 0))
         whole = _whole(total)
         through = first[0] + (later - whole[..., None])
-        rows = self._sum(jnp.moveaxis(through[..., None] + second[0][:, :, None], 3, 0))
+        rows = self.semiring.sum(jnp.moveaxis(through[..., None] + second[0][:, :, None], 3, 0))
         return rows, jnp.where(total == -jnp.inf, -jnp.inf, first[1] + whole)
-
-    def _sum(self, terms: Array) -> Array:
-        if "w" in VARIANT and type(self.semiring).__name__.endswith("Log"):
-            top = lax.stop_gradient(functools.reduce(jnp.maximum, list(terms)))
-            top = jnp.where(top == -jnp.inf, 0, top)
-            return jnp.log(functools.reduce(jnp.add, [jnp.exp(each - top) for each in terms])) + top
-        return self.semiring.sum(terms)
 
     def carry(self, transfer: tuple[Array, Array]) -> Array:
         return jnp.moveaxis(self.semiring.normalize(jnp.moveaxis(transfer[0], -1, 0))[0], 0, -1)
