@@ -24,9 +24,10 @@ def _written_out(semiring: Semiring, matrix: Array, values: Array) -> Array:
 
 def _in_groups(semiring: Semiring, product: Callable[[Array, Array], Array], matrix: Array, values: Array) -> Array:
     """Add up a product over some columns at a time, so that no [K, K] array is formed for each lane."""
-    size, zero = MOST_WRITTEN_OUT, semiring.zero
-    if len(values) <= size:
+    count = -(-len(values) // MOST_WRITTEN_OUT)
+    if count == 1:
         return product(matrix, values)
+    size, zero = -(-len(values) // count), semiring.zero
     padding = -len(values) % size
     columns = jnp.pad(matrix.T, ((0, padding), (0, 0)), constant_values=zero).reshape(-1, size, len(matrix))
     parts = jnp.pad(values, ((0, padding), (0, 0)), constant_values=zero).reshape(len(columns), size, -1)

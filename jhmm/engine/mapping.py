@@ -21,7 +21,7 @@ from jhmm.engine.packing import Packed
 from jhmm.engine.strategy import scan_in_place
 from jhmm.struct import Tree
 
-MOST_STATES = 6  # beyond which a batch of matrix products is faster
+MOST_STATES = 16  # beyond which a batch of matrix products is faster
 FEWEST_MEMBERS = 8
 
 

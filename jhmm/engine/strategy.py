@@ -127,6 +127,16 @@ def for_one_path(chain: Chain, num_steps: int) -> Strategy:
     )
 
 
+def _plain_loop(semiring: Semiring, chain: Chain, data: Packed) -> Loop:
+    """Return the loop of a pass that is one block. With few lanes, reductions are as fast and less to compile."""
+    is_simple = isinstance(chain.transition, Varying) or (type(chain.transition) is Matrix and chain.opening is None)
+    if own_program() is None or not layout.on_cpu() or not is_simple or chain.num_states > MOST_NATIVE_STATES:
+        return Loop.SCAN
+    if data.shape[1] <= 32:
+        return Loop.NATIVE_WITH_REDUCTIONS
+    return Loop.NATIVE if semiring is not LOG and data.shape[0] >= 64 else Loop.SCAN
+
+
 def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     """Return the strategy for a pass in `LINEAR`, `LOG` or `MAX`."""
     (num_steps, num_lanes), program = data.shape, own_program()
@@ -149,11 +159,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     seen_whole = program is not None or (data.in_logs and data.is_differentiated) or num_steps <= MAX_BLOCK_STEPS
     seen_whole &= num_steps <= SHORTEST_CUT  # longer sums need the blocks' compensation
     if seen_whole and not data.joined and per_row * data.num_rows * (program.copies if program else 1) <= room:
-        is_native = program is not None and layout.on_cpu() and num_lanes <= 32
-        is_native &= isinstance(chain.transition, Varying) or (type(chain.transition) is Matrix and not chain.opening)
-        is_native &= chain.num_states <= MOST_NATIVE_STATES
-        is_plain = chain.num_states <= MOST_WRITTEN_OUT
-        return Strategy(semiring, num_steps, is_plain, Loop.NATIVE_WITH_REDUCTIONS if is_native else Loop.SCAN)
+        return Strategy(semiring, num_steps, chain.num_states <= MOST_WRITTEN_OUT, _plain_loop(semiring, chain, data))
 
     most = room // (per_row * num_lanes)
     if chain.num_states * data.num_rows > MAX_KEPT:  # balance the checkpoints against one block's arrays
