@@ -105,10 +105,11 @@ class Batch(Struct):
     def _shaped(self, rows: Array, skip: int) -> Any:
         if self.single:
             return take(rows, slice(skip, self.longest))
+        width, is_bound = self.longest, self.is_bound and is_traced(self.lengths)
         if skip == 0:
-            return Ragged(rows, self.packed.offsets, self.lengths, self.table_rows, self.width, self.is_bound)
+            return Ragged(rows, self.packed.offsets, self.lengths, self.table_rows, width, is_bound)
         lengths = (self.lengths - skip).clip(0)
-        return Ragged(rows, self.packed.offsets + skip, lengths, None, max(self.width - skip, 0), self.is_bound)
+        return Ragged(rows, self.packed.offsets + skip, lengths, None, max(width - skip, 0), is_bound)
 
     def __repr__(self) -> str:
         return f"Batch(lengths={self.lengths})"

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -28,6 +29,7 @@ FIRST_UNTESTED = (0, 13)  # of the versions of JAX; from there on no loop is nat
 EXPECTED_RUNS = 300  # of a program that does not say
 
 WIDEST: Options = {"xla_cpu_prefer_vector_width": 512}  # where the processor has them
+ONE_THREAD: Options = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}  # for kernels too short to share
 
 _SIMPLE = {  # the operations that a native loop may hold
     *("abs", "add", "add_any", "div", "exp", "log", "max", "min", "mul", "neg", "sub"),
@@ -117,7 +119,7 @@ def native(function: Callable[..., R], with_reductions: bool = False) -> Callabl
             A spare result that reads every argument rules out both.
             """
             firsts = (lax.slice(each, [0] * each.ndim, [1] * each.ndim).reshape(()) for each in values)
-            return run(*values), sum((each.astype(np.float32) for each in firsts), np.float32(0))
+            return run(*values), sum((each.astype(np.float32) for each in firsts), jnp.zeros((), np.float32))
 
         values = [*traced.consts, *jax.tree.leaves(args)]
         if jax.__version_info__ < FIRST_UNTESTED and all(map(np.size, values)) and _holds_only(allowed, traced.jaxpr):
@@ -136,19 +138,18 @@ def native_reductions_are_fast() -> bool:
     return jax.__version_info__ < (0, 11)
 
 
-def _size(jaxpr: Jaxpr) -> tuple[int, int, bool]:
-    """Return a program's equations, the numbers that one run computes, and whether a native loop in it reduces."""
-    equations, numbers, has_native = 0, 0, False
+def _size(jaxpr: Jaxpr) -> tuple[int, int, set[str]]:
+    """Return a program's equations, the numbers that one run computes, and the attributes that it gives XLA."""
+    equations, numbers, attributes = 0, 0, set[str]()
     for equation in jaxpr.eqns:
-        has_native |= _REDUCES in dict(equation.params.get("xla_metadata_kvs", ()))
         inner = list(map(_size, jaxprs_in_params(equation.params)))
         written = equation.invars[1:2] if equation.primitive.name == "dynamic_update_slice" else equation.outvars
         own = sum(math.prod(getattr(each.aval, "shape", ())) for each in written)
         trips = equation.params["length"] if equation.primitive.name == "scan" else 1
         equations += sum(each[0] for each in inner) or 1
         numbers += trips * sum(each[1] for each in inner) or own
-        has_native |= any(each[2] for each in inner)
-    return equations, numbers, has_native
+        attributes.update(dict(equation.params.get("xla_metadata_kvs", ())), *(each[2] for each in inner))
+    return equations, numbers, attributes
 
 
 class Effort(NamedTuple):
@@ -166,13 +167,14 @@ def effort_for(function: Callable[..., Tree], args: Sequence[Tree], runs: int = 
     """Trace a function, and choose the compiler's options from the size of its work."""
     if jax.default_backend() != "cpu":
         return Effort({}, {}, 0)
-    equations, numbers, has_native = _size(jax.jit(function).trace(*args).jaxpr.jaxpr)
+    equations, numbers, attributes = _size(jax.jit(function).trace(*args).jaxpr.jaxpr)
     work = max(numbers // max(equations, 1), 1)
     small: Options = {"xla_cpu_experimental_ynn_fusion_type": ""}
     if jax.__version_info__ < (0, 11):
         small["xla_cpu_use_fusion_emitters"] = False
     quick = small | {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-    return Effort(quick, small if runs * work < LARGE or has_native else WIDEST, BREAK_EVEN // work)
+    large = WIDEST | (ONE_THREAD if "xla_cpu_small_call" in attributes else {})
+    return Effort(quick, small if runs * work < LARGE or _REDUCES in attributes else large, BREAK_EVEN // work)
 
 
 @functools.cache

@@ -21,8 +21,8 @@ from jhmm.engine.packing import Packed
 from jhmm.engine.strategy import scan_in_place
 from jhmm.struct import Tree
 
-MOST_STATES = 16  # beyond which a batch of matrix products is faster
-FEWEST_MEMBERS = 8
+MOST_STATES, FEWEST_MEMBERS = 16, 8
+MOST_STATES_FOR_FEW, MANY_MEMBERS = 6, 64  # beyond these limits a batch of matrix products is faster
 
 
 class ByLane(Operator):
@@ -141,7 +141,7 @@ def as_lanes_if_mapped(
         chain = arguments[0]
         shares_moves = not (own_moves or any(jax.tree.leaves(mapped[0].transition)))
         shares_scorer = not (own_scorer or any(jax.tree.leaves(mapped[0].scorer)))
-        if size < FEWEST_MEMBERS or not (shares_moves or _has_form_by_lane(chain)):
+        if size < FEWEST_MEMBERS or not (shares_moves or _has_form_by_lane(chain, size)):
             results = jax.vmap(run, tuple(jax.tree.map(lambda is_mapped: 0 if is_mapped else None, mapped)))(*arguments)
         else:
             chains, data, *rest = jax.tree.map(
@@ -164,5 +164,6 @@ def as_lanes_if_mapped(
     return choose
 
 
-def _has_form_by_lane(chain: Chain) -> bool:
-    return type(chain.transition) is Band or (type(chain.transition) is Matrix and chain.num_states <= MOST_STATES)
+def _has_form_by_lane(chain: Chain, num_members: int = MANY_MEMBERS) -> bool:
+    most = MOST_STATES if num_members >= MANY_MEMBERS else MOST_STATES_FOR_FEW
+    return type(chain.transition) is Band or (type(chain.transition) is Matrix and chain.num_states <= most)
