@@ -34,6 +34,8 @@ def log_partitions(chain: Chain, data: Packed) -> Array:
     """Return the log of the total weight of all paths, for each sequence, [N]."""
     if isinstance(chain.transition, Redraw):
         return independent_expectations(chain, data, None)[0]
+    if own_program() is None:  # in tiles that run in turn, the gradient would take a quarter longer
+        return _of_tile(chain, data).by_sequence
     return by_tile(_of_tile, chain, data).by_sequence
 
 

@@ -21,7 +21,7 @@ from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.semirings import LINEAR, LOG, Semiring
 from jhmm.engine import associative, layout
 from jhmm.engine.arithmetic import MOST_WRITTEN_OUT, NARROW, WIDE, WRITTEN_OUT
-from jhmm.engine.associative import Algebra
+from jhmm.engine.associative import UNFUSED, Algebra
 from jhmm.engine.compiler import apart, native
 from jhmm.engine.layout import SHORTEST_CUT, wanted_lanes
 from jhmm.engine.packing import Packed, unjoined
@@ -65,7 +65,12 @@ class Strategy:
 
     def in_steps(self, kind: Semiring) -> Semiring:
         """Return the form of a semiring that its loop runs."""
-        forms = {Loop.NATIVE: WRITTEN_OUT, Loop.NATIVE_WITH_REDUCTIONS: NARROW, Loop.IN_PLACE: WIDE}
+        forms = {
+            Loop.NATIVE: WRITTEN_OUT,
+            Loop.NATIVE_WITH_REDUCTIONS: NARROW,
+            Loop.IN_PLACE: WIDE,
+            Loop.ASSOCIATIVE: UNFUSED,
+        }
         return forms[self.loop][kind] if self.loop in forms else kind if self.is_plain else WIDE[kind]
 
     @property
@@ -76,7 +81,7 @@ class Strategy:
     @property
     def wide(self) -> Semiring:
         """Its arithmetic for a whole block at once."""
-        return self.kind if self.is_plain else WIDE[self.kind]
+        return self.semiring if self.loop is Loop.ASSOCIATIVE else self.kind if self.is_plain else WIDE[self.kind]
 
     def apart(self, function: Callable[..., T]) -> Callable[..., T]:
         """Keep a function's arguments and results from being computed again in every loop that reads them.
