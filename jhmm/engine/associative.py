@@ -12,32 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jhmm.chain.semirings import LOG, MAX, Log, Max, Semiring
-from jhmm.numerics import einsum, finite_max, safe_log
+from jhmm.chain.semirings import Semiring
 from jhmm.struct import Tree
-
-MOST_FUSED_TERMS = 8
-
-
-def _alone(values: Tree, num_terms: int) -> Tree:
-    """Keep a sum out of the kernels that read it. XLA unrolls sums within sums, which can take minutes to compile."""
-    return lax.optimization_barrier(values) if num_terms > MOST_FUSED_TERMS else values
-
-
-class _Log(Log):
-    def sum(self, values: Array) -> Array:
-        if len(values) <= MOST_FUSED_TERMS:
-            return super().sum(values)
-        shift = _alone(finite_max(values, 0), len(values))
-        return safe_log(_alone(jnp.exp(values - shift).sum(0), len(values))) + shift[0]
-
-
-class _Max(Max):
-    def sum(self, values: Array) -> Array:
-        return _alone(super().sum(values), len(values))
-
-
-UNFUSED: dict[Semiring, Semiring] = {LOG: _Log(), MAX: _Max()}
 
 
 class Algebra(abc.ABC):
@@ -79,9 +55,7 @@ class Probabilities(Algebra):
         return jnp.eye(self.num_states)
 
     def compose(self, first: Array, second: Array) -> Array:
-        if first.shape[2] > 16:
-            return einsum("blij,bljk->blik", first, second)
-        return _alone(jnp.sum(first[..., None] * second[:, :, None], 3), self.num_states)  # too small for a library
+        return jnp.sum(first[..., None] * second[:, :, None], 3)  # too small for a library's product
 
 
 class LogWeights(Algebra):
@@ -103,7 +77,7 @@ class LogWeights(Algebra):
         return carries + (normalizers - whole)[..., None], jnp.where(normalizers == -jnp.inf, -jnp.inf, whole)
 
     def compose(self, first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
-        best = _alone(second[1].max(-1, keepdims=True), self.num_states)
+        best = second[1].max(-1, keepdims=True)
         later = (second[1] - _whole(best))[:, :, None]
         total = self.semiring.sum(jnp.moveaxis(first[0] + later, -1, 0))
         whole = _whole(total)
@@ -172,7 +146,6 @@ def scan(
         return wide_step(jnp.repeat(unit[..., None], 1 if values[-1] is None else values[0].size, -1))
 
     moved = jax.tree.map(lambda v: in_order(jnp.moveaxis(v, (-2, -1), (0, 1))), jax.vmap(from_unit)(algebra.units()))
-    moved = _alone(moved, algebra.num_states)
     start = algebra.transfer(jnp.moveaxis(first, -1, 0)[None, :, None], None)
     before = algebra.carry(_entering(algebra, start, algebra.transfer(*moved), in_order(values[0])))
     after, outputs = wide_step(jnp.moveaxis(lax.collapse(in_order(before[:, :, 0]), 0, 2), 0, -1))

@@ -21,7 +21,7 @@ from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.semirings import LINEAR, LOG, Semiring
 from jhmm.engine import associative, layout
 from jhmm.engine.arithmetic import MOST_WRITTEN_OUT, NARROW, WIDE, WRITTEN_OUT
-from jhmm.engine.associative import UNFUSED, Algebra
+from jhmm.engine.associative import Algebra
 from jhmm.engine.compiler import apart, native
 from jhmm.engine.layout import SHORTEST_CUT, wanted_lanes
 from jhmm.engine.packing import Packed, unjoined
@@ -34,6 +34,7 @@ MAX_BLOCK_STEPS = 128
 BLOCK_ROOM = 256  # numbers in one array of a block, for each lane that the back end wants
 WARM_UP_STEPS = 96
 MAX_KEPT = 1 << 25  # numbers; a longer filter is recomputed from its checkpoints
+MOST_ASSOCIATIVE_STATES = 8  # with 32, a GPU's compiler takes minutes over the sums
 MOST_TRANSFERRED = 1 << 27  # numbers in the transfers of one block of an associative scan
 WORK_OF_A_STEP = 1 << 23  # the terms that a GPU adds up in the time that any step in turn takes
 HIDDEN_COPIES = 256  # assumed of a user's `vmap`
@@ -65,12 +66,7 @@ class Strategy:
 
     def in_steps(self, kind: Semiring) -> Semiring:
         """Return the form of a semiring that its loop runs."""
-        forms = {
-            Loop.NATIVE: WRITTEN_OUT,
-            Loop.NATIVE_WITH_REDUCTIONS: NARROW,
-            Loop.IN_PLACE: WIDE,
-            Loop.ASSOCIATIVE: UNFUSED,
-        }
+        forms = {Loop.NATIVE: WRITTEN_OUT, Loop.NATIVE_WITH_REDUCTIONS: NARROW, Loop.IN_PLACE: WIDE}
         return forms[self.loop][kind] if self.loop in forms else kind if self.is_plain else WIDE[kind]
 
     @property
@@ -81,7 +77,7 @@ class Strategy:
     @property
     def wide(self) -> Semiring:
         """Its arithmetic for a whole block at once."""
-        return self.semiring if self.loop is Loop.ASSOCIATIVE else self.kind if self.is_plain else WIDE[self.kind]
+        return self.kind if self.is_plain else WIDE[self.kind]
 
     def apart(self, function: Callable[..., T]) -> Callable[..., T]:
         """Keep a function's arguments and results from being computed again in every loop that reads them.
@@ -114,8 +110,9 @@ def _copies() -> int:
 def is_associative(chain: Chain, data: Packed) -> bool:
     """Return whether composing a K x K transfer for each row is quicker than taking the steps in turn."""
     depth = data.shape[0] + (WARM_UP_STEPS if data.joined else 0)
-    work = chain.num_states**3 * max(data.num_rows * (_copies() if own_program() else 1), depth * _copies())
-    return not layout.on_cpu() and depth > 8 and work <= WORK_OF_A_STEP * depth
+    work = chain.num_states**3 * data.num_rows * (_copies() if own_program() else 1)
+    is_cheap = chain.num_states <= MOST_ASSOCIATIVE_STATES and work <= WORK_OF_A_STEP * depth
+    return not layout.on_cpu() and depth > 8 and is_cheap
 
 
 def arranged(chain: Chain, data: Packed) -> Packed:

@@ -49,6 +49,14 @@ def test_a_state_that_cannot_be_reached_costs_no_precision_however_well_it_fits(
     check(model, [np.random.default_rng(0).normal(scale=0.005, size=3000).astype(np.float32)])
 
 
+def test_many_states_are_cut_into_short_pieces():
+    rng = np.random.default_rng(0)
+    model = random_model(rng, size=9)
+    xs = [misfit(rng, model, 2000)]
+    assert jhmm.batch(xs).packed.shape[0] <= 256
+    check(model, xs)
+
+
 def test_a_flawed_sequence_leaves_the_others_in_its_lane_alone():
     model = jhmm.HMM([1, 0], np.eye(2), jhmm.emissions.Categorical([[0.5, 0.5, 0], [0, 0, 1]]))
     lengths = np.array([150, 1, 7, *[20] * 20])
@@ -84,10 +92,12 @@ def test_draws_are_those_of_the_steps_in_turn(fresh_programs, monkeypatch):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_it_lowers_with_full_precision_and_nothing_meant_for_a_cpu(platform):
-    model = random_model(np.random.default_rng(0), size=20)
-    text = jax.export.export(jax.jit(jhmm.em_step), platforms=[platform])(model, np.zeros(16, np.float32)).mlir_module()
+@pytest.mark.parametrize(("platform", "size"), [("cuda", 3), ("tpu", 3), ("cuda", 20)])
+def test_it_lowers_with_full_precision_and_nothing_meant_for_a_cpu(platform, size):
+    model = random_model(np.random.default_rng(0), "DiagonalGaussian", size=size)
+    text = jax.export.export(jax.jit(jhmm.em_step), platforms=[platform])(
+        model, np.zeros((16, 3), np.float32)
+    ).mlir_module()
     assert 0 < text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
     assert "callback" not in text and "inlineable" not in text
 
