@@ -123,9 +123,8 @@ def native(function: Callable[..., R], with_reductions: bool = False) -> Callabl
 
         values = [*traced.consts, *jax.tree.leaves(args)]
         if jax.__version_info__ < FIRST_UNTESTED and all(map(np.size, values)) and _holds_only(allowed, traced.jaxpr):
-            leaves = lax.optimization_barrier(set_xla_metadata(control.subroutine(with_spare)(*values), **attributes))[
-                0
-            ]
+            both = set_xla_metadata(control.subroutine(with_spare)(*values), **attributes)
+            leaves = lax.optimization_barrier(both)[0]  # which keeps the spare result from being dropped
         else:
             leaves = run(*values)
         return jax.tree.unflatten(jax.tree.structure(results), leaves)

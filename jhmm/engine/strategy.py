@@ -102,15 +102,16 @@ class Strategy:
         return carry, by_state(outputs)
 
 
-def _copies() -> int:
+def _copies(if_hidden: int = 1) -> int:
+    """Return the members of the mapped axes around this point, which a user's `vmap` hides."""
     program = own_program()
-    return HIDDEN_COPIES if program is None else program.copies
+    return if_hidden if program is None else program.copies
 
 
 def is_associative(chain: Chain, data: Packed) -> bool:
     """Return whether composing a K x K transfer for each row is quicker than taking the steps in turn."""
     depth = data.shape[0] + (WARM_UP_STEPS if data.joined else 0)
-    work = chain.num_states**3 * data.num_rows * (_copies() if own_program() else 1)
+    work = chain.num_states**3 * data.num_rows * _copies()
     is_cheap = chain.num_states <= MOST_ASSOCIATIVE_STATES and work <= WORK_OF_A_STEP * depth
     return not layout.on_cpu() and depth > 8 and is_cheap
 
@@ -122,8 +123,8 @@ def arranged(chain: Chain, data: Packed) -> Packed:
 
 def for_one_path(chain: Chain, num_steps: int) -> Strategy:
     """Return the strategy for drawing a path without data."""
-    numbers = chain.num_states * chain.transition.width * _copies()
-    fits = numbers <= WORK_OF_A_STEP and numbers // _copies() * num_steps <= 2 * MOST_TRANSFERRED
+    numbers = chain.num_states * chain.transition.width
+    fits = numbers * _copies(HIDDEN_COPIES) <= WORK_OF_A_STEP and numbers * num_steps <= 2 * MOST_TRANSFERRED
     return Strategy(
         LOG, num_steps, True, Loop.ASSOCIATIVE if not layout.on_cpu() and num_steps > 8 and fits else Loop.SCAN
     )
@@ -148,7 +149,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
 
     per_row = max(chain.num_states * max(1, size(data.inputs) // data.num_rows // 16), chain.transition.width)
     if semiring is not LINEAR and not data.joined and is_associative(chain, data):
-        numbers = max(per_row, chain.num_states**2) * data.num_rows * (program.copies if program else 1)
+        numbers = max(per_row, chain.num_states**2) * data.num_rows * _copies()
         counts = range(min(-(-numbers // MOST_TRANSFERRED), num_steps), num_steps + 1)
         block_steps = num_steps // next(count for count in counts if num_steps % count == 0)
         return Strategy(semiring, block_steps, True, Loop.ASSOCIATIVE)
@@ -160,7 +161,7 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     # A user's vmap may hide any number of copies, so there only what would be one block anyway is plain.
     seen_whole = program is not None or (data.in_logs and data.is_differentiated) or num_steps <= MAX_BLOCK_STEPS
     seen_whole &= num_steps <= SHORTEST_CUT  # longer sums need the blocks' compensation
-    if seen_whole and not data.joined and per_row * data.num_rows * (program.copies if program else 1) <= room:
+    if seen_whole and not data.joined and per_row * data.num_rows * _copies() <= room:
         return Strategy(semiring, num_steps, chain.num_states <= MOST_WRITTEN_OUT, _plain_loop(semiring, chain, data))
 
     most = room // (per_row * num_lanes)
