@@ -95,7 +95,8 @@ def _safe_log(x: Array) -> Array:
     units = lax.bitcast_convert_type(x, np.dtype(f"int{info.bits}")) & ((1 << info.nmant) - 1)  # of the smallest one
     small = abs(x) < info.tiny
     logs = lax.log(lax.select(small, units.astype(x.dtype), x))
-    return lax.select(small, logs + math.log(info.smallest_subnormal), logs)
+    # JAX may drop the rule below when it lifts work out of a loop, so second derivatives must be safe here too.
+    return lax.select(small, lax.stop_gradient(logs) + math.log(info.smallest_subnormal), logs)
 
 
 @_safe_log.defjvp

@@ -196,7 +196,7 @@ def block_totals(data: Packed, values: Array, marks: Marks) -> Array:
         )
     whole = (owners[0] == owners[-1]) & real[0] & real[-1]
     scattered = jax.ops.segment_sum(jnp.where(whole[None], 0, values).ravel(), owners.ravel(), num_sequences)
-    return scattered.at[owners[0]].add(jnp.where(whole, values.sum(0), 0))
+    return scattered.at[owners[0]].add(jnp.where(whole, values.sum(0, values.dtype), 0))
 
 
 def unjoined(data: Packed) -> Packed:
