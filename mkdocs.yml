@@ -9,6 +9,7 @@ nav:
       - data.md
       - models.md
       - families.md
+      - continuous.md
       - chains.md
       - tagging.md
       - trees.md
@@ -21,6 +22,7 @@ nav:
       - saving.md
       - transforms.md
       - switching.md
+      - from_r.md
       - extending.md
   - How it works:
       - equations.md

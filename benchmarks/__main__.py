@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     cold,
+    continuous,
     cores,
     first_answers,
     neighbours,
@@ -34,7 +35,7 @@ SELF_CONTAINED = {
     "neighbours": neighbours.run,
     "smoothers": smoothers.run,
 }
-ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run}
+ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run, "continuous": continuous.run}
 PARTS = ("first", "throughput", *workloads.NAMES, "slow", "sweep", *SELF_CONTAINED, *ON_DATA)
 
 

@@ -19,6 +19,8 @@ from jhmm.struct import Tree
 
 T = TypeVar("T")
 
+SELDOM = "jhmm_seldom"
+
 _is_flat = contextvars.ContextVar("is_flat", default=False)
 
 
@@ -102,6 +104,15 @@ def fori_loop(start: Array | int, stop: Array | int, step: Callable[[Array, T], 
     typed = _as_now(lambda number, carry: varying(step(number, carry)))
     with flat_tracing(False):
         return lax.fori_loop(start, stop, typed, varying(carry))
+
+
+def seldom(flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """As `cond`, for costly work that is mostly skipped. It then stores nothing for derivatives.
+
+    Nor does it count when the engine judges whether a program is worth optimising.
+    """
+    with jax.named_scope(SELDOM):
+        return cond(flag, jax.checkpoint(if_true), if_false)
 
 
 def cond(flag: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:

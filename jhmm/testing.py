@@ -12,7 +12,8 @@ from jax.flatten_util import ravel_pytree
 
 from jhmm.chain.semirings import LINEAR, LOG, MAX
 from jhmm.data.builders import sequence
-from jhmm.data.containers import Steps
+from jhmm.data.containers import Sequence, Steps
+from jhmm.data.frames import Native
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.density import Density
@@ -25,13 +26,13 @@ from jhmm.learning.gradients import unconstrain
 from jhmm.models.base import Generative, as_generative
 from jhmm.models.hmm import HMM
 from jhmm.models.mixture import Mixture
-from jhmm.models.preparation import prepare_as_trained, read_covariates
+from jhmm.models.preparation import prepare_as_trained, read_given
 from jhmm.numerics import safe_log
 from jhmm.parameters.maximizing import maximized
 from jhmm.parameters.reading import read_rules
-from jhmm.struct import Tree
 from jhmm.summaries import add
 from jhmm.transitions.base import Transition, by_column
+from jhmm.transitions.continuous import without_exact
 
 __all__ = ["check_family", "check_model", "check_transition"]
 
@@ -162,10 +163,10 @@ def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -
 
 
 @compiled
-def _as_matrices(model: Generative, covariates: Tree) -> tuple[Array, list[Array]]:
+def _as_matrices(model: Generative, given: Steps) -> tuple[Array, list[Array]]:
     """Return a first step's probabilities, [S], and the matrix [S, S] as each way of applying the operator gives it."""
     chain = model.dynamics()
-    inputs = by_column(jax.tree.map(lambda values: jnp.repeat(values[:1], chain.num_states, 0), covariates))
+    inputs = by_column(jax.tree.map(lambda values: jnp.repeat(values[:1], chain.num_states, 0), given))
     matrices = []
     for semiring, reverse in itertools.product((LINEAR, LOG, MAX), (False, True)):
         moved = chain.transition.step(semiring, reverse)(semiring.from_log(safe_log(jnp.eye(chain.num_states))), inputs)
@@ -173,7 +174,13 @@ def _as_matrices(model: Generative, covariates: Tree) -> tuple[Array, list[Array
     return jnp.exp(chain.log_start(inputs)[:, 0]), matrices
 
 
-def check_model(model: Generative, *, covariates: Any = None) -> None:
+def _draw(seed: int, model: Generative, covariates: Native, times: Native) -> Sequence:
+    count = NUM_DRAWS if covariates is None and times is None else None
+    drawn = sample(jax.random.key(seed), model, count, covariates=covariates, times=times)
+    return sequence(drawn.observations, covariates=covariates, times=drawn.times)
+
+
+def check_model(model: Generative, *, covariates: Any = None, times: Native = None) -> None:
     """Raise an `AssertionError` that says what is wrong, unless a model will serve every query and trainer.
 
     It checks that its probabilities add up to 1, that its operator means the same in every semiring and direction,
@@ -182,8 +189,10 @@ def check_model(model: Generative, *, covariates: Any = None) -> None:
     Args:
         model: An instance of at most a few hundred inner states, which can be sampled.
         covariates: Some hundred rows of them, if it reads any.
+        times: Likewise, for a model in continuous time.
     """
-    first, (matrix, *others) = _as_matrices(as_generative(model), read_covariates(model, covariates))
+    given = read_given(as_generative(model), covariates, times)
+    first, (matrix, *others) = _as_matrices(without_exact(model), given)
     _require(abs(first.sum() - 1) < 1e-4, f"The initial probabilities must add up to 1, but they give {first.sum()}.")
     totals = np.asarray(matrix).sum(1)
     is_reached = (np.asarray(matrix).sum(0) > 0) | (np.asarray(first) > 0)
@@ -191,8 +200,7 @@ def check_model(model: Generative, *, covariates: Any = None) -> None:
     for other in others:
         _require(np.allclose(other, matrix, atol=1e-5), "The operator's step differs between semirings or directions.")
 
-    drawn = sample(jax.random.key(0), model, None if covariates is not None else NUM_DRAWS, covariates=covariates)
-    data = sequence(drawn.observations, covariates=covariates)
+    data = _draw(0, model, covariates, times)
 
     def slopes_at(model: Generative) -> Array:
         free, rebuild = unconstrain(model)
@@ -212,17 +220,16 @@ def check_model(model: Generative, *, covariates: Any = None) -> None:
     _require(np.allclose(totals, history[[0, -1]], rtol=1e-4), "Likelihoods under vmap differ from those without.")
 
 
-def check_transition(transition: Transition, *, covariates: Any = None) -> None:
+def check_transition(transition: Transition, *, covariates: Any = None, times: Native = None) -> None:
     """As `check_model`, for an HMM with this structure. It checks `permute` too."""
     size, runs = transition.num_states, transition.inner.emitting.sizes()
     model = HMM(np.full(size, 1 / size), transition, Normal(3.0 * np.arange(runs), np.ones(runs)))
-    check_model(model, covariates=covariates)
+    check_model(model, covariates=covariates, times=times)
     try:
         permuted = model.permute(jnp.array([1, 0, *range(2, size)]))
     except ValueError:  # its states have an order of their own
         return
-    drawn = sample(jax.random.key(1), model, None if covariates is not None else NUM_DRAWS, covariates=covariates)
-    data = sequence(drawn.observations, covariates=covariates)
+    data = _draw(1, model, covariates, times)
     totals = [log_likelihood(each, data) for each in (model, permuted)]
     _require(
         np.isclose(totals[0], totals[1], rtol=1e-4),

@@ -21,6 +21,8 @@ LONG_SUITES = (
     "chain/test_associative.py",
     "chain/test_long.py",
     "chain/test_tiles.py",
+    "continuous/test_published.py",
+    "continuous/test_training.py",
     "emissions/test_conformance.py",
     "extending/",
     "interop/",

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from scipy import stats
+from scipy.linalg import expm
 from scipy.special import expit, logsumexp
 
 import jhmm
@@ -252,3 +253,13 @@ def fit_emission(emission, x, weights):
         return {"rates": means}
     squares = np.einsum("nk,nk...->k...", weights, seen[:, None] * (x[:, None] - means) ** 2)
     return {"means": means, "scales": np.sqrt(squares / (weights.T @ seen))}
+
+
+def over_time(rates, elapsed, exact=()):
+    """Return the weights of moving over an interval. Entering an exact state is surviving, and then jumping."""
+    rates = f64(rates)
+    matrix = np.maximum(expm((rates - np.diag(rates.sum(1))) * elapsed), 0)
+    weights = matrix.copy()
+    for state in exact:
+        weights[:, state] = matrix @ rates[:, state] + (np.arange(len(rates)) == state)
+    return weights

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import jhmm
 from tests.models import KEY, assert_log_close
-from tests.zoo import CASES, draw, head, solve
+from tests.zoo import CASES, draw, given, head, solve
 
 LENGTH = 64  # of what is drawn, so that all tests share one compiled sampler
 # The others differ from one of these only in their operator, which the first test covers.
@@ -29,11 +29,22 @@ def short(case, seed=0):
     return x, covariates, jax.tree.map(lambda z: np.where(np.arange(count) == 1 + seed, z, -1), states)
 
 
+def as_sets(model, labels):
+    """Return sets that allow all but the state after each label, which among two states is the label itself."""
+
+    def widened(known, size):
+        ruled_out = (known[:, None] + 1) % size == np.arange(size)
+        return ~ruled_out | (known < 0)[:, None]
+
+    return jax.tree.map(widened, labels, model.view.sizes())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_posteriors_and_best_paths(name):
     case = CASES[name]
-    parts = [short(case), head(short(case, 1), 2)]
-    data = jhmm.batch([jhmm.sequence(x, covariates=c, labels=labels) for x, c, labels in parts], weights=[2, 1])
+    x, covariates, labels = short(case)
+    parts = [(x, covariates, as_sets(case.model, labels)), head(short(case, 1), 2)]
+    data = jhmm.batch([jhmm.sequence(x, **given(c), labels=labels) for x, c, labels in parts], weights=[2, 1])
     solved = [solve(case, *part) for part in parts]
     smoothed, pairs, best = (query(case.model, data) for query in (jhmm.smooth, jhmm.pair_marginals, jhmm.viterbi))
 
@@ -57,7 +68,7 @@ def test_posteriors_and_best_paths(name):
 def test_streams_forecasts_and_other_paths(name):
     case = CASES[name]
     x, covariates, _ = short(case)
-    count, model, data = len(covariates), case.model, jhmm.sequence(x, covariates=covariates)
+    count, model, data = len(covariates), case.model, jhmm.sequence(x, **given(covariates))
     so_far = [solve(case, head(x, t + 1), covariates[: t + 1]) for t in range(count)]
 
     def at(back):
@@ -68,15 +79,15 @@ def test_streams_forecasts_and_other_paths(name):
     state, updates = jhmm.filter_start(model, lag=1), []
     for part in (slice(0, 2), slice(2, None)):
         piece = jax.tree.map(lambda values, part=part: values[part], (x, covariates))
-        state, update = jhmm.filter_update(model, state, jhmm.sequence(piece[0], covariates=piece[1]))
+        state, update = jhmm.filter_update(model, state, jhmm.sequence(piece[0], **given(piece[1])))
         updates.append((update.filtered, update.lagged, update.log_normalizers))
     filtered, lagged, normalizers = jax.tree.map(lambda *parts: np.concatenate(parts), *updates)
     close(filtered, at(-1))
     close(jax.tree.map(lambda values: values[1:], lagged), at(-2))
     assert_log_close(normalizers.cumsum(), [each.log_likelihood for each in so_far])
 
-    past, last = jhmm.sequence(head(x, -1), covariates=covariates[:-1]), jax.tree.map(lambda values: values[-1:], x)
-    ahead = jhmm.forecast(model, past, covariates=covariates[-1:])
+    past, last = jhmm.sequence(head(x, -1), **given(covariates[:-1])), jax.tree.map(lambda values: values[-1:], x)
+    ahead = jhmm.forecast(model, past, **given(covariates[-1:]))
     unseen = jax.tree.map(lambda values: np.concatenate([values[:-1], np.nan * values[-1:]]), x)
     close(ahead.marginals, jax.tree.map(lambda values: values[-1:], solve(case, unseen, covariates).marginals))
     assert_log_close(ahead.log_prob(last)[0, 0], so_far[-1].log_likelihood - so_far[-2].log_likelihood, atol=1e-4)
@@ -109,9 +120,9 @@ def test_gradients_under_jit_and_vmap_and_em_to_their_zero(name):
         return jax.vmap(jax.value_and_grad(total), (None, 0))(flat, series)
 
     drawn = [draw(case.model, LENGTH, seed, gaps=0.05) for seed in range(24)]
-    sequences = [jhmm.sequence(x, covariates=covariates) for x, covariates, _ in drawn]
+    sequences = [jhmm.sequence(x, **given(covariates)) for x, covariates, _ in drawn]
     x, covariates, _ = short(case)
-    values, gradients = slopes(case.model, jhmm.stack([jhmm.sequence(x, covariates=covariates), *sequences[1:]]))
+    values, gradients = slopes(case.model, jhmm.stack([jhmm.sequence(x, **given(covariates)), *sequences[1:]]))
     assert_log_close(values[0], solve(case, x, covariates).log_likelihood)
     direction = rng.normal(size=len(flat))
     up, down = (
@@ -138,14 +149,14 @@ def test_every_query_and_trainer_traces_under_vmap(name):
     x, covariates, labels = short(CASES[name])
 
     def work(model, data):
-        ahead = jhmm.forecast(model, data, covariates=covariates[:2])
+        ahead = jhmm.forecast(model, data, **given(covariates[:2] + 100))
         queries = (jhmm.forward, jhmm.backward, jhmm.viterbi, jhmm.bic)
         return (
             [query(model, data) for query in queries],
-            (ahead.mean, jhmm.sample(KEY, model, covariates=covariates), jhmm.fixed_lag_marginals(model, data, 1)),
+            (ahead.mean, jhmm.sample(KEY, model, **given(covariates)), jhmm.fixed_lag_marginals(model, data, 1)),
             jhmm.em_step(model, data, hard=True, prior=0.1 if name not in ("covariates", "experts") else None)[0],
         )
 
     both = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)
-    series = jhmm.stack([jhmm.sequence(x, covariates=covariates, labels=labels)] * 2)
+    series = jhmm.stack([jhmm.sequence(x, **given(covariates), labels=as_sets(model, labels))] * 2)
     chex.assert_trees_all_equal_shapes(jax.eval_shape(jax.vmap(work), both, series)[2], both)

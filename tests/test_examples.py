@@ -87,6 +87,15 @@ def test_federal_funds(run, data_dir):
     assert number_after("Log-likelihood:", output) == pytest.approx(-264.711, abs=2e-3)
 
 
+def test_disease_progression(run, data_dir):
+    """The figures are those of the manual of the R package msm."""
+    output = run("disease_progression", data_dir / "multi_state" / "cav.csv")
+    assert "CONVERGED" in output
+    assert [number_after(f"{name} lasts", output) for name in ("healthy", "mild", "severe")] == [5.87, 1.64, 2.29]
+    onset = re.search(r"rates\[0, 1\] +(\S+) +\S+ +(\S+) +(\S+)", output).groups()
+    assert list(map(float, onset)) == pytest.approx([0.12787, 0.11135, 0.14684], rel=1e-3)
+
+
 def test_latent_classes(run, data_dir):
     assert "Classes: 3, log-likelihood -293.705, BIC 697.14" in run(
         "latent_classes", data_dir / "latent_class" / "carcinoma.csv"

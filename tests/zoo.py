@@ -36,6 +36,14 @@ def covariate_weight(model, z, x, covariates):
     return logits(model.initial, covariates)[0, z[:, 0]] + moves + emitted(model.emission, x, covariates, z)
 
 
+def timed_weight(model, z, x, covariates):
+    moves, (doses, times) = model.transition, covariates.T
+    rates = f64(moves.rates) * np.exp(np.multiply.outer(doses[:-1], f64(moves.weights)[..., 0]))
+    matrices = np.reshape(list(map(reference.over_time, rates, np.diff(times))), rates.shape)
+    total = log(matrices)[np.arange(z.shape[1] - 1), z[:, :-1], z[:, 1:]].sum(1)
+    return log(model.initial)[z[:, 0]] + total + emitted(model.emission, x, covariates, z)
+
+
 def second_order_weight(model, z, x, covariates):
     padded = np.concatenate([z[:, :1], z[:, :1], z], 1)
     moves = log(model.transition.probs)[padded[:, 1:-2], padded[:, 2:-1], padded[:, 3:]].sum(1)
@@ -163,6 +171,10 @@ def build():
             coupled_weight,
         ),
         "network": (network, network_weight),
+        "continuous": (
+            jhmm.HMM([0.6, 0.4], transitions.Continuous([[0, 0.3], [0.5, 0]], [[[0], [1]], [[-0.5], [0]]]), unit(0, 4)),
+            timed_weight,
+        ),
     }
     return {name: SimpleNamespace(model=model, weight=weight) for name, (model, weight) in cases.items()}
 
@@ -170,11 +182,18 @@ def build():
 CASES = build()
 
 
+def given(covariates):
+    """Return the keywords for what a model conditions on. A second column of the covariates holds times."""
+    return {"covariates": covariates[:, :1]} | ({"times": covariates[:, 1]} if covariates.shape[1] > 1 else {})
+
+
 def draw(model, length, seed=0, gaps=0.0):
     """Return observations, covariates and states."""
     rng = np.random.default_rng(seed)
     covariates = rng.normal(size=(length, 1)).astype(np.float32)
-    drawn = jhmm.sample(jax.random.key(seed), model, covariates=covariates)
+    if isinstance(getattr(model, "transition", None), transitions.Continuous):
+        covariates = np.column_stack([covariates, 1e5 + rng.exponential(size=length).cumsum()])
+    drawn = jhmm.sample(jax.random.key(seed), model, **given(covariates))
     x = jax.tree.map(lambda values: np.where(rng.random(values.shape) < gaps, np.nan, values), drawn.observations)
     return x, covariates, jax.tree.map(np.asarray, drawn.states)
 
@@ -191,7 +210,9 @@ def solve(case, x, covariates, labels=None, model=None):
     paths = jax.tree.unflatten(form, np.unravel_index(joint, sizes))
     weights = case.weight(model, paths, x, f64(covariates))
     for z, known in zip(jax.tree.leaves(paths), jax.tree.leaves(labels), strict=False):
-        weights = weights + log(((known < 0) | (known == z)).all(1))
+        weights = weights + log(
+            (known[np.arange(len(known)), z] if known.ndim > 1 else (known < 0) | (known == z)).all(1)
+        )
     total = logsumexp(weights)
     probs, hot = np.exp(weights - total), jax.tree.map(lambda z, size: np.eye(size)[z], paths, model.view.sizes())
     return SimpleNamespace(

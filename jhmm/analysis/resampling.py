@@ -12,6 +12,7 @@ from jhmm.data.containers import Steps
 from jhmm.emissions.scoring import remember
 from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, mapped, pack, rehearse
+from jhmm.inference.sampling import simulate
 from jhmm.learning.criteria import read_fitted
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
@@ -47,27 +48,33 @@ def _groups(sizes: np.ndarray, exact: bool) -> tuple[list[np.ndarray], np.ndarra
     return groups, ranges(places, sizes)
 
 
+def _side_of(states: Array, sets: Array | None) -> Array | None:
+    """Return each set, [n, K], if it holds the state drawn, and otherwise the other states."""
+    return None if sets is None else sets == jnp.take_along_axis(sets, states[:, None], 1)
+
+
 def _replicate(key: Array, model: Generative, rows: Steps, groups: list[Array], places: Array) -> Steps:
-    """Draw rows like the data's: with their covariates, their gaps, and labels where they have some."""
+    """Draw rows like the data's: with their covariates, times and gaps, and labels where they have some."""
 
     def draw(key: Array, members: Array) -> tuple[Any, Any]:
-        return model.simulate(key, len(members), jax.tree.map(lambda values: values[members], rows.covariates))
+        return simulate(key, model, len(members), jax.tree.map(lambda values: values[members], rows.given()))
 
     keys = jax.random.split(key, len(groups))
     drawn = [jax.vmap(draw)(jax.random.split(own, len(group)), group) for own, group in zip(keys, groups, strict=True)]
-    states, observations = jax.tree.map(
+    states, steps = jax.tree.map(
         lambda *parts: jnp.concatenate([jax.lax.collapse(part, 0, 2) for part in parts])[places], *drawn
     )
 
     def with_gaps(new: Array, old: Array) -> Array:
         return jnp.where(jnp.isnan(old), jnp.nan, new.reshape(old.shape))
 
-    observations = jax.tree.map(with_gaps, observations, each_family(values_of, model.observer, rows))
+    seen = jax.tree.map(with_gaps, steps.observations, each_family(values_of, model.observer, rows))
     if rows.labels is None:
-        return Steps(observations, None, rows.covariates)
+        return steps.replace(observations=seen)
     states = {name: states[name] for name in rows.labels} if isinstance(states, dict) else states
     labels = jax.tree.map(lambda new, old: jnp.where(old < 0, -1, new), states, rows.labels)
-    return Steps(observations, labels, rows.covariates)
+    allowed = rows.allowed if rows.allowed is None else jax.tree.map(_side_of, states, rows.allowed)
+    return steps.replace(observations=seen, labels=labels, allowed=allowed)
 
 
 @functools.partial(compiled, runs=1)
@@ -100,8 +107,10 @@ def _to_fits(runs: Run, starts: Generative, packed: Packed, sizes: Array, plan: 
 def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200, **options: Any) -> Fit:
     """Draw data sets like `data` from a fitted model, and run EM on each from that model, all in one `vmap`.
 
-    Each has the data's lengths, gaps and covariates, and labels at the same steps. A sequence of weight 3 is
-    drawn three times. It takes the options of `fit_em`, and a `Fit` brings its own `freeze`, `tie` and `prior`.
+    Each has the data's lengths, gaps, covariates and times, and labels at the same steps. A set of states becomes its
+    complement where it lacks the state drawn. A sequence of weight 3 is drawn three times.
+
+    It takes the options of `fit_em`, and a `Fit` brings its own `freeze`, `tie` and `prior`.
 
     Returns:
         A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.

@@ -8,6 +8,8 @@ from jhmm.models.base import Model, as_generative
 def dwell_times(model: Model, covariates: Any = None) -> Any:
     """Return the expected number of steps that a stay in each state lasts, [K]. It is inf for a state never left.
 
+    In continuous time it is in the unit of the times.
+
     Several chains give a tuple, a `DBN` a dict of its linking variables, an `HMMMixture` [C, K], and a `MarkovChain`
     the runs of each symbol. Where a move depends on more than the state left, it is the mean over the long run,
     and NaN for a state that has no part in that.

@@ -33,7 +33,7 @@ def scatter_rows(successors: Array, values: Array) -> Array:
 
 
 class Operator(Struct, abc.ABC):
-    """Transition weights, each at most 1, in whatever form is cheap to apply.
+    """Transition weights, in whatever form is cheap to apply. Each is at most 1, unless it reads inputs.
 
     A structure defines `step` alone. Its posterior step and its expected counts, which are shaped like
     `log_weights`, are that function's derivatives.
@@ -73,6 +73,10 @@ class Operator(Struct, abc.ABC):
         require_room((self.num_states, self.num_states), "The dense matrix")
         count = next((leaf.shape[-1] for leaf in jax.tree.leaves(inputs)), 1)
         return jax.vmap(lambda state: self.rows(jnp.full(count, state), inputs))(jnp.arange(self.num_states))
+
+    def probabilities(self, inputs: Tree) -> Array:
+        """Return the exponentials of `log_matrices`, of which the smallest may underflow."""
+        return jnp.exp(self.log_matrices(inputs))
 
     def expand(self, counts: Tree) -> Tree:
         """Return expected counts as [K, K] for the shown states, or None if they do not tell those."""
@@ -133,9 +137,13 @@ class Varying(Operator):
     def log_matrices(self, inputs: Tree) -> Array:
         return self.log_weights[..., None] + self.change(inputs)
 
+    def matrices(self, semiring: Semiring, inputs: Tree) -> Array:
+        """Return all weights as a semiring holds them, [K, K, n]."""
+        return semiring.from_log(self.log_matrices(inputs))
+
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         def move(values: Array, inputs: Tree) -> Array:
-            weights = semiring.from_log(self.log_matrices(inputs))
+            weights = self.matrices(semiring, inputs)
             return semiring.sum(semiring.times(weights.swapaxes(0, 1) if reverse else weights, values[:, None]))
 
         return move

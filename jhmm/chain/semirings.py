@@ -24,6 +24,9 @@ class Semiring(abc.ABC):
     def from_log(self, log_values: Array) -> Array: ...
 
     @abc.abstractmethod
+    def from_probabilities(self, probs: Array) -> Array: ...
+
+    @abc.abstractmethod
     def to_log(self, values: Array) -> Array: ...
 
     @abc.abstractmethod
@@ -76,6 +79,9 @@ class Linear(Semiring):
     def from_log(self, log_values: Array) -> Array:
         return jnp.exp(log_values)
 
+    def from_probabilities(self, probs: Array) -> Array:
+        return probs
+
     def to_log(self, values: Array) -> Array:
         return safe_log(values)
 
@@ -117,6 +123,9 @@ class Log(Semiring):
 
     def from_log(self, log_values: Array) -> Array:
         return log_values
+
+    def from_probabilities(self, probs: Array) -> Array:
+        return safe_log(probs)
 
     def to_log(self, values: Array) -> Array:
         return values

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.chain.semirings import LINEAR, Semiring
-from jhmm.struct import Struct, static
+from jhmm.numerics import Mask
+from jhmm.struct import Struct, Tree, static
 
 
 class View(Struct):
@@ -81,14 +82,16 @@ class View(Struct):
             sizes = {name: size for name, size in sizes.items() if name in labels}
         if jax.tree.structure(sizes) != jax.tree.structure(labels):  # type: ignore[operator]
             many = f"a dict with keys among {list(self.sizes())}" if self.names else "a tuple with an array a chain"
-            raise ValueError(f"For this model, labels and paths are {'one array' if isinstance(sizes, int) else many}.")
+            one = "one array; pass a table of sets of states as .to_numpy()"
+            raise ValueError(f"For this model, labels and paths are {one if isinstance(sizes, int) else many}.")
         return sizes
 
-    def restrict(self, scores: Array, labels: Any) -> Array:
-        """Forbid, in scores [n, S], the states that labels [n] rule out."""
+    def restrict(self, scores: Array, labels: Any, allowed: Any = None) -> Array:
+        """Forbid, in scores [n, S], the states that labels [n], or the sets `allowed` beside them, rule out."""
         if labels is None:
             return scores
-        return scores + self.spread(jax.tree.map(label_scores, labels, self.label_sizes(labels)))
+        sizes = self.label_sizes(labels)
+        return scores + self.spread(jax.tree.map(label_scores, labels, sizes, like_labels(allowed, labels)))
 
 
 class Lookup(View):
@@ -113,8 +116,23 @@ class Lookup(View):
         return scores[:, jnp.array(self.targets, jnp.int32)]
 
 
-def label_scores(labels: Array, num_states: int) -> Array:
-    """Return [n, K]: -inf where labels [n] rule a state out, NaN for a label that is no state, and otherwise 0."""
+def like_labels(allowed: Tree, labels: Tree) -> Tree:
+    """Return sets of states in the form of some labels, with None for each variable that has no sets."""
+    if isinstance(labels, dict):
+        return {name: (allowed or {}).get(name) for name in labels}
+    return jax.tree.map(lambda _: None, labels) if allowed is None else allowed
+
+
+def require_width(allowed: Mask | None, num_states: int) -> None:
+    """Refuse sets [n, K] of another number of states."""
+    if allowed is not None and allowed.shape[1] != num_states:
+        raise ValueError(f"labels has {allowed.shape[1]} columns, but needs one for each of the {num_states} states.")
+
+
+def label_scores(labels: Array, num_states: int, allowed: Array | None = None) -> Array:
+    """Return [n, K]: -inf where labels [n] or sets [n, K] rule a state out, NaN for a label that is no state, or 0."""
+    require_width(allowed, num_states)
     labels = labels[:, None]
-    allowed = (labels == -1) | (labels == jnp.arange(num_states)[None])
-    return jnp.where((labels < -1) | (labels >= num_states), jnp.nan, jnp.where(allowed, 0.0, -jnp.inf))
+    possible = (labels == -1) | (labels == jnp.arange(num_states)[None])
+    possible = possible if allowed is None else possible & allowed
+    return jnp.where((labels < -1) | (labels >= num_states), jnp.nan, jnp.where(possible, 0.0, -jnp.inf))

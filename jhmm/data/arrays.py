@@ -45,6 +45,11 @@ class Columns(Channel):
         return self.select((name,), what)[:, 0]
 
 
+def name_step(index: tuple[int, ...]) -> str:
+    """Name a place in the rows of one sequence."""
+    return f"step {index[0]}"
+
+
 def is_number(value: Any) -> bool:
     """Return whether a value is a single entry (perhaps text or a gap), as opposed to a container of them."""
     if isinstance(value, int | float | str | bytes):

@@ -9,25 +9,33 @@ import numpy as np
 
 from jhmm.data.arrays import Columns, check_representable, is_gap, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
-from jhmm.data.frames import has_names, is_frame, name_of, select_columns
+from jhmm.data.frames import Native, has_names, is_frame, name_of, select_columns
 from jhmm.data.indexes import align_parts, index_of_rows, indexes_of, remember_indexes, to_list
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
-from jhmm.data.roles import label_names, take_named, without_ids, without_labels
+from jhmm.data.roles import label_names, take_named, without_ids, without_labels, without_times
 from jhmm.data.table import Table, cast
 from jhmm.numerics import is_traced, namespace, ranges
 
 
 def sequence(
-    x: Any, *, length: Any = None, labels: Any = None, covariates: Any = None, observed: Any = None
+    x: Any,
+    *,
+    length: Any = None,
+    labels: Any = None,
+    covariates: Any = None,
+    observed: Any = None,
+    times: Native = None,
 ) -> Sequence:
     """Describe one sequence. Parts with a pandas index are aligned on that of `x`.
 
     Args:
         x: The observations, [T] or [T, D], a table, or a dict or tuple of channels. NaN marks a missing value.
         length: The number of real steps, where the rest is padding. It may be traced.
-        labels: Known states, [T], with -1 where unknown. With several chains, a tuple or dict of such.
+        labels: Known states, [T], with -1 where unknown, or booleans [T, K] for the states that each step allows.
+            With several chains, a tuple or dict of such.
         covariates: Inputs that the model conditions on, [T, P], a dict or a table.
         observed: A mask, [T] or the shape of `x`, that is false where a value is missing.
+        times: Each step's time, [T], as increasing numbers. Only a model in continuous time reads them.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1.0], [[1.0]], jhmm.emissions.Categorical([[0.5, 0.5]]))
@@ -35,8 +43,9 @@ def sequence(
     >>> print(f"{jhmm.log_likelihood(model, gappy):.4f}")
     -1.3863
     """
-    x, labels, covariates, observed = align_parts(x, "x", labels=labels, covariates=covariates, observed=observed)
-    steps = without_labels(read_steps(x, labels, covariates, "x"), label_names(labels))
+    parts = {"labels": labels, "covariates": covariates, "observed": observed, "times": times}
+    x, labels, covariates, observed, times = align_parts(x, "x", **parts)
+    steps = without_times(without_labels(read_steps(x, labels, covariates, "x", times=times), label_names(labels)))
     if observed is not None:
         if isinstance(steps.observations, Columns) and is_frame(observed) and has_names(observed):
             observed = select_columns(observed, steps.observations.names, "observed")
@@ -61,24 +70,33 @@ def sequence(
     return result
 
 
-def batch(data: Any, lengths: Any = None, *, labels: Any = None, covariates: Any = None, weights: Any = None) -> Batch:
+def batch(
+    data: Any,
+    lengths: Any = None,
+    *,
+    labels: Any = None,
+    covariates: Any = None,
+    weights: Any = None,
+    times: Native = None,
+) -> Batch:
     """Pack many sequences, once, for one model of all of them. The result passes through `jit`.
 
     Args:
         data: A list of sequences of any lengths, or an array [N, T, ...] (or a dict of such arrays).
         lengths: For an array, the number of real steps of each sequence, [N]. It may be traced.
-        labels: Known states, in the form of `data`, with -1 where unknown.
+        labels: Known states, in the form of `data`, with -1 where unknown, or sets of them as in `sequence`.
         covariates: Inputs that the model conditions on, in the form of `data`.
         weights: How many times each sequence counts in training, [N].
+        times: Each step's time, in the form of `data`.
 
     >>> import jhmm
     >>> jhmm.batch([[0, 2, 1], [2]]).lengths.tolist()
     [3, 1]
     """
     if isinstance(data, list) and lengths is None:
-        table = from_list(data, labels, covariates)
+        table = from_list(data, labels, covariates, times)
     else:
-        steps = read_steps(data, labels, covariates, axes=2)
+        steps = read_steps(data, labels, covariates, axes=2, times=times)
         if any(array.ndim < 2 for array in jax.tree.leaves(steps)) or is_frame(data):
             raise ValueError("data must be a list of sequences or an array [N, T, ...]; for one table, use jhmm.split.")
         table = from_padded(steps, lengths)
@@ -115,21 +133,30 @@ def stack(sequences: list[Any]) -> Sequence:
 
 
 def split(
-    rows: Any, lengths: Any = None, *, by: Any = None, labels: Any = None, covariates: Any = None, weights: Any = None
+    rows: Any,
+    lengths: Any = None,
+    *,
+    by: Any = None,
+    labels: Any = None,
+    covariates: Any = None,
+    weights: Any = None,
+    times: Native = None,
 ) -> Batch:
     """Make a batch from one long table. `.to_rows()` on a per-step result then follows the table's rows.
 
-    `by` and `labels` may name a column of `rows`, and `covariates` several. A column that serves as ids or labels,
-    or is named as a covariate, is no observation. Parts with a pandas index are aligned on that of `rows`.
+    `by`, `labels` and `times` may name a column of `rows`, and `covariates` several. A column that serves as ids,
+    labels or times, or is named as a covariate, is no observation. Parts with a pandas index are aligned on that of
+    `rows`.
 
     Args:
         rows: The observations of all sequences, [R, ...], or a table.
         lengths: The length of each sequence, [N], where they lie one after another.
         by: In place of `lengths`, an id for each row, [R]. Rows of one id need not be adjacent, and
             keep their order. The batch's `.ids` lists the ids in order of first appearance.
-        labels: Known states, [R], with -1 where unknown.
+        labels: Known states, [R], with -1 where unknown, or booleans [R, K] for the states that each row allows.
         covariates: Inputs that the model conditions on, [R, ...].
         weights: How many times each sequence counts in training: [N], or by id in a dict or a pandas Series.
+        times: Each row's time, [R], which must increase within each sequence.
 
     >>> import jhmm
     >>> data = jhmm.split([1.0, 2.0, 3.0], by=["b", "a", "b"])
@@ -141,9 +168,11 @@ def split(
     if is_traced(lengths, by):
         raise ValueError("split needs concrete lengths or ids; call it outside jit, or use jhmm.batch(lengths=).")
     by_name = isinstance(by, str)
-    rows, by, labels, covariates = take_named(rows, by, labels, covariates)
-    rows, by, labels, covariates = align_parts(rows, "rows", by=by, labels=labels, covariates=covariates)
-    steps = without_labels(read_steps(rows, labels, covariates, "rows"), label_names(labels))
+    rows, by, labels, covariates, times = take_named(rows, by, labels, covariates, times)
+    parts = {"by": by, "labels": labels, "covariates": covariates, "times": times}
+    rows, by, labels, covariates, times = align_parts(rows, "rows", **parts)
+    steps = read_steps(rows, labels, covariates, "rows", times=times)
+    steps = without_times(without_labels(steps, label_names(labels)))
     ids, order = None, None
     if by is None:
         sizes = read_lengths(lengths, None, steps.num_rows)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.ragged import Ragged, padded_width, take
+from jhmm.data.times import Intervals
 from jhmm.engine import Packed, compiled
 from jhmm.numerics import float_dtype, is_traced
 from jhmm.struct import Struct, Tree, static
@@ -29,18 +30,36 @@ class Steps(Struct):
     lags: Any = None  # for a model that asks for them, the observations before, [n, p, D]
     scored: Any = None  # beside those, 1 where anything is scored, not only conditioned on; NaN where a lag is a gap
     path: Any = None  # in hard EM, the inner state that each step is held to
+    allowed: Any = None  # beside any of the labels, the states that each step allows, [n, K]
+    times: Any = None  # [n, 3], as `to_times` gives them
+    intervals: Intervals | None = None  # for a model in continuous time
 
     def blanks(self) -> "Steps":
         """Return, for each leaf, the value that says nothing."""
         nan, zero = float_dtype().type(np.nan), float_dtype().type(0)
-        fields = (self.observations, self.labels, self.covariates, self.lags, self.scored)
-        return Steps(*map(_filled, fields, (nan, np.int32(-1), zero, nan, zero)))
+        return Steps(
+            _filled(self.observations, nan),
+            _filled(self.labels, np.int32(-1)),
+            _filled(self.covariates, zero),
+            _filled(self.lags, nan),
+            _filled(self.scored, zero),
+            allowed=_filled(self.allowed, np.True_),
+            times=_filled(self.times, zero),
+            intervals=self.intervals and _filled(self.intervals, zero).replace(elapsed=zero + 1),
+        )
+
+    def unlabelled(self) -> "Steps":
+        """Return the steps with nothing said of their states."""
+        return self.replace(labels=None, allowed=None)
 
     def unobserved(self) -> "Steps":
         """Return the steps as they are before anything is seen at them."""
-        return self.replace(
-            observations=jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), self.observations), labels=None
-        )
+        unseen = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), self.observations)
+        return self.unlabelled().replace(observations=unseen)
+
+    def given(self) -> "Steps":
+        """Return only what a model conditions on: the covariates and the times."""
+        return Steps(None, None, self.covariates, times=self.times, intervals=self.intervals)
 
     @property
     def num_rows(self) -> int:

@@ -5,6 +5,7 @@ import operator
 import jax
 import numpy as np
 
+from jhmm.chain.views import like_labels
 from jhmm.data.arrays import Columns
 from jhmm.data.containers import Steps
 from jhmm.data.levels import (
@@ -20,6 +21,7 @@ from jhmm.data.levels import (
     table_of,
 )
 from jhmm.numerics import is_traced, namespace
+from jhmm.struct import Tree
 
 Part = Numbers | Coded | Columns
 
@@ -90,6 +92,24 @@ def _join(parts: list[Part], numbers: list[int]) -> Part:
     return table_of(namespace(arrays).stack(arrays, 1), names, kinds)
 
 
+def _with_sets(items: list[Steps]) -> list[Steps]:
+    """Where any sequence has sets of states, give the others sets of all, beside which their labels still hold."""
+    labels = next(item.labels for item in items if item.allowed is not None)
+    form: Tree = jax.tree.structure(labels)
+    if any(jax.tree.structure(item.labels) != form for item in items):
+        return items  # which are refused for that
+    each = [form.flatten_up_to(like_labels(item.allowed, labels)) for item in items]
+    widths = [next((sets.shape[1] for sets in own if sets is not None), None) for own in zip(*each, strict=True)]
+
+    def filled(count: int, sets: Numbers | None, width: int | None) -> Numbers | None:
+        return np.ones((count, width), bool) if sets is None and width is not None else sets
+
+    return [
+        item.replace(allowed=form.unflatten([filled(item.num_rows, *pair) for pair in zip(own, widths, strict=True)]))
+        for item, own in zip(items, each, strict=True)
+    ]
+
+
 def join(items: list[Steps]) -> Steps:
     """Return the rows of all sequences. One without labels gets unknown ones, and an empty one may have any shape."""
     known = next((item.labels for item in items if item.labels is not None), None)
@@ -99,7 +119,10 @@ def join(items: list[Steps]) -> Steps:
         return item.replace(labels=unknown) if item.labels is None else item
 
     items = items if known is None else list(map(labelled, items))
+    items = _with_sets(items) if any(item.allowed is not None for item in items) else items
     numbers = [number for number, item in enumerate(items) if item.num_rows] or [0]
+    if 0 < len(untimed := [number for number in numbers if items[number].times is None]) < len(numbers):
+        raise ValueError(f"sequence {untimed[0]} has no times, but others have; give times= to all or to none.")
     flat = [jax.tree.flatten(items[number], _is_part) for number in numbers]
     for number, (_, structure) in zip(numbers, flat, strict=True):
         if not operator.eq(structure, flat[0][1]):

@@ -9,38 +9,47 @@ import numpy as np
 from jhmm.data.arrays import Channel, is_number, is_numeric_array, refuse, to_array
 from jhmm.data.channels import to_channels, to_covariates, to_labels
 from jhmm.data.containers import Sequence, Steps
-from jhmm.data.frames import is_frame
+from jhmm.data.frames import Native, is_frame
 from jhmm.data.indexes import align_parts, by_id
 from jhmm.data.joining import join
-from jhmm.data.roles import label_names, without_labels
+from jhmm.data.labels import split_sets
+from jhmm.data.roles import label_names, without_labels, without_times
 from jhmm.data.table import Table
+from jhmm.data.times import to_times
 from jhmm.numerics import is_traced, namespace
 from jhmm.struct import Node
 
 DICT_OF_SEQUENCES = "A dict holds the channels of one sequence; if it holds sequences by id, pass list(data.values())."
 
 
-def read_steps(x: Any, labels: Any = None, covariates: Any = None, name: str = "data", axes: int = 1) -> Steps:
+def read_steps(
+    x: Any, labels: Any = None, covariates: Any = None, name: str = "data", axes: int = 1, times: Native = None
+) -> Steps:
     """Convert the parts of a sequence, and check that they agree on their first `axes` axes."""
-    if type(x) is np.ndarray and labels is None and covariates is None:
+    if type(x) is np.ndarray and labels is None and covariates is None and times is None:
         return Steps(to_channels(x, name))
-    x, labels, covariates = align_parts(x, name, labels=labels, covariates=covariates)
+    x, labels, covariates, times = align_parts(x, name, labels=labels, covariates=covariates, times=times)
+    labels, allowed = split_sets(None if labels is None else to_labels(labels, f"labels of {name}"), axes)
     steps = Steps(
         to_channels(x, name),
-        None if labels is None else to_labels(labels, f"labels of {name}"),
+        labels,
         None if covariates is None else to_covariates(covariates, f"covariates of {name}"),
+        allowed=allowed,
+        times=None if times is None else to_array(times, f"times of {name}"),
     )
     if not jax.tree.leaves(steps.observations):
         raise ValueError(f"{name} holds no data: it has no channels.")
     shape = jax.tree.leaves(steps.observations)[0].shape[:axes]
     for path, array in jax.tree.leaves_with_path(steps):
-        if (array.shape if path[0].name == "labels" else array.shape[:axes]) != shape:
+        if (array.shape if path[0].name in ("labels", "times") else array.shape[:axes]) != shape:
             hint = f" {DICT_OF_SEQUENCES}" if isinstance(x, dict) and path[0].name == "observations" else ""
+            if path[0].name == "labels" and array.ndim > axes:
+                hint = " Sets of states are booleans, so convert zeros and ones with .astype(bool)."
             raise ValueError(
                 f"In {name}, {jax.tree_util.keystr(path)[1:].removesuffix('.values')} has shape {array.shape}, but the "
                 f"observations have {' x '.join(map(str, shape))} steps; give every part one entry a step.{hint}"
             )
-    return steps
+    return steps if times is None else steps.replace(times=to_times(steps.times, "times"))
 
 
 def read_lengths(lengths: Any, count: int | None, most: int) -> Any:
@@ -97,30 +106,32 @@ def _are_like_arrays(items: list[object]) -> bool:
     return len(shapes) == 1 and None not in shapes
 
 
-def from_list(items: Any, labels: Any = None, covariates: Any = None) -> Table:
-    """Read a list of sequences, with lists of their labels and covariates."""
+def from_list(items: Any, labels: Any = None, covariates: Any = None, times: Native = None) -> Table:
+    """Read a list of sequences, with lists of their labels, covariates and times."""
     if len(items) == 0:
         raise ValueError("There is no data: the list holds no sequences.")
-    if labels is None and covariates is None and _are_like_arrays(items):  # the commonest, without any detour
+    extras = {"labels": labels, "covariates": covariates, "times": times}
+    if all(extra is None for extra in extras.values()) and _are_like_arrays(items):  # the commonest, without a detour
         sizes = np.array([len(item) for item in items])
         return Table(Steps(np.concatenate(items)), sizes, int(sizes.max()))
-    for name, extra in (("labels", labels), ("covariates", covariates)):
-        if extra is not None and (is_frame(extra) or isinstance(extra, dict) or len(extra) != len(items)):
+    for name, extra in extras.items():
+        if extra is not None and (is_frame(extra) or isinstance(extra, dict | str) or len(extra) != len(items)):
             raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} sequences.")
-    labels, covariates = ([None] * len(items) if extra is None else extra for extra in (labels, covariates))
+    labels, covariates, times = ([None] * len(items) if extra is None else extra for extra in extras.values())
     sequences, lengths = [], []
-    for i, (item, known, given) in enumerate(zip(items, labels, covariates, strict=True)):
+    for i, (item, known, given, when) in enumerate(zip(items, labels, covariates, times, strict=True)):
         if not isinstance(item, Sequence):
-            sequences.append(read_steps(item, known, given, f"sequence {i}"))
+            sequences.append(read_steps(item, known, given, f"sequence {i}", times=when))
             lengths.append(sequences[-1].num_rows)
             continue
         table = from_sequence(item)
-        if not table.single or known is not None or given is not None:
-            raise ValueError(f"sequence {i} must be one sequence, and hold its own labels and covariates.")
+        if not table.single or known is not None or given is not None or when is not None:
+            raise ValueError(f"sequence {i} must be one sequence, and hold its own labels, covariates and times.")
         sequences.append(table.steps)
         lengths.append(table.sizes[0] if table.lengths is None else table.lengths[0])
     sizes = np.array([steps.num_rows for steps in sequences])
     rows = without_labels(join(sequences), label_names(next((own for own in labels if own is not None), None)))
+    rows = without_times(rows)
     return Table(rows, sizes, int(sizes.max()), to_array(lengths, "lengths") if is_traced(lengths) else None)
 
 

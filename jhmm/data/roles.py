@@ -1,4 +1,4 @@
-"""Find the columns of a table that serve as ids, labels or covariates, and so are no observations."""
+"""Find the columns of a table that serve as ids, labels, covariates or times, and so are no observations."""
 
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -9,13 +9,14 @@ from jhmm.data.arrays import Columns
 from jhmm.data.containers import Steps
 from jhmm.data.frames import Native, columns_of, is_frame, name_of, select_columns
 from jhmm.data.levels import Kind, MixedColumns, table_of
+from jhmm.data.times import whole
 from jhmm.numerics import is_traced
 
 
-def take_named(rows: Native, by: Native, labels: Native, covariates: Native) -> tuple[Native, Native, Native, Native]:
+def take_named(rows: Native, by: Native, labels: Native, covariates: Native, times: Native) -> tuple[Native, ...]:
     """Replace the names among the arguments of `split` by those columns of `rows`, and return `rows` without them."""
     if not (is_frame(rows) or isinstance(rows, Mapping)):
-        return rows, by, labels, covariates
+        return rows, by, labels, covariates, times
     columns, taken = columns_of(rows, "rows") if is_frame(rows) else dict(rows), set()
 
     def take(name: Native, argument: str) -> Native:
@@ -29,7 +30,7 @@ def take_named(rows: Native, by: Native, labels: Native, covariates: Native) -> 
     def pick(names: Iterable[str]) -> Native:
         return select_columns(rows, names, "rows") if is_frame(rows) else {name: columns[name] for name in names}
 
-    by = take(by, "by")
+    by, times = take(by, "by"), take(times, "times")
     if isinstance(labels, Mapping):
         labels = {key: take(part, "labels") for key, part in labels.items()}
     else:
@@ -42,8 +43,10 @@ def take_named(rows: Native, by: Native, labels: Native, covariates: Native) -> 
             take(name, "covariates")
         covariates = pick(names)
     if taken and taken == columns.keys():
-        raise ValueError(f"rows has no column left to observe: {list(columns)} serve as ids, labels or covariates.")
-    return pick([name for name in columns if name not in taken]) if taken else rows, by, labels, covariates
+        raise ValueError(
+            f"rows has no column left to observe: {list(columns)} serve as ids, labels, covariates or times."
+        )
+    return pick([name for name in columns if name not in taken]) if taken else rows, by, labels, covariates, times
 
 
 def _same_groups(column: np.ndarray, groups: np.ndarray) -> bool:
@@ -112,6 +115,16 @@ def without_ids(steps: Steps, name: str | None, ids: tuple[Hashable, ...], numbe
         discrete = (label for label, column in zip(table.names, table.values.T, strict=True) if _is_discrete(column))
         dropped = dropped or _copies(table, numbers, np.array(ids if numeric else [None] * len(ids))[numbers], discrete)
     return steps.replace(observations=_without(table, dropped))
+
+
+def without_times(steps: Steps) -> Steps:
+    """Drop from the observations a column that holds the very times."""
+    table = steps.observations
+    if steps.times is None or not _is_table(table) or is_traced(steps.times) or table.values.ndim != 2:
+        return steps
+    times, columns = whole(steps.times), zip(table.names, table.values.T, strict=True)
+    copies = [name for name, column in columns if len(times) > 1 and np.array_equal(column, times)]
+    return steps.replace(observations=_without(table, copies))
 
 
 def label_names(labels: Native) -> object:

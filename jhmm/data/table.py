@@ -10,7 +10,9 @@ import numpy as np
 
 from jhmm.data.arrays import Place, check_representable, refuse, to_float
 from jhmm.data.containers import Batch, Steps
+from jhmm.data.labels import refuse_empty_sets
 from jhmm.data.originals import keep_originals
+from jhmm.data.times import check_times
 from jhmm.engine import Packed, pack, shared_size
 from jhmm.numerics import float_dtype, is_traced, namespace, positions_in
 
@@ -68,6 +70,9 @@ class Table:
             if not is_traced(labels):
                 cause = "but a label is a state, counted from 0, or -1 where unknown"
                 refuse(cast_labels(labels) < -1, labels, "labels", cause, self.place)
+        refuse_empty_sets(self.steps.allowed, self.place)
+        if self.steps.times is not None:
+            check_times(self.steps.times, self.starts(), self.place)
         return self
 
     def pack(self) -> Batch:
@@ -113,7 +118,7 @@ def _cast_labels(labels: Any) -> Any:
 
 def cast(steps: Steps) -> Steps:
     """Cast values to the working precision, and labels to int32."""
-    return jax.tree.map(to_float, steps.replace(labels=None)).replace(labels=cast_labels(steps.labels))
+    return jax.tree.map(to_float, steps.unlabelled()).replace(labels=cast_labels(steps.labels), allowed=steps.allowed)
 
 
 def unpack_part(packed: Packed, numbers: np.ndarray | None = None) -> Table:

@@ -7,7 +7,7 @@ which is wide enough to be fast and small enough to stay in cache, so no [T, K] 
 import math
 from collections.abc import Callable
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,10 @@ from jax.tree_util import Partial
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Varying
+from jhmm.chain.semirings import Semiring
 from jhmm.engine.packing import Marks, Packed, block_marks
 from jhmm.engine.strategy import WARM_UP_STEPS, Strategy, by_state, from_columns, to_columns, to_rows
-from jhmm.numerics import add_compensated, any_mapped
+from jhmm.numerics import add_compensated, any_mapped, safe_log
 from jhmm.struct import Tree
 from jhmm.summaries import rejoin, separate
 
@@ -71,19 +72,39 @@ def block_scores(how: Strategy, chain: Chain, block: Block) -> Array:
     return jnp.where(real[None], scores, 0)
 
 
+class _Probabilities(Varying):
+    """Matrices that the inputs hold as plain probabilities."""
+
+    def log_matrices(self, inputs: Tree) -> Array:
+        return safe_log(self.change(inputs))
+
+    def matrices(self, semiring: Semiring, inputs: Tree) -> Array:
+        return semiring.from_probabilities(self.change(inputs))
+
+
+def worked_out(chain: Chain, inputs: Tree, count: int, can_underflow: bool) -> tuple[Chain, Tree]:
+    """Return a chain with `Varying` moves as one that only looks them up, and what it looks up for `count` steps."""
+    moves = cast(Varying, chain.transition)
+    found = (
+        moves.probabilities(inputs) if can_underflow else moves.change(inputs),
+        chain.opening and chain.opening(inputs),
+    )
+    first, second = (Partial(itemgetter(place)) for place in (0, 1))
+    moves = (_Probabilities if can_underflow else Varying)(moves.log_weights, first)
+    found = jax.tree.map(lambda each: jnp.broadcast_to(each, (*each.shape[:-1], count)), found)
+    return chain.replace(transition=moves, opening=chain.opening and second), found
+
+
 def block_moves(how: Strategy, chain: Chain, block: Block) -> tuple[Chain, Tree]:
     """Return the chain for a block's steps, and the inputs that its moves read, if any.
 
     Matrices that vary are worked out for the whole block, which leaves the steps little to do.
     """
-    if not isinstance(moves := chain.transition, Varying):
+    if not isinstance(chain.transition, Varying):
         return chain, block.inputs if chain.moves_read_inputs else None
     inputs, shape = how.apart(to_columns)(block.inputs), block.marks.real.shape
-    worked_out = moves.change(inputs), chain.opening and chain.opening(inputs)
-    worked_out = jax.tree.map(lambda each: jnp.broadcast_to(each, (*each.shape[:-1], math.prod(shape))), worked_out)
-    first, second = (Partial(itemgetter(place)) for place in (0, 1))
-    chain = chain.replace(transition=moves.replace(change=first), opening=chain.opening and second)
-    return chain, from_columns(worked_out, shape)
+    chain, found = worked_out(chain, inputs, math.prod(shape), how.can_underflow)
+    return chain, from_columns(found, shape)
 
 
 def walk(

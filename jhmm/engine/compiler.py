@@ -146,7 +146,8 @@ def _size(jaxpr: Jaxpr) -> tuple[int, int, set[str]]:
         own = sum(math.prod(getattr(each.aval, "shape", ())) for each in written)
         trips = equation.params["length"] if equation.primitive.name == "scan" else 1
         equations += sum(each[0] for each in inner) or 1
-        numbers += trips * sum(each[1] for each in inner) or own
+        is_skipped = equation.primitive.name == "cond" and control.SELDOM in str(equation.source_info.name_stack)
+        numbers += own if is_skipped else trips * sum(each[1] for each in inner) or own
         attributes.update(dict(equation.params.get("xla_metadata_kvs", ())), *(each[2] for each in inner))
     return equations, numbers, attributes
 

@@ -64,7 +64,9 @@ def _filter_block(
         lost = carry.lost
         if lost is not None:
             moved = jnp.where(is_first[None], 0, move(lost))
-            lost = proof.next_lost(lost, moved, emission, normalizer, predicted if keep == "logs" else None, margin)
+            gain = jnp.maximum(predicted, 1) if chain.transition.reads_inputs else 1
+            in_logs = predicted if keep == "logs" else None
+            lost = proof.next_lost(lost, moved, emission, normalizer, in_logs, margin, gain)
         return Carry(alpha, lost), (normalizer[0], {"previous": carry.filtered, "logs": predicted}.get(keep))
 
     is_short = len(scores) <= MOST_WRITTEN_OUT and not how.is_plain

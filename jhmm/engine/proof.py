@@ -39,16 +39,23 @@ def _tolerable(lost: Array) -> float:
 
 
 def next_lost(
-    lost: Array, moved: Array, emission: Array, total: Array, predicted: Array | None, margin: float
+    lost: Array,
+    moved: Array,
+    emission: Array,
+    total: Array,
+    predicted: Array | None,
+    margin: float,
+    gain: Array | int = 1,
 ) -> Array:
     """Take one step, given `lost` moved through the transition. Once too large it is NaN, which no reset clears.
 
-    With `predicted`, every entry must also be right in relative terms, as its logarithm is wanted.
+    With `predicted`, every entry must also be right in relative terms, as its logarithm is wanted. Where moves are
+    densities, a prediction may exceed 1, and an emission that underflows then drops so many more units, its `gain`.
     """
     harmless = lost <= _tolerable(lost) / margin
     if predicted is not None:
         harmless &= moved <= _tolerable(lost) * predicted
-    return jnp.where(harmless, (moved * emission + 1) * (1 / total), jnp.nan)
+    return jnp.where(harmless, (moved * emission + gain) * (1 / total), jnp.nan)
 
 
 def holds(last: Carry, margin: float) -> Array:

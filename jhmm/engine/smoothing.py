@@ -69,7 +69,7 @@ class Posterior(NamedTuple):
         """As `counts`, for the move into each step, with a leading axis [n]."""
         operator = chain.transition
         if operator.is_dense and chain.view.is_plain and self.how.can_underflow:
-            matrices = jnp.exp(operator.log_matrices(to_columns(self.block.inputs)))
+            matrices = operator.probabilities(to_columns(self.block.inputs))
             return jnp.moveaxis(
                 to_columns(self.previous)[:, None] * matrices * to_columns(self._entering())[None], -1, 0
             )

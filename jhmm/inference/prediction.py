@@ -14,25 +14,29 @@ from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.forward import step as forward_step
 from jhmm.chain.semirings import LINEAR, LOG
-from jhmm.data.arrays import is_number, to_float
-from jhmm.data.containers import Steps
-from jhmm.data.frames import keep_columns
+from jhmm.data.arrays import is_number
+from jhmm.data.containers import Batch, Steps
+from jhmm.data.frames import Native, keep_columns
 from jhmm.data.indexes import by_id
 from jhmm.data.lags import GAP, following_lags
 from jhmm.data.originals import may_be_rounded
 from jhmm.data.reading import read
 from jhmm.data.table import cast
+from jhmm.data.times import Intervals
 from jhmm.emissions.base import as_observations, encode_steps
 from jhmm.emissions.scoring import as_lags, looks_back
 from jhmm.engine import Packed, compiled, log_normalizers
 from jhmm.inference.queries import require_generative, run_filter
 from jhmm.inference.results import Deferred
 from jhmm.models.base import Model
-from jhmm.models.preparation import prepare, read_covariates
+from jhmm.models.preparation import prepare, read_given
 from jhmm.models.rounding import require_fine_precision
+from jhmm.models.timing import last_moments, require_continuation
 from jhmm.numerics import einsum, is_traced, logsumexp, namespace, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, describe
+from jhmm.transitions.base import by_column
+from jhmm.transitions.continuous import without_exact
 
 
 def surprise(model: Model, data: Any) -> Any:
@@ -70,7 +74,7 @@ class _Outlook(Struct):
     """The H steps after one sequence."""
 
     log_probs: Array  # [H, S], of the inner states
-    covariates: Any  # [H, ...]
+    given: Steps  # [H, ...], their covariates and times
     lags: Any  # [p, D], of the first of them
 
     def require_lags(self, result: Any) -> Any:
@@ -89,8 +93,8 @@ class _Outlook(Struct):
         return result
 
 
-def _one_step(covariates: Any) -> Steps:
-    return Steps(None, None, jax.tree.map(lambda values: values[..., None], covariates))
+def _one_step(given: Steps) -> Steps:
+    return jax.tree.map(lambda values: values[..., None], given)
 
 
 def _repeated(tree: Any, count: int) -> Any:
@@ -101,16 +105,16 @@ def _means(model: Model, outlook: _Outlook) -> Any:
     """Return the expected observations, [H, ...]."""
     emission, probs = model.observer, jnp.exp(outlook.log_probs)
     if outlook.lags is None:
-        steps = Steps(None, None, outlook.covariates)
+        steps = outlook.given
         return as_observations(emission.expected(model.emitting.marginals(probs, steps), steps))
     size, carry = probs.shape[1], model.dynamics().transition.step(LINEAR)
 
     # A mean is linear in the lags, so it is enough to carry their expected values given each state.
-    def step(lags: Any, given: tuple[Array, Any, Any]) -> tuple[Any, Any]:
-        probs, covariates, next_covariates = given
-        steps = Steps(None, None, _repeated(covariates, size), lags)
+    def step(lags: Any, ahead: tuple[Array, Steps, Steps]) -> tuple[Any, Any]:
+        probs, given, next_given = ahead
+        steps = _repeated(given, size).replace(lags=lags)
         means = emission.expected(model.emitting.marginals(jnp.eye(size), steps), steps)
-        move = jax.vmap(lambda values: carry((probs * values)[:, None], _one_step(next_covariates))[:, 0], 1, 1)
+        move = jax.vmap(lambda values: carry((probs * values)[:, None], _one_step(next_given))[:, 0], 1, 1)
 
         def given_next_state(values: Array) -> Array:
             return safe_divide(move(values.reshape(size, -1)), move(jnp.ones((size, 1)))).reshape(values.shape)
@@ -120,8 +124,8 @@ def _means(model: Model, outlook: _Outlook) -> Any:
             lambda each: einsum("s,s...->...", probs, each), means
         )
 
-    following = jax.tree.map(lambda values: jnp.roll(values, -1, 0), outlook.covariates)
-    return as_observations(control.scan(step, _repeated(outlook.lags, size), (probs, outlook.covariates, following))[1])
+    following = jax.tree.map(lambda values: jnp.roll(values, -1, 0), outlook.given)
+    return as_observations(control.scan(step, _repeated(outlook.lags, size), (probs, outlook.given, following))[1])
 
 
 def _log_probs(model: Model, outlook: _Outlook, values: Steps) -> Array:
@@ -133,7 +137,7 @@ def _log_probs(model: Model, outlook: _Outlook, values: Steps) -> Array:
         )
         return logsumexp(log_probs[None] + model.chain(steps).scorer(steps), 1)
 
-    return jax.vmap(step)(outlook.log_probs, outlook.covariates)
+    return jax.vmap(step)(outlook.log_probs, outlook.given.covariates)
 
 
 @compiled
@@ -173,7 +177,7 @@ class Forecast(Struct):
             raise ValueError("log_prob takes values as one sequence, but they are many.")
         table = table.encoded(functools.partial(encode_steps, model.observer, []))
         stand_ins = jax.tree.map(
-            lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.covariates
+            lambda c: np.zeros((table.steps.num_rows, *c.shape[outlook.log_probs.ndim - 1 :])), outlook.given.covariates
         )
         model.check(table.steps.replace(covariates=stand_ins), table.place)
         require_fine_precision(model.observer, table.steps if may_be_rounded(table.steps) else None)
@@ -184,30 +188,75 @@ class Forecast(Struct):
 
 
 @compiled
-def _look_ahead(model: Model, packed: Packed, covariates: Any, *, horizon: int) -> tuple[Any, _Outlook]:
-    chain = model.chain(packed.inputs)
+def _look_ahead(model: Model, packed: Packed, given: Steps, *, horizon: int) -> tuple[Any, _Outlook]:
+    chain, onward = model.chain(packed.inputs), without_exact(model).chain(packed.inputs)
+    if given.intervals is not None:
+        joined = jax.vmap(Intervals.after)(given.intervals, last_moments(packed), given.times[:, 0], packed.lengths > 0)
+        given = given.replace(intervals=joined)
 
-    def step(before: tuple[Array, Array], covariates: Any) -> tuple[tuple[Array, Array], Array]:
-        log_probs = log_predicted(chain, *before, Steps(None, None, covariates))
+    def step(before: tuple[Array, Array], inputs: Steps) -> tuple[tuple[Array, Array], Array]:
+        log_probs = log_predicted(onward, *before, inputs)
         log_probs -= LOG.sum(log_probs)[None]  # NaN after an impossible sequence
         return (log_probs, jnp.zeros_like(before[1])), log_probs
 
     last = run_filter(chain, packed)[1][packed.offsets + packed.lengths - 1].T
-    by_step = jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates)
+    by_step = by_column(given)
     log_probs = jnp.moveaxis(control.scan(step, (last, packed.lengths == 0), by_step, length=horizon)[1], -1, 0)
     shown = jax.vmap(lambda values: chain.view.marginals(values, Steps(None), LOG))(log_probs)
     # A step ahead is asked about, so it is never one to condition on.
     lags = jax.tree.map(lambda values: jnp.where(jnp.isnan(values), GAP, values), lags_after(model, packed))
-    return shown, _Outlook(log_probs, covariates, lags)
+    return shown, _Outlook(log_probs, given, lags)
 
 
-def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates: Any = None) -> Forecast:
+def _listed(value: Native, batch: Batch, name: str) -> list[Native]:
+    """Return an argument about the steps ahead as a list: of one entry for each sequence, or of one for all."""
+    if isinstance(value, Mapping) and batch.ids and batch.ids[0] in value:
+        value = by_id(value, batch.ids, name)
+    if not isinstance(value, list) or batch.single or all(map(is_number, value)):
+        return [value]
+    if len(value) != len(batch):
+        raise ValueError(f"{name} has {len(value)} entries, but must have one for each of {len(batch)} sequences.")
+    return value
+
+
+def _read_ahead(
+    model: Model, batch: Batch, horizon: int | None, covariates: Native, times: Native
+) -> tuple[Steps, int]:
+    """Return what is given of the steps ahead, [N, H, ...], and H."""
+    if not batch.single and getattr(times, "ndim", 1) == 2:
+        times = list(times)
+    covariates, times = _listed(covariates, batch, "covariates"), _listed(times, batch, "times")
+    count = max(len(covariates), len(times))
+    pairs = zip(covariates * (count // len(covariates)), times * (count // len(times)), strict=True)
+    each = [read_given(model, *pair, begins=False) for pair in pairs]
+    lengths = {len(values) for values in jax.tree.leaves(each)}
+    horizon = read_count(max(lengths, default=1) if horizon is None else horizon, "horizon")
+    if lengths - {horizon}:
+        name = "covariates" if each[0].times is None else "times"
+        raise ValueError(f"{name} must have {horizon} rows, one a step ahead, for each of {len(batch)} sequences.")
+    xp = namespace(each)
+    ahead = jax.tree.map(lambda *own: xp.broadcast_to(xp.stack(own), (len(batch), *own[0].shape)), *each)
+
+    def place(index: tuple[int, ...]) -> str:
+        return "the first step ahead" + ("" if batch.single else f" of sequence {index[0]}")
+
+    if ahead.intervals is not None and not is_traced(batch):
+        packed = batch.packed.on_host()
+        require_continuation(last_moments(packed), ahead.times[:, 0], packed.lengths > 0, place)
+    return ahead, horizon
+
+
+def forecast(
+    model: Model, data: Any, horizon: int | None = None, *, covariates: Any = None, times: Native = None
+) -> Forecast:
     """Predict the `horizon` steps after the data: `.marginals`, [H, K], `.mean`, and `.log_prob(values)`.
 
     Args:
-        horizon: H. By default it is 1, or the number of rows of `covariates`.
+        horizon: H. By default it is 1, or the number of rows of `covariates` or `times`.
         covariates: Those of the steps ahead, [H, P]. For many sequences, the same for all, or one each, in a
             list or a dict by id.
+        times: For a model in continuous time, those of the steps ahead, [H], on the clock of the data. For many
+            sequences they are given as `covariates` are.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
@@ -215,16 +264,6 @@ def forecast(model: Model, data: Any, horizon: int | None = None, *, covariates:
     [9.0, 1.0]
     """
     batch = prepare(model, data)
-    if isinstance(covariates, Mapping) and batch.ids and batch.ids[0] in covariates:
-        covariates = by_id(covariates, batch.ids, "covariates")
-    one_each = isinstance(covariates, list) and not batch.single and not all(map(is_number, covariates))
-    each = [read_covariates(model, own, begins=False) for own in (covariates if one_each else [covariates])]
-    lengths = {len(values) for values in jax.tree.leaves(each)}
-    horizon = read_count(max(lengths, default=1) if horizon is None else horizon, "horizon")
-    if lengths - {horizon} or (one_each and len(each) != len(batch)):
-        raise ValueError(f"covariates must have {horizon} rows, one a step ahead, for each of {len(batch)} sequences.")
-    ahead = jax.tree.map(
-        lambda *own: jnp.broadcast_to(to_float(namespace(own).stack(own)), (len(batch), *own[0].shape)), *each
-    )
+    ahead, horizon = _read_ahead(model, batch, horizon, covariates, times)
     shown, outlook = jax.tree.map(batch.per_sequence, _look_ahead(model, batch.packed, ahead, horizon=horizon))
-    return Forecast(shown, Deferred(Partial(_all_means, model, outlook), np.zeros((), np.float32)))
+    return Forecast(shown, Deferred(Partial(_all_means, without_exact(model), outlook), np.zeros((), np.float32)))

@@ -29,7 +29,7 @@ def to_log_probs(log_weights: Array, chain: Chain, packed: Packed) -> Array:
     """Return the log-probabilities of paths, or of sets of them, from their log weights, [N, ...]."""
     if not chain.conditional:
         return log_weights
-    totals = engine.log_partitions(chain, packed.replace(inputs=packed.inputs.replace(labels=None)))
+    totals = engine.log_partitions(chain, packed.replace(inputs=packed.inputs.unlabelled()))
     return LOG.divide(log_weights, jnp.expand_dims(totals, tuple(range(1, log_weights.ndim))))
 
 

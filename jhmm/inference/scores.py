@@ -13,9 +13,9 @@ from jhmm.chain.band import Band, band_targets
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix, Varying
 from jhmm.chain.views import View
-from jhmm.data.arrays import to_array
+from jhmm.data.arrays import name_step, to_array
 from jhmm.data.containers import Batch
-from jhmm.data.labels import check_labels
+from jhmm.data.labels import check_labels, refuse_empty_sets, split_sets
 from jhmm.data.reading import read_lengths
 from jhmm.data.table import cast_labels
 from jhmm.engine import compiled, in_log_space, pack
@@ -29,11 +29,12 @@ from jhmm.transitions.base import as_log_weights
 class _Inputs(NamedTuple):
     scores: Any
     labels: Any
+    allowed: Array | None
     log_transition: Any  # into this step, where it varies
 
 
 def _score(inputs: _Inputs) -> Array:
-    return View(inputs.scores.shape[1:]).restrict(inputs.scores, inputs.labels)
+    return View(inputs.scores.shape[1:]).restrict(inputs.scores, inputs.labels, inputs.allowed)
 
 
 def _transition(inputs: _Inputs) -> Array:
@@ -57,13 +58,15 @@ def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., A
     if length is not None:
         valid = (length >= 0) & (length <= num_steps) & (length == jnp.floor(length))
         scores, length = jnp.where(valid, scores, jnp.nan), jnp.where(valid, length, num_steps)[None]
-    inputs = _Inputs(scores, cast_labels(labels), None)
+    labels, allowed = split_sets(labels)
+    inputs = _Inputs(scores, cast_labels(labels), allowed, None)
     operator = Matrix(log_transition) if offset is None else Band(log_transition, offset)
     chain = Chain(log_initial, operator, Partial(_score), View((num_states,)), log_final)
     if log_transition.ndim == 3:
         inputs = inputs._replace(log_transition=jnp.pad(log_transition, ((1, 0), (0, 0), (0, 0)))[:num_steps])
         chain = chain.replace(transition=Varying(jnp.zeros((num_states, num_states)), Partial(_transition)))
-    packed = pack(inputs, jax.tree.map(lambda values: values.dtype.type(0), inputs), np.array([num_steps]), length)
+    blanks = jax.tree.map(lambda values: values.dtype.type(values.dtype == bool), inputs)
+    packed = pack(inputs, blanks, np.array([num_steps]), length)
     if offset is not None and log_final is not None:  # in an alignment, the best paths often lie far from the filter
         packed = in_log_space(packed)
     return query(chain, Batch(packed, None, jnp.array(False), num_steps, single=True))
@@ -87,7 +90,7 @@ def _ask(query: Callable[..., Any], log_initial: Any, moves: Any, *arguments: An
         "log_initial": [(states,)],
         "log_transition": [(states, states), (max(steps - 1, 0), states, states)],
         "log_final": [(states,)],
-        "labels": [(steps,)],
+        "labels": [(steps, states)] if split_sets(labels)[1] is not None else [(steps,)],
         "length": [()],
     }
     if offset is not None:
@@ -100,7 +103,9 @@ def _ask(query: Callable[..., Any], log_initial: Any, moves: Any, *arguments: An
             )
     real = steps if length is None else read_lengths([length], 1, steps)[0]
     if labels is not None and not isinstance(real, jax.core.Tracer):
-        check_labels(View((states,)), to_array(labels, "labels")[:real], lambda index: f"step {index[0]}")
+        known, allowed = split_sets(to_array(labels, "labels")[:real])
+        check_labels(View((states,)), known, name_step)
+        refuse_empty_sets(allowed, name_step)
     return _run(weights, length, labels, query=query, offset=offset)
 
 
@@ -118,7 +123,8 @@ def log_partition(
             nearby moves. A structure from `jhmm.transitions` stands for the logarithm of its matrix.
         scores: [T, K].
         length: The number of real steps, where the rest is padding. It may be traced.
-        labels: Known states, [T], with -1 where unknown. Only paths through them count.
+        labels: Known states, [T], with -1 where unknown, or booleans [T, K] for the states that each step allows.
+            Only paths through them count.
         log_final: A log weight on the last state, [K].
 
     >>> import jhmm, numpy as np

@@ -5,14 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.semirings import LOG
 from jhmm.data.builders import sequence
 from jhmm.data.channels import fields_of, one_row
+from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
+from jhmm.data.times import Moment
 from jhmm.emissions.scoring import as_lags
 from jhmm.engine import Packed, compiled
 from jhmm.inference.prediction import lags_after, log_predicted
@@ -20,7 +24,8 @@ from jhmm.inference.queries import filtered_fields, run_filter
 from jhmm.inference.results import Filtered
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
-from jhmm.numerics import add_compensated
+from jhmm.models.timing import last_moments, no_moment, require_continuation
+from jhmm.numerics import add_compensated, is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct
 
@@ -34,6 +39,7 @@ class FilterState(Struct):
     rounding: Array  # what that sum has yet to make up for
     lags: Any = None  # [p, D], for an autoregression
     inputs: Any = None  # of the last `lag` steps, where looking back reads them
+    last: Moment | None = None  # in continuous time
 
 
 class Update(Filtered):
@@ -80,12 +86,30 @@ def filter_start(model: Model, lag: int = 0) -> FilterState:
     require_model(model)
     recent = jnp.full((read_count(lag, "lag", least=0) + 1, model.view.size), -jnp.inf, float)
     lags = jax.tree.map(lambda values: jnp.asarray(values[0], float), as_lags(model.observer, None))
-    return FilterState(recent, jnp.int32(0), jnp.zeros(()), jnp.zeros(()), lags)
+    return FilterState(recent, jnp.int32(0), jnp.zeros(()), jnp.zeros(()), lags, last=no_moment(model))
+
+
+def _continuing(packed: Packed, state: FilterState) -> tuple[Packed, Moment | None]:
+    """Return a part whose first interval reaches back to the part before, and where the sequence then has got to."""
+    if state.last is None:
+        return packed, None
+    rows, goes_on = packed.rows(), packed.lengths[0] > 0
+    intervals = rows.intervals.after(state.last, rows.times[0], goes_on & (state.num_steps > 0))
+    last = jax.tree.map(lambda new, old: jnp.where(goes_on, new[0], old), last_moments(packed), state.last)
+    return packed.with_rows(rows.replace(intervals=intervals)), last
+
+
+def _require_later(batch: Batch, state: FilterState) -> None:
+    if state.last is not None and not is_traced(batch, state):
+        packed, last = batch.packed.on_host(), jax.tree.map(lambda values: np.asarray(values)[None], state.last)
+        goes_on = (packed.lengths > 0) & (np.asarray(state.num_steps) > 0)
+        require_continuation(last, packed.take(packed.offsets).times, goes_on, lambda _: "step 0 of this part")
 
 
 @compiled
 def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterState, list[Any], Array]:
     chain, lag, length = model.chain(packed.inputs), len(state.recent) - 1, packed.lengths[0]
+    packed, last = _continuing(packed, state)
     first = jax.tree.map(lambda values: values[0, ..., None], packed.rows())
     log_initial = log_predicted(chain, state.recent[-1][:, None], (state.num_steps == 0)[None], first)[:, 0]
     log_before, log_filtered, normalizers, (total,) = run_filter(
@@ -108,6 +132,7 @@ def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterSta
         if jax.tree.leaves(state.lags)
         else state.lags,
         jax.tree.map(lambda values: lax.dynamic_slice_in_dim(values, length, lag), inputs) if remembers else None,
+        last,
     )
     return state, [*filtered_fields(chain, packed, log_before, log_filtered), normalizers, lagged], total
 
@@ -128,18 +153,21 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
         raise ValueError("A filter's state follows one sequence, but data holds many; use jax.vmap over states.")
     if state.recent.shape[1:] != (model.view.size,):
         raise ValueError(f"state is for {state.recent.shape[1:]} states, but the model has {model.view.size}.")
+    if (state.last is None) != (batch.packed.inputs.intervals is None):
+        raise ValueError("Only one of state and the model is in continuous time; begin with filter_start(model).")
+    _require_later(batch, state)
     state, per_step, total = _update(model, batch.packed, state)
     filtered, log_filtered, predicted, log_normalizers, lagged = batch.per_step(per_step)
     return state, Update(filtered, log_filtered, predicted, log_normalizers, total, lagged)
 
 
 def filter_step(
-    model: Model, state: FilterState, observation: Any, covariates: Any = None
+    model: Model, state: FilterState, observation: Any, covariates: Any = None, time: ArrayLike | None = None
 ) -> tuple[FilterState, Update]:
     """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`.
 
     The observation and the covariates may each be a row of a table: a pandas Series, a named tuple, a dict, or a table
-    of one row.
+    of one row. A model in continuous time needs the step's `time`.
     """
     require_model(model)
     by_chain = isinstance(getattr(model.observer, "parts", None), tuple)
@@ -147,7 +175,9 @@ def filter_step(
     if isinstance(observation, Mapping) and (names := model.observer.feature_names):  # a whole row may be passed
         observation = {key: value for key, value in observation.items() if str(key) in names}
     x = tuple(one_row(part, "observation") for part in observation) if by_chain else one_row(observation, "observation")
-    if covariates is not None:
-        x = sequence(keep_columns(x, model.observer.feature_names), covariates=one_row(covariates, "covariates"))
+    if covariates is not None or time is not None:
+        covariates = None if covariates is None else one_row(covariates, "covariates")
+        times = None if time is None else one_row(time, "time")
+        x = sequence(keep_columns(x, model.observer.feature_names), covariates=covariates, times=times)
     state, update = filter_update(model, state, x)
     return state, jax.tree.map(lambda values: values[0] if values.ndim else values, update)

@@ -83,7 +83,7 @@ class Stationary(Initial):
 
     def statistics(self, expected: Expected, view: View, transition: Tree) -> Array | Rows:
         if transition.reads_covariates:
-            return Rows(expected.inputs.covariates, expected.marginals * expected.starts[:, None])
+            return Rows(expected.inputs.given(), expected.marginals * expected.starts[:, None])
         return expected.initial
 
     def problems_of_moves(self, transition: Transition, starts: Tree, moves: Tree) -> dict[str, Problem]:

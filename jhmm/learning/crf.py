@@ -14,6 +14,7 @@ from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.views import label_scores
 from jhmm.data.containers import Batch, Steps
+from jhmm.data.labels import says_anything
 from jhmm.engine import Marks, Packed, Shards, compiled, marginals, summed
 from jhmm.learning.lbfgs import minimize
 from jhmm.learning.loop import Run
@@ -108,7 +109,7 @@ def _excess_over_path(chain: Chain, data: _Data, scores: Array) -> tuple[Array, 
 def _excess_over_paths(chain: Chain, data: _Data, scores: Array) -> tuple[Array, Array, Array]:
     """Return `_posterior` of all paths minus that of the paths through the known labels."""
     scores -= finite_max(scores, 1)
-    both = jnp.stack([scores, scores + label_scores(data.steps.labels, chain.num_states)])
+    both = jnp.stack([scores, scores + label_scores(data.steps.labels, chain.num_states, data.steps.allowed)])
     totals, moves, states = control.map_rows(functools.partial(_posterior, chain, data.packed), both)
     return jnp.where(totals[1] == -jnp.inf, jnp.inf, totals[0] - totals[1]), moves[0] - moves[1], states[0] - states[1]
 
@@ -200,8 +201,11 @@ def _model_at(problem: _Problem, change: Array) -> CRF:
 
 def require_labels(data: Batch | Shards) -> None:
     """Refuse data without a label to learn from."""
-    labels: Any = data.packed.inputs.labels
-    if labels is None or not (is_traced(labels) or isinstance(data, Shards) or np.any(np.asarray(labels) >= 0)):
+    inputs = data.packed.inputs
+    is_hidden = is_traced(inputs.labels) or isinstance(data, Shards)
+    if inputs.labels is None or not (
+        is_hidden or says_anything(*jax.device_get((inputs.labels, inputs.allowed))).any()
+    ):
         raise ValueError("A CRF learns from labels, but the data have none; pass jhmm.batch(features, labels=).")
 
 

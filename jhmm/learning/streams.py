@@ -35,6 +35,7 @@ from jhmm.parameters.linear import covariate_readers
 from jhmm.parameters.prior_reading import takes_pseudo_counts
 from jhmm.struct import Struct
 from jhmm.summaries import keeps_rows, scale
+from jhmm.transitions.continuous import continuous_parts
 
 
 def _each_batch(batches: Any, function: Callable[[Any], Any]) -> Iterator[Any]:
@@ -136,9 +137,8 @@ def online_em_start(
 def _online_start(model: Generative, decay: Array, plan: Plan) -> OnlineEM:
     """Count the model as one observation in each state, so that a small first batch cannot collapse it."""
     draws = 16
-    if (
-        covariate_readers(model) or looks_back(model.observer) or model.view.size > 1024
-    ):  # no cheap rows to stand for it
+    reads_more = covariate_readers(model) or continuous_parts(model) or looks_back(model.observer)
+    if reads_more or model.view.size > 1024:  # no cheap rows to stand for it
         return OnlineEM(model, None, jnp.int32(0), decay, plan)
     chain, states = model.dynamics(), jnp.repeat(jnp.arange(model.view.size), draws)
     key = jax.random.key(0)

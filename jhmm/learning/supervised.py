@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm.chain.views import like_labels
 from jhmm.data.arrays import refuse
 from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
@@ -28,6 +29,10 @@ def _unless_unlabelled(status: Array, packed: Packed) -> Array:
     real = packed.marks().real
     unlabelled = jnp.array([jnp.any(real & (labels < 0)) for labels in jax.tree.leaves(packed.rows().labels)]).any()
     return jnp.where(unlabelled, Status.FAILED.value, status)
+
+
+def _count_states(labels: np.ndarray, allowed: np.ndarray | None) -> int:
+    return int(np.max(labels, initial=0)) + 1 if allowed is None else allowed.shape[1]
 
 
 def _count(blueprint: Blueprint, packed: Packed, plan: Plan) -> Fit:
@@ -59,7 +64,8 @@ def fit_supervised(
     """
     data = keep_columns(data, columns_read_by(family))
     table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
-    labels = cast_labels((data.packed.inputs if table is None else table.steps).labels)
+    steps = data.packed.inputs if table is None else table.steps
+    labels = cast_labels(steps.labels)
     if labels is None:
         raise ValueError("fit_supervised needs labels; pass jhmm.sequence(x, labels=) or jhmm.batch(xs, labels=).")
     if table is not None and not is_traced(labels, table.lengths):
@@ -68,12 +74,12 @@ def fit_supervised(
                 known < 0,
                 known,
                 "labels",
-                "but fit_supervised needs them all; use fit if some are unknown",
+                "but fit_supervised needs them all; use fit if some are unknown, or are sets of several states",
                 table.place,
             )
         transition = options.get("transition")
         if num_states is None and (transition is None or is_template(transition)) and not isinstance(family, Part):
-            num_states = jax.tree.map(lambda known: int(np.max(known, initial=0)) + 1, labels)
+            num_states = jax.tree.map(_count_states, labels, like_labels(steps.allowed, labels))
             num_states = num_states.get("state") if isinstance(num_states, dict) else num_states
     blueprint, batch = read_blueprint(family, data, num_states, options, ("freeze", "tie", "prior"))
     plan = read_plan(blueprint.model, freeze=freeze, tie=tie, prior=prior, tol=1e-10)

@@ -14,8 +14,8 @@ from jax.tree_util import Partial
 from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Matrix
-from jhmm.chain.views import View, label_scores
-from jhmm.data.containers import Batch
+from jhmm.chain.views import View, label_scores, like_labels
+from jhmm.data.containers import Batch, Steps
 from jhmm.emissions.additive import AdditiveGaussian, Products
 from jhmm.emissions.base import split_missing
 from jhmm.engine import Packed, compiled, marginals
@@ -65,6 +65,12 @@ def _effects(model: Any) -> Array:
     return _stacked(model.emission.weights, 1, max(model.chain_sizes)) / model.emission.scales()[None, None]
 
 
+def _label_scores(steps: Steps, sizes: tuple[int, ...]) -> Array:
+    """Return what each chain's labels rule out, [M, R, K]."""
+    scores = map(label_scores, steps.labels, sizes, like_labels(steps.allowed, steps.labels))
+    return _stacked([each.T for each in scores], 1, max(sizes)).mT
+
+
 def _as_they_are(scores: Array) -> Array:
     return scores
 
@@ -82,11 +88,11 @@ def _sweep(model: Any, packed: Packed, before: Array) -> _Sweep:
         return einsum("nki,nki->nk", white, white)
 
     def update(residuals: Array, own: Any) -> tuple[Array, Any]:
-        effect, initial, matrix, labels, old = own
+        effect, initial, matrix, ruled_out, old = own
         left = residuals + einsum("nk,kd->nd", old, effect)
         scores = -0.5 * squares(left[:, None] - effect[None])
         scores -= finite_max(scores, 1)
-        allowed = scores if labels is None else scores + label_scores(labels, size)
+        allowed = scores if ruled_out is None else scores + ruled_out
         chain = Chain(safe_log(initial), Matrix(safe_log(matrix)), Partial(_as_they_are), View((size,)))
         log_totals, counts, new = marginals(chain, packed.with_rows(allowed))
         mean = einsum("nk,kd->nd", new, effect)
@@ -98,7 +104,7 @@ def _sweep(model: Any, packed: Packed, before: Array) -> _Sweep:
         effects,
         _stacked(model.initials, 1, size),
         _stacked([transition.as_matrix() for transition in model.transitions], 2, size),
-        None if steps.labels is None else jnp.stack(steps.labels),
+        None if steps.labels is None else _label_scores(steps, model.chain_sizes),
         before,
     )
     explained = einsum("mnk,mkd->nd", before, effects)

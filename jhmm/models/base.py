@@ -66,7 +66,7 @@ class Moves(NamedTuple):
 
 
 def _scores(emission: Emission, emitting: View, view: View, steps: Steps) -> Array:
-    return view.restrict(emitting.spread(emission.scores(steps)), steps.labels)
+    return view.restrict(emitting.spread(emission.scores(steps)), steps.labels, steps.allowed)
 
 
 def _no_scores(num_states: int, steps: Steps) -> Array:
@@ -114,7 +114,7 @@ class Model(Part):
 
     def check(self, steps: Steps, place: Place) -> None:
         super().check(steps, place)
-        check_labels(self.view, steps.labels, place)
+        check_labels(self.view, steps.labels, place, steps.allowed)
 
     def named_after(self, steps: Steps) -> Self:
         has_names = steps.covariates is not None or not isinstance(steps.observations, np.ndarray | Array)
@@ -150,7 +150,7 @@ class Generative(Model):
         chain = self.dynamics()
         starts: Array | Rows = expected.initial
         if chain.opening is not None:
-            starts = Rows(expected.inputs.covariates, expected.marginals * expected.starts[:, None])
+            starts = Rows(expected.inputs.given(), expected.marginals * expected.starts[:, None])
         return starts, None if expected.transition is None else move_statistics(chain.transition, expected)
 
     def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
@@ -190,10 +190,10 @@ class Generative(Model):
         moved = jittered(self, noise, sizes.keys() - set(drawn))
         return moved.replace_unchecked(**{self.observed: draw.emission(self.observer, uniforms)})
 
-    def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
-        """Draw one sequence's states and observations."""
+    def simulate(self, key: Array, num_steps: int, steps: Steps) -> tuple[Any, Any]:
+        """Draw one sequence's states and observations, at `steps` that hold what the model conditions on."""
         path_key, choice_key, emission_key = jax.random.split(key, 3)
-        chain, steps = self.dynamics(), Steps(None, None, covariates)
+        chain, covariates = self.dynamics(), steps.covariates
         if chain.log_final is None:
             path = simulate_path(path_key, chain, steps, num_steps)
         else:  # the end bears on every step

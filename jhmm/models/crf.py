@@ -53,7 +53,7 @@ def _read_moves(moves: Any, size: int) -> list[Move]:
 def _scores(features: Features, steps: Steps) -> Array:
     scores = features.scores(steps)
     # The shift cancels, and leaves the two log-partitions, whose difference is wanted, less to round.
-    return View((features.num_states,)).restrict(scores - finite_max(scores, 1), steps.labels)
+    return View((features.num_states,)).restrict(scores - finite_max(scores, 1), steps.labels, steps.allowed)
 
 
 class CRF(Model):

@@ -14,11 +14,13 @@ from jhmm.emissions.independent import Channels, split_channels
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.initials.stationary import Stationary
 from jhmm.models.base import Model
+from jhmm.models.timing import lacks_intervals, with_intervals
 from jhmm.numerics import namespace
 from jhmm.parameters.linear import ReadsCovariates, covariate_readers
 from jhmm.parameters.part import by_name
 from jhmm.parameters.rules import within
 from jhmm.transitions.base import Transition
+from jhmm.transitions.continuous import Continuous
 
 Reader = tuple[str, ReadsCovariates, Numbers]
 """The path of a part that reads covariates, the part, and the rows at which it does, [n]."""
@@ -42,30 +44,33 @@ def rows_read(model: Model, steps: Steps, starts: Numbers) -> Iterator[Reader]:
     """Yield each part that reads covariates, with the rows at which it does. `starts` [n] marks first steps.
 
     No move enters a first step, an initial distribution reads no other, and a regression needs a response. A
-    stationary start reads the moves at a first step too.
+    stationary start reads the moves at a first step too. Rates are read at the start of each interval.
     """
     everywhere = np.ones(len(starts), bool)
     yield from _regressions(model.observed, model.observer, steps, everywhere)
     others = [(path, part) for path, part in model.walk() if within(path, model.observed) is None]
-    entered = everywhere if any(isinstance(part, Stationary) for _, part in others) else ~starts
+    opened = starts & any(isinstance(part, Stationary) for _, part in others)
+    ends = namespace(starts).roll(starts, -1) | (np.arange(len(starts)) == len(starts) - 1)
     for path, part in others:
-        if isinstance(part, ReadsCovariates):
-            yield (
-                path,
-                part,
-                starts if path.startswith("initial") else entered if isinstance(part, Transition) else everywhere,
-            )
+        if not isinstance(part, ReadsCovariates) or part.design is None:
+            continue
+        if isinstance(part, Transition):
+            yield path, part, opened | ~(ends if isinstance(part, Continuous) else starts)
+        else:
+            yield path, part, starts if path.startswith("initial") else everywhere
 
 
 def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Place | None) -> Steps:
     """Return the rows as the model reads them, or the very same object if nothing needs to change.
 
     Args:
-        starts: Gives the rows that begin a sequence, [n]. Only a gap in the covariates calls for them.
+        starts: Gives the rows that begin a sequence, [n]. Only times and gaps in the covariates call for them.
         place: Names a row, to refuse an unseen symbol or level. Without it, such a row gives NaN results.
     """
     readers = [] if steps.covariates is None else covariate_readers(model)
     steps = encode_steps(model.observer, readers, steps, place)
+    if steps.times is not None and lacks_intervals(model, steps):
+        steps = with_intervals(model, steps, starts())
     if not readers or not may_have_gaps(steps.covariates):
         return steps
     reads = [(part.design and part.design.columns, rows) for _, part, rows in rows_read(model, steps, starts())]
@@ -74,7 +79,7 @@ def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Pla
 
 def is_encoded(model: Model, steps: Steps) -> bool:
     """Return whether `encode` is sure to leave data like these as they are. Only their shapes are read."""
-    if steps.covariates is not None and covariate_readers(model):
+    if (steps.covariates is not None and covariate_readers(model)) or lacks_intervals(model, steps):
         return False
     empty = jax.tree.map(lambda values: np.empty((0, *values.shape[1:]), values.dtype), steps.observations)
     return model.observer.encode(empty, None) is empty

@@ -238,13 +238,12 @@ class FactorialHMM(SeveralChains):
     def moves_to_show(self, covariates: Tree) -> dict[int, Moves]:
         return {m: moves_of(each, covariates) for m, each in enumerate(self.transitions)}
 
-    def simulate(self, key: Array, num_steps: int, covariates: Any) -> tuple[Any, Any]:
+    def simulate(self, key: Array, num_steps: int, steps: Steps) -> tuple[Any, Any]:
         """Draw each chain by itself, so that there may be any number."""
         emission_key, *keys = jax.random.split(key, 1 + len(self.initials))
         states = tuple(
-            simulate_path(key, each.chain(), Steps(None, None, covariates), num_steps)
-            for key, each in zip(keys, self._chains(), strict=True)
+            simulate_path(key, each.chain(), steps, num_steps) for key, each in zip(keys, self._chains(), strict=True)
         )
         if isinstance(self.emission, ByChain):
             return states, self.emission.sample_given(emission_key, states)
-        return states, self.emission.sample(emission_key, self._joint(states), covariates)
+        return states, self.emission.sample(emission_key, self._joint(states), steps.covariates)

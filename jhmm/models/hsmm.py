@@ -28,6 +28,7 @@ from jhmm.parameters.part import Part, Problem
 from jhmm.parameters.rules import Rules, within
 from jhmm.struct import Tree
 from jhmm.transitions.base import InnerStates, Transition
+from jhmm.transitions.continuous import Continuous
 from jhmm.transitions.dense import Dense, as_transition
 from jhmm.transitions.table import Table as MoveTable
 
@@ -105,6 +106,8 @@ class HSMM(Generative):
         sizes = initial.sizes("initial", None)
         if not transition.inner.shown.is_plain:
             raise ValueError("An HSMM takes transitions of the first order.")
+        if isinstance(transition, Continuous):
+            raise ValueError("An HSMM counts its stays in steps, so its transition cannot be Continuous; use an HMM.")
         if transition.reads_covariates and hasattr(transition, "without_stays"):
             transition = transition.without_stays()
         else:

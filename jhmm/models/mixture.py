@@ -10,6 +10,7 @@ from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Redraw
 from jhmm.data.containers import Steps
+from jhmm.data.labels import says_anything
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
 from jhmm.initials.base import as_initial, read_initial
@@ -74,7 +75,7 @@ class Mixture(Generative):
         # A row with nothing known would only pull the weights back to what they were.
         steps = expected.inputs
         known = self.emission.observed(self.emission.read(steps)) | (
-            False if steps.labels is None else steps.labels >= 0
+            False if steps.labels is None else says_anything(steps.labels, steps.allowed)
         )
         marginals = expected.marginals * known[:, None]
         return as_initial(self.weights).statistics(expected._replace(marginals=marginals), self.view, None), None

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from jhmm.data.arrays import name_step, to_array
 from jhmm.data.channels import to_covariates
 from jhmm.data.containers import Batch, Steps
-from jhmm.data.frames import keep_columns
+from jhmm.data.frames import Native, keep_columns
 from jhmm.data.lags import require_lags
 from jhmm.data.originals import may_be_rounded, originals
 from jhmm.data.reading import read
 from jhmm.data.shards import local_parts
-from jhmm.data.table import Table, unpack
+from jhmm.data.table import Table, cast, unpack
+from jhmm.data.times import check_times, to_times
 from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.emissions.base import encode_steps
 from jhmm.emissions.scoring import looks_back, remember
@@ -22,6 +24,7 @@ from jhmm.engine import Packed, Shards, compiled, mapped
 from jhmm.models.base import Model, require_model
 from jhmm.models.encoding import encode, is_encoded
 from jhmm.models.rounding import require_fine_precision, require_held
+from jhmm.models.timing import require_times
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.linear import covariate_readers
 
@@ -42,6 +45,7 @@ def _in_terms_of(model: Model, table: Table, num_earlier: Array | None = None) -
     def starts() -> Any:
         return table.starts() & (num_earlier is None or namespace(num_earlier).asarray(num_earlier) == 0)
 
+    require_times(model, table.steps.times)
     encoded = table.encoded(lambda steps, place: encode(model, steps, starts, place))
     encoded.check_with(model.check)
     return encoded
@@ -50,6 +54,7 @@ def _in_terms_of(model: Model, table: Table, num_earlier: Array | None = None) -
 @compiled
 def _encode_packed(model: Model, packed: Packed) -> Packed:
     """Encode data that the host cannot see."""
+    require_times(model, packed.inputs.times)
     steps = encode(model, packed.rows(), lambda: packed.marks().starts, None)
     return packed.with_rows(steps).cleared(steps.blanks())
 
@@ -169,17 +174,34 @@ def prepare_training(model: Model, data: Any, is_start: bool = False) -> Batch |
     return data
 
 
-def read_covariates(model: Model, covariates: Any, begins: bool = True) -> Any:
-    """Convert and check the covariates of steps that have no observations yet, and that may begin a sequence."""
-    steps = Steps(None, None, None if covariates is None else to_covariates(covariates, "covariates"))
-
-    def place(index: tuple[int, ...]) -> str:
-        return f"step {index[0]}"
-
+def _encoded_without_observations(model: Model, steps: Steps, begins: bool) -> Steps:
     def starts() -> np.ndarray:
         return (np.arange(len(jax.tree.leaves(steps)[0])) == 0) & begins
 
-    steps = encode(model, steps, starts, place)
+    steps = encode(model, steps, starts, name_step)
     for part in covariate_readers(model):
-        part.check_covariates(steps, place)
-    return steps.covariates
+        part.check_covariates(steps, name_step)
+    return steps
+
+
+def _to_steps(covariates: Native) -> Steps:
+    return Steps(None, None, None if covariates is None else to_covariates(covariates, "covariates"))
+
+
+def read_covariates(model: Model, covariates: Any) -> Any:
+    """Convert and check some rows of covariates."""
+    return _encoded_without_observations(model, _to_steps(covariates), begins=True).covariates
+
+
+def read_given(model: Model, covariates: Native, times: Native, begins: bool = True) -> Steps:
+    """Convert and check the covariates and times of steps that have no observations yet, and may begin a sequence."""
+    require_times(model, times)
+    steps = _to_steps(covariates)
+    if times is not None:
+        if (times := to_array(times, "times")).ndim != 1:
+            raise ValueError(f"times has shape {times.shape}, but must be [T], with one time a step.")
+        if others := {len(values) for values in jax.tree.leaves(steps)} - {len(times)}:
+            raise ValueError(f"covariates has {min(others)} rows, but there are {len(times)} times.")
+        steps = steps.replace(times=to_times(times, "times"))
+        check_times(steps.times, np.arange(len(times)) == 0, name_step)
+    return cast(_encoded_without_observations(model, steps, begins))

@@ -47,7 +47,8 @@ class Slice(Struct):
         labels = {name: jnp.zeros((sizes[name], count)) for name in self.log_tables}
         if steps is not None and steps.observations is not None:
             scores = self.emission.scores(steps)
-            labels |= {name: label_scores(known, sizes[name]).T for name, known in (steps.labels or {}).items()}
+            known, allowed = steps.labels or {}, steps.allowed or {}
+            labels |= {name: label_scores(own, sizes[name], allowed.get(name)).T for name, own in known.items()}
         leaves = {name: own.T.reshape(*map(sizes.__getitem__, parents[name]), count) for name, own in scores.items()}
         return {"tables": self.log_tables, "leaves": leaves, "labels": labels}
 

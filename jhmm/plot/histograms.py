@@ -137,7 +137,7 @@ def densities(
 
     grid = np.linspace(values[drawn].min(), values[drawn].max(), NUM_POINTS)
     grid = np.unique(grid.round()) if family.is_discrete else grid[(grid != 0) | drawn.all()]
-    steps, shares = _representatives(jax.tree.map(lambda rows: rows[used], steps.replace(labels=None)), weights)
+    steps, shares = _representatives(jax.tree.map(lambda rows: rows[used], steps.unlabelled()), weights)
     curves = np.asarray(_curves(emission, steps, shares, grid.astype(float), path=shown.path, column=shown.column))
     names, edges = style.state_names(names, curves.shape[1]), _bins(values[drawn], family.is_discrete, bins)
 

@@ -92,6 +92,7 @@ TYPES: dict[str, type[Node]] = {
     "tagging.UnsupervisedTagger": tagging.UnsupervisedTagger,
     "tagging.Vocabulary": tagging.Vocabulary,
     "transitions.Banded": transitions.Banded,
+    "transitions.Continuous": transitions.Continuous,
     "transitions.Dense": transitions.Dense,
     "transitions.HigherOrder": transitions.HigherOrder,
     "transitions.Logistic": transitions.Logistic,

@@ -1,6 +1,7 @@
 """What every tagger can do."""
 
 import abc
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jhmm.data.containers import Batch
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.models.base import Model
 from jhmm.struct import Struct
+from jhmm.tagging.dictionaries import restricted
 from jhmm.tagging.padding import padded_sentences, padded_symbols
 from jhmm.tagging.text import read_lists, regroup
 from jhmm.tagging.vocabulary import Vocabulary
@@ -31,8 +33,11 @@ def _read(tagger: Tagger, sentences: Any) -> list[list[Any]]:
     return read_lists(sentences, "sentences")
 
 
-def _encode(tagger: Tagger, sentences: list[list[Any]]) -> tuple[Model, Batch]:
+def _encode(
+    tagger: Tagger, sentences: list[list[Any]], dictionary: Mapping[str, Iterable[str]] | None
+) -> tuple[Model, Batch]:
     model, data = tagger.encode(padded_sentences(sentences))
+    data = data if dictionary is None else restricted(data, sentences, dictionary, tagger.tags)
     return padded_symbols(model), data
 
 
@@ -41,28 +46,36 @@ def _require_possible(log_probs: Any) -> None:
         raise ValueError(f"The tagger allows no tags for sentence {bad.argmax()}: its model rules every path out.")
 
 
-def tag(tagger: Tagger, sentences: Any) -> list[list[str]]:
+def tag(tagger: Tagger, sentences: Any, *, dictionary: Mapping[str, Iterable[str]] | None = None) -> list[list[str]]:
     """Return the most probable tags of each sentence, which is given in the form that the tagger was trained on.
+
+    Args:
+        dictionary: The tags that each of some words can have. A word that it lists neither as written nor in lower
+            case can have any.
 
     >>> from jhmm import tagging
     >>> tagger = tagging.fit_hmm([["dogs", "bark"], ["cats", "purr"]], [["NOUN", "VERB"], ["NOUN", "VERB"]])
     >>> tagging.tag(tagger, [["owls", "bark"], []])
     [['NOUN', 'VERB'], []]
+    >>> tagging.tag(tagger, [["Owls", "bark"]], dictionary={"bark": ["NOUN"]})[0][1]
+    'NOUN'
     """
     sentences = _read(tagger, sentences)
     if not any(sentences):
         return [[] for _ in sentences]
-    path = viterbi(*_encode(tagger, sentences))
+    path = viterbi(*_encode(tagger, sentences, dictionary))
     _require_possible(path.log_prob)
     return regroup(tagger.tags.decode(path.states.to_rows()), sentences)
 
 
-def tag_marginals(tagger: Tagger, sentences: Any) -> list[list[dict[str, float]]]:
-    """Return for each word of each sentence the probability of every tag, given the whole sentence."""
+def tag_marginals(
+    tagger: Tagger, sentences: Any, *, dictionary: Mapping[str, Iterable[str]] | None = None
+) -> list[list[dict[str, float]]]:
+    """Return for each word of each sentence the probability of every tag, given the sentence. Options as for `tag`."""
     sentences = _read(tagger, sentences)
     if not any(sentences):
         return [[] for _ in sentences]
-    smoothed = smooth(*_encode(tagger, sentences))
+    smoothed = smooth(*_encode(tagger, sentences, dictionary))
     _require_possible(smoothed.log_likelihood)
     rows = np.asarray(smoothed.marginals.to_rows()).tolist()
     return regroup((dict(zip(tagger.tags, row, strict=True)) for row in rows), sentences)

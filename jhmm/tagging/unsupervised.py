@@ -16,6 +16,7 @@ from jhmm.models.hmm import HMM
 from jhmm.parameters.checks import read_count
 from jhmm.tagging.base import Tagger
 from jhmm.tagging.clusters import cluster_words
+from jhmm.tagging.dictionaries import read_dictionary
 from jhmm.tagging.padding import padded_rows, padded_symbols, trimmed_symbols
 from jhmm.tagging.text import flat, lengths_of, read_strings, require_words, word_shape
 from jhmm.tagging.vocabulary import Vocabulary
@@ -62,17 +63,6 @@ class UnsupervisedTagger(Tagger):
         sentences = read_strings(sentences, "sentences")
         symbols = _symbols(_channels(flat(sentences), self.alphabets["word"]), self.alphabets, self.common)
         return self.model, split(symbols, lengths_of(sentences))
-
-
-def _read_dictionary(dictionary: Any) -> dict[str, list[str]]:
-    if not isinstance(dictionary, Mapping) or not dictionary:
-        raise ValueError("dictionary must be a dict from words to the tags that each can have, with an entry or more.")
-    entries = {}
-    for word, tags in dictionary.items():
-        entries[word] = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
-        if not entries[word] or not all(isinstance(entry, str) for entry in (word, *entries[word])):
-            raise ValueError(f"dictionary maps {word!r} to {tags!r}, but must map a string to one or more strings.")
-    return entries
 
 
 def _allowed(entries: dict[str, list[str]], words: Vocabulary, tags: Vocabulary) -> np.ndarray:
@@ -138,7 +128,7 @@ def fit_unsupervised(
     require_words(sentences)
     if (num_states is None) == (dictionary is None):
         raise ValueError("fit_unsupervised needs exactly one of num_states= and dictionary=.")
-    entries = {} if dictionary is None else _read_dictionary(dictionary)
+    entries = {} if dictionary is None else read_dictionary(dictionary)
     names = sorted(set(flat(entries.values()))) or map(str, range(read_count(num_states, "num_states")))
     tags, lengths, channels = Vocabulary(names), lengths_of(sentences), _channels(flat(sentences), entries)
 

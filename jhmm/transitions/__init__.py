@@ -2,10 +2,11 @@
 
 from jhmm.transitions.banded import Banded
 from jhmm.transitions.base import Transition
+from jhmm.transitions.continuous import Continuous
 from jhmm.transitions.dense import Dense
 from jhmm.transitions.higher_order import HigherOrder
 from jhmm.transitions.logistic import Logistic
 from jhmm.transitions.sparse import Sparse
 from jhmm.transitions.switch import Switch
 
-__all__ = ["Banded", "Dense", "HigherOrder", "Logistic", "Sparse", "Switch", "Transition"]
+__all__ = ["Banded", "Continuous", "Dense", "HigherOrder", "Logistic", "Sparse", "Switch", "Transition"]

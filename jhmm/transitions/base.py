@@ -28,9 +28,9 @@ class InnerStates(NamedTuple):
     entry: np.ndarray | None = None  # the inner state in which each state begins a sequence, if those differ
 
 
-def by_column(covariates: Tree) -> Steps:
-    """Return the covariates of n rows as an operator takes them, with the rows last."""
-    return Steps(None, None, jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), covariates))
+def by_column(steps: Steps) -> Steps:
+    """Return n rows as an operator takes them, with the rows last."""
+    return jax.tree.map(lambda values: jnp.moveaxis(values, 0, -1), steps)
 
 
 def move_statistics(operator: Operator, expected: Expected) -> Tree:
@@ -38,7 +38,7 @@ def move_statistics(operator: Operator, expected: Expected) -> Tree:
     if not operator.reads_inputs:
         return expected.transition
     assert expected.by_step is not None
-    return Rows(expected.inputs.covariates, expected.by_step())
+    return Rows(expected.inputs.given(), expected.by_step())
 
 
 def move_terms(operator: Operator, statistics: Tree) -> Terms:

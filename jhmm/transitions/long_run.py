@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm import control
+from jhmm.chain.exponential import reachable
 from jhmm.chain.operators import Operator
 from jhmm.chain.views import View
 from jhmm.engine import compiled
@@ -35,10 +36,7 @@ def stationary_of(matrix: Array) -> Array:
     states = np.arange(size, dtype=np.int32)
 
     # It is unique if some state can be reached from all. The elimination must end on that one.
-    reaches = (matrix > 0) | np.eye(size, dtype=bool)
-    for _ in range(max(size - 2, 0).bit_length()):
-        reaches = einsum("ij,jk->ik", *2 * [reaches.astype(matrix.dtype)]) > 0
-    is_root = reaches.all(0)
+    is_root = reachable(matrix > 0).all(0)
     root = is_root.argmax()
 
     def rotated(values: Array, first: Array, axis: int) -> Array:

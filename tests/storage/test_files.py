@@ -49,6 +49,7 @@ THINGS = {
     **{name: case.model for name, case in zoo.CASES.items()},
     **{name: random_model(np.random.default_rng(0), name, harsh=True) for name in FAMILIES},
     **{name: random_model(np.random.default_rng(0), structure=name, harsh=True) for name in STRUCTURES},
+    "exact deaths": gaussian_pair().replace(transition=transitions.Continuous([[0, 2], [0, 0]], exact=[1])),
     "stationary": gaussian_pair(jhmm.Stationary()),
     "chain": jhmm.MarkovChain.from_counts(np.array([[-1, -1, 0], [-1, 0, 2], [0, 2, 1]]), np.ones(3), 3, 0.5),
     "chain of order 0": jhmm.MarkovChain.from_counts(np.array([[0], [2]]), np.ones(2), 3),

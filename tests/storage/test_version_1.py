@@ -97,6 +97,9 @@ QUERIES = {
     "crf_tagger": lambda tagger: [of_tagger(tagger), tagger.objective, tagger.status.name],
     "unsupervised_tagger": of_tagger,
     "later_families": on({"wait": REAL, "share": REAL / 4, "turn": REAL, "level": REAL}),
+    "continuous": lambda model: jhmm.log_likelihood(
+        model, jhmm.sequence([0, 0, 1], times=[0, 2, 3], covariates=[*"aba"])
+    ),
     "constrained_fit": lambda fit: [of_fit(fit), jhmm.num_parameters(fit), fit.freeze, fit.tie],
     "prior_dirichlet": of_prior("concentrations"),
     "prior_gamma": of_prior("shape", "rate"),

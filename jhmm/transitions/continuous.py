@@ -1,0 +1,387 @@
+"""Moves in continuous time, seen at irregular steps."""
+
+from collections.abc import Callable, Iterable
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jhmm.chain.expectations import Expected
+from jhmm.chain.exponential import Generator, exponential, log_exponential, product
+from jhmm.chain.operators import Varying
+from jhmm.chain.semirings import LINEAR, LOG, Semiring
+from jhmm.data.arrays import Place, name_step, to_float
+from jhmm.data.channels import is_one_row, one_row, to_covariates
+from jhmm.data.containers import Steps
+from jhmm.data.factors import Design, GivenFactors, encode_covariates
+from jhmm.data.frames import Native
+from jhmm.data.levels import Numbers
+from jhmm.data.times import between
+from jhmm.engine import compiled
+from jhmm.numerics import einsum, is_traced, limits, namespace, safe_divide, safe_log
+from jhmm.parameters.checks import read_count, read_nonnegative, read_real, require, stored
+from jhmm.parameters.constraints import Constraint, Positive, Scaling, Slopes
+from jhmm.parameters.fields import parameter
+from jhmm.parameters.linear import Linear
+from jhmm.parameters.maximizing import numerically
+from jhmm.parameters.part import Part, Terms
+from jhmm.parameters.priors import Gamma, Normal
+from jhmm.parameters.rules import Rules, by_newton
+from jhmm.parameters.tables import visited
+from jhmm.struct import Tree, static
+from jhmm.summaries import Rows
+from jhmm.transitions.base import Transition, by_column, require_covariates
+from jhmm.transitions.long_run import stationary_of
+
+P = TypeVar("P", bound=Part)
+Names = str | Iterable[str] | None
+
+NEEDS_TIMES = "{} is Continuous, so it needs the time of each step, but there are none; pass them with times=."
+
+
+def _read_rates(rates: Native) -> Numbers:
+    """Check intensities, and return them with a diagonal of 0."""
+    rates = read_real(rates, "rates", "K, K")
+    if rates.shape[0] != rates.shape[1]:
+        raise ValueError(f"rates has shape {rates.shape}, but must be square, [K, K].")
+    xp, stays = namespace(rates), np.eye(len(rates), dtype=bool)
+    away = read_nonnegative(xp.where(stays, 0, rates), "rates", "K, K")
+    leaving = away.sum(1, keepdims=True)
+    is_set = ~stays | (rates == 0) | (abs(rates + leaving) <= 1e-3 * leaving)  # printed generators are rounded
+    cause = "but the diagonal must be 0, or minus the rest of its row. Rates are intensities, not probabilities"
+    return away + 0 * require(rates, is_set, "rates", cause)
+
+
+def _read_exact(exact: int | Iterable[int], num_states: int) -> tuple[int, ...]:
+    listed = exact if isinstance(exact, Iterable) and np.ndim(list(exact)) else [exact]
+    states = sorted({read_count(state, "A state in exact", least=0) for state in listed})
+    if states and states[-1] >= num_states:
+        raise ValueError(f"exact holds {states[-1]}, but states count from 0 to {num_states - 1}.")
+    return tuple(states)
+
+
+class _Flow(Varying):
+    """Its matrices come as probabilities first, so the fast passes are spared their logarithms."""
+
+    direct: Callable[[Tree], Array]  # exp(change), as a `jax.tree_util.Partial`
+
+    @property
+    def width(self) -> int:
+        return 4 * super().width  # for the squarings
+
+    def probabilities(self, inputs: Tree) -> Array:
+        return self.direct(inputs)
+
+
+class Continuous(Linear, Transition):
+    """A chain that may move at any moment, and is seen at the `times=` of the data.
+
+    Over an interval t its moves have the probabilities exp(Q t). Off its diagonal, the generator is
+
+        Q[i, j] = rates[i, j] exp(weights[i, j] . x)        for the covariates x at the start of the interval
+
+    In `fit`, pass `transition=Continuous`, or `Continuous.spec(allowed=, exact=, columns=)`, where `allowed`, [K, K],
+    marks the moves that can happen. It then reads only the covariates named in `columns`.
+
+    Args:
+        rates: The intensity of each move per unit of time, [K, K]. A 0 forbids its move. The diagonal is 0, or that
+            of a generator.
+        weights: The effects of P covariates on the rates' logarithms, [K, K, P].
+        columns: The names of those covariates in a dict or a table, and `factors` the levels of categorical ones.
+        exact: States that are never left, and are entered at the very time of their step, as death is. Entering such a
+            state d from i has the density sum_k exp(Q t)[i, k] Q[k, d].
+
+    >>> import jhmm
+    >>> illness = jhmm.transitions.Continuous([[0, 0.5], [0, 0]])
+    >>> model = jhmm.HMM([1, 0], illness, jhmm.emissions.Categorical([[1, 0], [0, 1]]))
+    >>> print(f"{jhmm.log_likelihood(model, jhmm.sequence([0, 0, 0], times=[0, 1.5, 7])):.3f}")
+    -3.500
+    """
+
+    rates: Array = parameter("nonnegative", axes="K K", prior=Gamma)
+    weights: Array = parameter("real", 0, axes="K K P", default=None)
+    columns: tuple[str, ...] | None = static(default=None)
+    exact: tuple[int, ...] = static(default=())
+    factors: GivenFactors = static(default=None)
+    options = ("allowed", "columns", "exact")
+    closed_form = {"rates": by_newton, "weights": by_newton}
+    is_simple = False
+
+    def __init__(
+        self,
+        rates: Native,
+        weights: Native = None,
+        columns: Names = None,
+        exact: int | Iterable[int] = (),
+        factors: GivenFactors = None,
+    ) -> None:
+        rates = _read_rates(rates)
+        exact = _read_exact(exact, len(rates))
+        cause = "but a state in exact is never left, so its row must be 0"
+        rates = require(rates, (rates == 0) | ~np.isin(np.arange(len(rates)), exact)[:, None], "rates", cause)
+        self._assign(rates=stored(rates), weights=weights, columns=columns, exact=exact, factors=factors)
+        if weights is not None:
+            self.__post_init__()
+        elif columns is not None or factors is not None:
+            raise ValueError("columns names covariates, but there are no weights; pass weights=np.zeros((K, K, P)).")
+
+    @classmethod
+    def template(  # type: ignore[override]
+        cls,
+        steps: Steps,
+        num_states: int,
+        columns: Names = None,
+        allowed: Native = None,
+        exact: int | Iterable[int] = (),
+    ) -> Self:
+        """A state then lasts for about two of the data's intervals."""
+        if steps.times is None:
+            raise ValueError(NEEDS_TIMES.format("transition"))
+        exact, xp = _read_exact(exact, num_states), namespace(steps.times)
+        moves = ~np.eye(num_states, dtype=bool)
+        if allowed is None:
+            moves &= ~np.isin(np.arange(num_states), exact)[:, None]
+        elif (allowed := read_real(allowed, "allowed", "K, K")).shape == moves.shape:
+            moves &= allowed != 0
+        else:
+            raise ValueError(f"allowed has shape {allowed.shape}, but there are {num_states} states.")
+        gaps = between(steps.times[:-1], steps.times[1:])  # which is NaN where most sequences begin
+        usual = xp.exp(xp.nansum(xp.log(gaps)) / xp.maximum((gaps > 0).sum(), 1))
+        rates = moves / np.maximum(moves.sum(1, keepdims=True), 1) / (2 * usual)
+        if columns is None:
+            return cls(rates, exact=exact)
+        design, size = cls.choose_columns(steps, columns)
+        return cls(rates, np.zeros((*moves.shape, size)), design.columns, exact, design.factors)
+
+    @property
+    def reads_covariates(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def design(self) -> Design | None:  # type: ignore[override]
+        return super().design if self.reads_covariates else None
+
+    @property
+    def exchangeable(self) -> bool:  # type: ignore[override]
+        """Whether it is known to allow every move."""
+        size = self.num_states
+        return not (self.exact or is_traced(self.rates)) and np.count_nonzero(np.asarray(self.rates)) == size**2 - size
+
+    @property
+    def intercepts(self) -> Array:  # type: ignore[override]
+        """The logarithms of the rates."""
+        return safe_log(self.rates)
+
+    @property
+    def generator(self) -> Array:
+        """Q where any covariates are 0, [K, K]. Its rows sum to 0."""
+        return _with_diagonal(self.rates)
+
+    def generator_at(self, covariates: Native) -> Array:
+        """Return Q at covariates [T, P], as [T, K, K], or at one row [P], as [K, K].
+
+        >>> import jhmm, numpy as np
+        >>> moves = jhmm.transitions.Continuous([[0, 1], [2, 0]], np.full((2, 2, 1), np.log(2)), columns=["dose"])
+        >>> moves.generator_at({"dose": 1}).round(3).tolist()
+        [[-2.0, 2.0], [4.0, -4.0]]
+        """
+        if not self.reads_covariates:
+            return self.generator
+        single = is_one_row(require_covariates(covariates), self.weights.shape[-1])
+        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
+        given = encode_covariates(given, [Design(self.columns, self.factors)], name_step)  # type: ignore[arg-type]
+        self.check_covariates(Steps(None, None, given), name_step)
+        generators = _with_diagonal(jnp.moveaxis(self._rates_at(to_float(self.select(given))), -1, 0))
+        return generators[0] if single else generators
+
+    def matrix_over(self, elapsed: ArrayLike, covariates: Native = None) -> Array:
+        """Return exp(Q t), [..., K, K]: the probability of each state a time `elapsed`, [...], after each other.
+
+        Covariates are held at one row [P], or at rows [T, P] that pair with the times, or else at 0.
+
+        >>> import jhmm
+        >>> print(f"{jhmm.transitions.Continuous([[0, 0.5], [0, 0]]).matrix_over(2)[0, 0]:.4f}")
+        0.3679
+        """
+        elapsed = stored(read_nonnegative(elapsed, "elapsed", None))
+        generators = self.generator if covariates is None else self.generator_at(covariates)
+        if generators.ndim > 2 and elapsed.shape not in ((), generators.shape[:1]):
+            raise ValueError(f"elapsed has shape {elapsed.shape}, but covariates has {len(generators)} rows.")
+        return _matrices_over(generators, elapsed)
+
+    def as_matrix(self, covariates: Tree = None) -> Array:
+        """Return the probabilities of moving over one unit of time."""
+        return self.matrix_over(1, require_covariates(covariates) if self.reads_covariates else None)
+
+    def dwell_times(self, covariates: Tree) -> Array:
+        return 1 / abs(jnp.diagonal(self.generator_at(covariates), axis1=-2, axis2=-1))
+
+    def stationary(self) -> Array:
+        return super().stationary() if self.reads_covariates else stationary_of(self.rates)
+
+    def flows(self) -> tuple[Array, Array, Array]:
+        """Return those of the jumps between states."""
+        leaving = self.rates.sum(1)
+        back, on = (safe_divide(each.sum(1), leaving) for each in (jnp.tril(self.rates), jnp.triu(self.rates)))
+        return back, 1.0 * (leaving == 0), on
+
+    def check(self, steps: Steps, place: Place) -> None:
+        if self.reads_covariates:
+            self.check_covariates(steps, place)
+
+    def named_after(self, steps: Steps) -> Self:
+        return super().named_after(steps) if self.reads_covariates else self
+
+    def permute(self, order: Array) -> Self:
+        if self.exact and is_traced(order):
+            raise ValueError("The states in exact are part of the model's structure, so order cannot be traced.")
+        exact = np.flatnonzero(np.isin(np.asarray(order), self.exact)).tolist() if self.exact else ()
+        return Part.permute(self, order).replace_unchecked(exact=tuple(exact))
+
+    def _rates_at(self, covariates: Array | None) -> Array:
+        """Return the rates, [K, K, n], at its own covariates [n, P], or without any as [K, K, 1]."""
+        rates = jnp.where(np.eye(self.num_states, dtype=bool), 0, self.rates)[..., None]
+        if covariates is None:
+            return rates
+        # In logarithms, as the rate at 0 may be far from those at the data.
+        return jnp.exp(safe_log(rates) + einsum("ijp,np->ijn", self.weights, covariates))
+
+    def _intervals(self, inputs: Steps | None) -> tuple[Array, Array | None]:
+        """Return the lengths, [n], and its own covariates, [n, P], of the intervals into some steps [..., n]."""
+        if inputs is None or inputs.intervals is None:
+            raise ValueError(NEEDS_TIMES.format("transition"))
+        elapsed = jnp.asarray(inputs.intervals.elapsed)
+        if not self.reads_covariates:
+            return elapsed, None
+        return elapsed, self.select(jax.tree.map(jnp.transpose, inputs.intervals.covariates))
+
+    def _with_entries(self, semiring: Semiring, matrices: Array, rates: Array) -> Array:
+        """Put the densities of entering the exact states in their columns."""
+        states = np.arange(self.num_states)
+        for state in self.exact:
+            entries = product(semiring, matrices, semiring.from_probabilities(rates[:, state, None]))
+            is_entry = (states[:, None] != state) & (states[None] == state)
+            matrices = jnp.where(is_entry[..., None], entries, matrices)
+        return matrices
+
+    def _matrices(self, inputs: Steps) -> Array:
+        elapsed, covariates = self._intervals(inputs)
+        rates = self._rates_at(covariates)
+        return self._with_entries(LINEAR, exponential(Generator(rates), elapsed), rates)
+
+    def _log_matrices(self, inputs: Steps) -> Array:
+        elapsed, covariates = self._intervals(inputs)
+        rates = self._rates_at(covariates)
+        return self._with_entries(LOG, log_exponential(Generator(rates), elapsed), rates)
+
+    def operator(self) -> Varying:
+        change, direct = Partial(Continuous._log_matrices, self), Partial(Continuous._matrices, self)
+        return _Flow(jnp.zeros_like(self.rates), change, direct)
+
+    def statistics(self, expected: Expected) -> Array | Rows:
+        """Return the expected jumps, with the expected time in each state on the diagonal: [K, K], or that by row.
+
+        They are the derivatives of the expected log-likelihood by the log rates and by the rates of leaving.
+        """
+        assert expected.by_step is not None
+        elapsed, covariates = self._intervals(by_column(expected.inputs.given()))
+        rates, counts = self._rates_at(covariates), jnp.moveaxis(expected.by_step(), 0, -1)
+
+        def log_matrices(generator: Generator) -> Array:
+            return self._with_entries(LOG, log_exponential(generator, elapsed), generator.rates)
+
+        (slopes,) = jax.vjp(log_matrices, Generator(rates, rates.sum(1)))[1](counts)
+        stays = np.eye(self.num_states, dtype=bool)[..., None]
+        found = jnp.where(stays, -slopes.leaving[:, None], rates * slopes.rates)
+        return found[..., 0] if covariates is None else Rows(covariates, jnp.moveaxis(found, -1, 0))
+
+    def objective(self, statistics: Array | Rows) -> Terms:
+        """That of a Poisson regression of the jumps, with the time in the state left as the exposure."""
+        covariates, found = (statistics.x, statistics.weights) if isinstance(statistics, Rows) else (None, statistics)
+        jumps, exposure = _split(jnp.moveaxis(found.reshape(-1, *self.rates.shape), 0, -1))
+        rates, size = self._rates_at(covariates), self.num_states
+        # Time is counted in mean stays, so that the terms do not depend on its unit.
+        stays = exposure.sum(-1, keepdims=True) / (1 + jumps.sum((1, 2), keepdims=True))
+        weights = jnp.concatenate([jumps, safe_divide(exposure, stays)], 1)
+        logs = jnp.where(jumps > 0, safe_log(rates * stays), 0)
+        values = jnp.concatenate([logs, -stays * rates.sum(1, keepdims=True)], 1)
+        scalings = {} if covariates is None else {"weights": Scaling.of(covariates, weights.sum((0, 1)))}
+        return Terms(weights.reshape(size, -1), values.reshape(size, -1), scalings)
+
+    def update(self, statistics: Array | Rows, rules: Rules) -> Self:
+        """Without covariates, a rate is its expected jumps over the expected time in the state left."""
+        if isinstance(statistics, Rows) or isinstance(rules.priors.get("rates"), Normal):
+            return numerically(self, statistics, rules)
+        jumps, exposure = (each[..., 0] for each in _split(statistics[..., None]))
+        exposure = jnp.broadcast_to(exposure, jumps.shape)
+        if isinstance(prior := rules.prior("rates"), Gamma):
+            jumps, exposure = jumps + prior.shape - 1, exposure + prior.rate
+        jumps, exposure = (rules.pooled("rates", jnp.where(self.rates > 0, each, 0)) for each in (jumps, exposure))
+        rates = jnp.maximum(safe_divide(jumps, exposure), limits().tiny / limits().eps)  # as 0 would forbid the move
+        return self.replace_unchecked(rates=jnp.where(visited(exposure), rates, self.rates))
+
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        states = np.arange(self.num_states)
+        held = (states[:, None] == states) | np.isin(states, self.exact)[:, None]
+        if not self.reads_covariates:
+            return {"rates": held}
+        return {"rates": held, "weights": np.broadcast_to(held[..., None], self.weights.shape)}
+
+    def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
+        """A move that is forbidden has no parameters."""
+        forbidden = self.rates == 0
+        found: dict[str, Constraint] = {"rates": Positive(self.rates, idle=forbidden)}
+        if self.reads_covariates:
+            idle, select = forbidden[..., None], Partial(type(self).select, self)
+            found["weights"] = Slopes(self.weights, jnp.where(idle, 0.0, 1.0), select, idle=idle)
+        return found
+
+    @property
+    def noise_size(self) -> int:
+        return self.rates.size
+
+    def start(self, stay: Array, noise: Array) -> Self:
+        rates = 2 * self.rates * (1 - stay) * jnp.exp(2 * noise.reshape(self.rates.shape) - 1)
+        return self.replace_unchecked(rates=rates, weights=jax.tree.map(jnp.zeros_like, self.weights))
+
+
+def _with_diagonal(rates: Array) -> Array:
+    """Return the generators of rates [..., K, K]."""
+    stays = np.broadcast_to(np.eye(rates.shape[-1], dtype=bool), rates.shape)
+    return jnp.where(stays, 0 - rates.sum(-1, keepdims=True), rates)
+
+
+def _split(statistics: Array) -> tuple[Array, Array]:
+    """Return the jumps, [K, K, n], and the time in each state, [K, 1, n]."""
+    stays = np.eye(len(statistics), dtype=bool)[..., None]
+    return jnp.where(stays, 0, statistics), jnp.where(stays, statistics, 0).sum(1, keepdims=True)
+
+
+@compiled
+def _matrices_over(generators: Array, elapsed: Array) -> Array:
+    size, shape = generators.shape[-1], jnp.broadcast_shapes(generators.shape[:-2], elapsed.shape)
+    rates = jnp.where(np.eye(size, dtype=bool)[..., None], 0, jnp.moveaxis(generators.reshape(-1, size, size), 0, -1))
+    matrices = exponential(Generator(rates), jnp.broadcast_to(elapsed, shape).ravel())
+    return jnp.moveaxis(matrices, -1, 0).reshape(*shape, size, size)
+
+
+def _is_continuous(node: object) -> bool:
+    return isinstance(node, Continuous)
+
+
+def continuous_parts(model: Part) -> list[Continuous]:
+    """Return the transitions of a model that are in continuous time."""
+    return list(filter(_is_continuous, jax.tree.leaves(model, _is_continuous)))
+
+
+def without_exact(model: P) -> P:
+    """Return the model whose moves are the probabilities of being in each state at a step, whenever it was entered."""
+    if not any(part.exact for part in continuous_parts(model)):
+        return model
+    return jax.tree.map(
+        lambda node: node.replace_unchecked(exact=()) if _is_continuous(node) else node, model, is_leaf=_is_continuous
+    )
