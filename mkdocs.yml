@@ -9,6 +9,7 @@ nav:
       - data.md
       - models.md
       - families.md
+      - regression.md
       - continuous.md
       - chains.md
       - tagging.md
@@ -17,6 +18,7 @@ nav:
       - queries.md
       - training.md
       - constraints.md
+      - random_effects.md
       - checking.md
       - uses.md
       - saving.md

@@ -12,7 +12,7 @@ from jhmm.analysis.report import summary
 from jhmm.analysis.resampling import bootstrap
 from jhmm.analysis.segments import Segment, from_begin_inside, from_segments, to_begin_inside, to_segments
 from jhmm.analysis.stays import dwell_times
-from jhmm.analysis.uncertainty import Intervals, confidence_intervals, standard_errors
+from jhmm.analysis.uncertainty import Intervals, confidence_intervals, scale_intervals, standard_errors
 from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.ragged import Ragged
@@ -33,7 +33,9 @@ from jhmm.learning.criteria import aic, bic, num_parameters
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
 from jhmm.learning.fitting import fit, fit_mixture, refit
 from jhmm.learning.gradients import fit_gradient, unconstrain
+from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.random_effects import fit_random_effects
 from jhmm.learning.selection import Selection, select
 from jhmm.learning.starts import initialize
 from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
@@ -92,6 +94,7 @@ __all__ = [
     "OnlineEM",
     "Path",
     "Ragged",
+    "RandomEffectsFit",
     "Sample",
     "Segment",
     "Selection",
@@ -134,6 +137,7 @@ __all__ = [
     "fit_mean_field",
     "fit_mixture",
     "fit_noisy_or",
+    "fit_random_effects",
     "fit_supervised",
     "fixed_lag_marginals",
     "forecast",
@@ -165,6 +169,7 @@ __all__ = [
     "sample",
     "sample_posterior",
     "save",
+    "scale_intervals",
     "select",
     "sequence",
     "shard",

@@ -3,10 +3,11 @@
 import itertools
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 from scipy import stats
 from scipy.linalg import expm
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logit, logsumexp, softmax
 
 import jhmm
 from jhmm import emissions, transitions
@@ -126,7 +127,43 @@ def _joint_noisy_or(emission, x, covariates):
     return scores(emissions.Bernoulli.unchecked(probs=probs), x)
 
 
+def shifted(kind, values, change):
+    """A field of some kind, moved on the scale of its link."""
+    if kind == "distribution":
+        return softmax(log(values) + change, -1)
+    if kind == "covariance":
+        mixing = np.tril(change, -1) + np.exp(change / 2) * np.eye(change.shape[-1])
+        return mixing @ values @ mixing.mT
+    if kind == "probability":
+        return expit(logit(values) + change)
+    return values * np.exp(change) if kind in ("positive", "scale", "nonnegative") else values + change
+
+
+def family_at(emission, row):
+    """A `Regression`'s plain family, at one row of covariates."""
+    base = jax.tree.map(f64, emission.base)
+    return base.with_fields(
+        {
+            path: shifted(field.declared.name, field.value, f64(emission.weights[path]) @ row)
+            for path, field in base.fields()
+            if path in emission.weights
+        }
+    )
+
+
+def _any_regression(emission, x, covariates):
+    back = emission.base.weights.shape[1] if isinstance(emission.base, emissions.Autoregression) else 0
+    rows = [slice(max(t - back, 0), t + 1) for t in range(len(covariates))]
+    return np.array(
+        [
+            scores(family_at(emission, row), x[own], covariates[own])[-1]
+            for row, own in zip(f64(covariates), rows, strict=True)
+        ]
+    )
+
+
 COMPOSED = {
+    "Regression": _any_regression,
     "Multinomial": _multinomial,
     "Independent": lambda e, x, c: sum(scores(part, x[name], c) for name, part in e.parts.items()),
     "Mixture": _mixture,

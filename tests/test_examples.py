@@ -82,6 +82,17 @@ def test_animal_track(run):
     assert [number_after(f"{degrees} degrees:", output) for degrees in (12, 28)] == pytest.approx([0.31, 0.04], rel=0.3)
 
 
+def test_choices(run):
+    output = run("choices")
+    assert abs(number_after("engaged:", output) - 4) < 2 * number_after("error", output) < 1
+    assert number_after("mice:", output) == pytest.approx(1, rel=0.3)
+    assert number_after("each mouse", output) < number_after("pooled", output) - 10
+
+
+def test_daily_cycle(run):
+    assert number_after("day:", run("daily_cycle")) < 0.12  # the mean itself varies by a factor of 2.7
+
+
 def test_federal_funds(run, data_dir):
     output = run("federal_funds", data_dir / "markov_switching" / "fedfunds.csv")
     assert number_after("Log-likelihood:", output) == pytest.approx(-264.711, abs=2e-3)

@@ -74,7 +74,8 @@ def mixture_weight(model, z, x, covariates):
 
 def clusters_weight(model, z, x, covariates):
     c, s = z["cluster"], z["state"]
-    first = log(model.weights)[c[:, 0]] + log(model.initials)[c[:, 0], s[:, 0]] + log((c == c[:, :1]).all(1))
+    shares = logits(model.weights, covariates)[0] if isinstance(model.weights, jhmm.Softmax) else log(model.weights)
+    first = shares[c[:, 0]] + log(model.initials)[c[:, 0], s[:, 0]] + log((c == c[:, :1]).all(1))
     return first + moved(model.transitions, (c, s), (s,)) + emitted(model.emission, x, covariates, 2 * c + s)
 
 
@@ -174,6 +175,17 @@ def build():
         "continuous": (
             jhmm.HMM([0.6, 0.4], transitions.Continuous([[0, 0.3], [0.5, 0]], [[[0], [1]], [[-0.5], [0]]]), unit(0, 4)),
             timed_weight,
+        ),
+        "regressed clusters": (
+            jhmm.HMMMixture(
+                jhmm.Softmax([[0], [0.5]], [0, 0.2]),
+                [[0.4, 0.6], [0.7, 0.3]],
+                table(2, 2, 2),
+                emissions.Regression(
+                    unit(0, 5, 10, 15), {"means": [[1], [-1], [0.5], [0]], "scales": [[0.2], [0], [-0.3], [0.1]]}
+                ),
+            ),
+            clusters_weight,
         ),
     }
     return {name: SimpleNamespace(model=model, weight=weight) for name, (model, weight) in cases.items()}

@@ -74,6 +74,17 @@ def _survey(point: Array, slope: Array, information: Array, usable: Array, size:
     return Peak(point, trusted, doubtful, ~active), step, abs(step).max() < jnp.maximum(1e-3 * least, flat)
 
 
+def _most_gain(size: Array) -> Array:
+    """Half a nat is one standard error. Fits to long data stop further away in those terms, yet nearer in value."""
+    return jnp.maximum(0.5, 1e-4 * size)
+
+
+def peak_at(slope: Array, information: Array, usable: Array, size: Array) -> tuple[Peak, Array]:
+    """As `find_peak`, for a zero that Newton's method has already brought to the top, given the derivatives there."""
+    peak, step, _ = _survey(jnp.zeros_like(slope), slope, information, usable, size)
+    return peak._replace(held=peak.held & usable), jnp.sum(step * slope) / 2 <= _most_gain(size)
+
+
 def find_peak(objective: Callable[[Array], Array], usable: Array, size: Array, width: int) -> tuple[Peak, Array, Array]:
     """Take Newton steps from zero until the curvature is steady.
 
@@ -84,8 +95,7 @@ def find_peak(objective: Callable[[Array], Array], usable: Array, size: Array, w
         size: The number of observations.
         width: The most rows of the Hessian to compute side by side.
     """
-    # Half a nat is one standard error. Fits to long data stop further away in those terms, yet nearer in value.
-    most_gain = jnp.maximum(0.5, 1e-4 * size)
+    most_gain = _most_gain(size)
 
     def going(search: _Search) -> Array:
         return ~search.settled & (search.passes < MAX_PASSES) & (search.value - search.first_value <= most_gain)

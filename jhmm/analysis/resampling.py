@@ -116,7 +116,9 @@ def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200,
         A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.
     """
     refuse_unknown(options, EM_OPTIONS, "bootstrap")
-    given, plan, _ = read_fitted(model, **options)
+    given, plan, _, population = read_fitted(model, **options)
+    if population is not None:
+        raise ValueError("bootstrap draws no random effects; use jhmm.confidence_intervals and jhmm.scale_intervals.")
     model = with_ties_met(
         as_generative(given, "A {} is conditional on its observations, so it cannot draw new ones to bootstrap."), plan
     )

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from statistics import NormalDist
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtri
 
-from jhmm.analysis.hessian import LEAST_INFORMATION, Peak, find_peak
+from jhmm.analysis.hessian import LEAST_INFORMATION, Peak, find_peak, peak_at
+from jhmm.data.containers import Batch
 from jhmm.engine import Packed, compiled, for_derivatives, is_outermost, rehearse
 from jhmm.inference.queries import log_probs
 from jhmm.learning.criteria import Fitted, read_fitted
-from jhmm.learning.gradients import space_of
+from jhmm.learning.gradients import Coordinates
+from jhmm.learning.groups import RandomEffectsFit
+from jhmm.learning.laplace import approximate
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
     count_observations,
@@ -32,7 +37,7 @@ from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.part import Field
 from jhmm.parameters.paths import fixed_entries
 from jhmm.parameters.rules import Rules
-from jhmm.parameters.space import Space, log_prior
+from jhmm.parameters.space import log_prior
 from jhmm.struct import Tree
 
 MAX_COORDINATES = 2048  # each costs a pass over the data
@@ -52,22 +57,6 @@ class Spread(NamedTuple):
     error: Array
     lower: Array
     upper: Array
-
-
-class _Coordinates(NamedTuple):
-    """The unconstrained numbers that have any effect, as one vector."""
-
-    space: Space
-    places: np.ndarray  # among all
-
-    @classmethod
-    def of(cls, model: Model, packed: Packed, rules: Rules) -> Self:
-        space = space_of(model, rules, packed.some_rows().covariates)
-        return cls(space, np.flatnonzero(np.concatenate([each.ravel() for each in jax.tree.leaves(space.effective())])))
-
-    def values(self, point: Array) -> dict[str, Array]:
-        zeros, unravel = ravel_pytree(self.space.origin())
-        return self.space.values(unravel(point if len(point) == len(zeros) else zeros.at[self.places].set(point)))
 
 
 def _is_set(constraint: Constraint, estimated: Array) -> Array:
@@ -94,15 +83,14 @@ def _spread(constraint: Constraint, at_peak: Array, slopes: Array, peak: Peak, q
 def _find_peak(model: Model, packed: Packed, rules: Rules) -> tuple[Peak, Array, Array]:
     """Return the peak, whether the model lies close to it, and the model's log-likelihood."""
     packed = for_derivatives(packed, model.view.size, order=2)
-    coordinates = _Coordinates.of(model, packed, rules)
+    coordinates = Coordinates.of(model, rules, packed.some_rows().covariates)
 
     def objective(point: Array) -> Array:
         moved = model.with_fields(coordinates.values(point))
         return packed.weighted_total(log_probs(moved, packed)) + log_prior(moved, rules)
 
-    usable = ravel_pytree(coordinates.space.independent())[0][coordinates.places]
     width = max(1, NUMBERS_AT_ONCE // (packed.num_rows * model.dynamics().transition.width))
-    peak, at_maximum, value = find_peak(objective, usable, count_observations(packed), width)
+    peak, at_maximum, value = find_peak(objective, coordinates.usable(), count_observations(packed), width)
     return peak, at_maximum, value - log_prior(model, rules)
 
 
@@ -118,7 +106,11 @@ def _spreads(
     *,
     dtype: np.dtype,
 ) -> dict[str, Spread]:
-    coordinates, quantile, spreads = _Coordinates.of(model, packed, rules), ndtri((1 + level) / 2), {}
+    coordinates, quantile, spreads = (
+        Coordinates.of(model, rules, packed.some_rows().covariates),
+        ndtri((1 + level) / 2),
+        {},
+    )
     slopes, values = jax.jacfwd(lambda point: 2 * (coordinates.values(point),), has_aux=True)(peak.point)
     estimated = coordinates.space.estimated(zeros)
     for path, constraint in coordinates.space.constraints.items():
@@ -137,11 +129,36 @@ class Uncertainty(NamedTuple):
     spreads: dict[str, Spread]  # of each field that is not frozen
     at_maximum: Array | bool
     log_likelihood: Array
+    scales: Mapping[str, Spread] = MappingProxyType({})  # of random effects
 
 
 def _measure(model: Model, packed: Packed, rules: Rules, zeros: Tree, level: float, dtype: np.dtype) -> Uncertainty:
     peak, at_maximum, total = _find_peak(model, packed, rules)
     return Uncertainty(_spreads(model, packed, rules, zeros, level, peak, at_maximum, dtype=dtype), at_maximum, total)
+
+
+_peak_at = compiled(peak_at, runs=1)
+
+
+def _measure_population(
+    fit: RandomEffectsFit, batch: Batch, rules: Rules, level: float, dtype: np.dtype
+) -> Uncertainty:
+    """As `_measure`, under the marginal likelihood, in which the scales are unknown too."""
+    laplace, found = approximate(fit, batch, rules)
+    information, size = laplace.information(found), laplace.size
+    peak, at_maximum = jax.device_get(_peak_at(found.gradient, information, laplace.usable, fit.num_observations))
+    own = jax.tree.map(lambda values: values[:size], peak)
+    spreads = (
+        _spreads(fit.model, batch.packed, rules, fit.zeros or {}, level, own, at_maximum, dtype=dtype) if size else {}
+    )
+
+    scales, (variances, doubts) = np.exp(found.point[size:]), ((each[size:] ** 2).sum(1) for each in peak[1:3])
+    known = at_maximum & ~peak.held[size:] & (doubts < 0.1 * variances) & (variances * LEAST_INFORMATION < 1)
+    errors = np.where(known, np.sqrt(variances), np.nan)
+    ends = (scales * np.exp(sign * NormalDist().inv_cdf((1 + level) / 2) * errors) for sign in (-1, 1))
+    by_field = laplace.population.deviations.by_field(np.stack([scales * errors, *ends]).astype(dtype))
+    of_scales = {path: Spread(*map(to_device, each)) for path, each in by_field.items()}
+    return Uncertainty(spreads, at_maximum, to_device(np.float64(found.log_likelihood)), of_scales)
 
 
 def count_coordinates(fitted: Fitted) -> int:
@@ -169,9 +186,12 @@ def measure(fitted: Fitted, data: Any, level: float) -> Uncertainty:
             "Leave some fields out with freeze=, or use jhmm.bootstrap."
         )
     require_observations(batch)
+    dtype = float_dtype()
+    if fitted.population is not None:
+        with jax.enable_x64():
+            return _measure_population(fitted.population, batch, rules, level, dtype)
     if not size:
         return Uncertainty({}, True, total_log_likelihood(model, batch.packed))
-    dtype = float_dtype()
     # Rounding in float32 hides the curvature where covariates lie far from zero. A trace has but one precision.
     traced = not is_outermost()
     with contextlib.nullcontext() if traced else jax.enable_x64():
@@ -215,3 +235,14 @@ def confidence_intervals(
     fitted = read_fitted(model, freeze, tie, prior)
     spreads = measure(fitted, data, level).spreads
     return Intervals(_filled(fitted.model, spreads, "lower"), _filled(fitted.model, spreads, "upper"))
+
+
+def scale_intervals(fit: RandomEffectsFit, data: Tree, level: float = 0.95) -> Intervals:
+    """Return `.lower` and `.upper` for the `.scales` from `fit_random_effects`, each a dict by path.
+
+    An interval is symmetric in the logarithm. It is NaN where the estimate of a scale is about 0.
+    """
+    if not isinstance(fit, RandomEffectsFit):
+        raise ValueError(f"fit is a {type(fit).__name__}, but must be the result of jhmm.fit_random_effects.")
+    spreads = measure(read_fitted(fit), data, level).scales
+    return Intervals(*({path: getattr(each, end) for path, each in spreads.items()} for end in Intervals._fields))

@@ -10,6 +10,7 @@ from jhmm.emissions.density import Density
 from jhmm.emissions.diagonal import DiagonalGaussian, Normal
 from jhmm.emissions.gamma import Gamma
 from jhmm.emissions.gaussian import Gaussian
+from jhmm.emissions.glm import LinearRegression, LogisticRegression, PoissonRegression
 from jhmm.emissions.independent import Independent
 from jhmm.emissions.log_normal import LogNormal
 from jhmm.emissions.mixture import Mixture
@@ -17,7 +18,7 @@ from jhmm.emissions.multinomial import Multinomial
 from jhmm.emissions.negative_binomial import NegativeBinomial
 from jhmm.emissions.noisy_or import NoisyOr, NoisyOrRegression
 from jhmm.emissions.poisson import Poisson
-from jhmm.emissions.regression import LinearRegression, LogisticRegression, PoissonRegression
+from jhmm.emissions.regression import Regression
 from jhmm.emissions.student import StudentT
 from jhmm.emissions.switching_mean import SwitchingMean
 from jhmm.emissions.von_mises import VonMises
@@ -50,6 +51,7 @@ __all__ = [
     "Normal",
     "Poisson",
     "PoissonRegression",
+    "Regression",
     "StudentT",
     "SwitchingMean",
     "VonMises",

@@ -11,21 +11,19 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
-from jhmm.emissions.base import Emission, blurred, split_missing
+from jhmm.emissions.base import Emission, blurred
 from jhmm.emissions.gaussian import Gaussian
-from jhmm.emissions.least_squares import Residuals, Scatter
-from jhmm.emissions.linear_gaussian import LinearGaussian
-from jhmm.emissions.regression import Given, regression_coordinates
+from jhmm.emissions.glm import Given, regression_coordinates
 from jhmm.emissions.spread import Widths, deviations
 from jhmm.emissions.tails import Norm, Tails, exact, under
-from jhmm.numerics import diagonal, einsum, safe_divide
+from jhmm.emissions.vector_regression import VectorRegression
+from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_real
 from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.priors import NormalInverseWishart
 from jhmm.parameters.rules import Rules, whole_field, whole_states
 from jhmm.struct import Tree, static
-from jhmm.summaries import Frame
 
 
 class _Lags(Slopes):
@@ -37,7 +35,7 @@ class _Lags(Slopes):
         return Slopes.scaled(self.replace_unchecked(unit=self.scales[:, None, :, None]), scaling, centred)
 
 
-class Autoregression(LinearGaussian):
+class Autoregression(VectorRegression):
     """Vector autoregression of order p: x_t is Gaussian about `intercepts[k] + sum_j weights[k, j] @ x_{t-1-j}`.
 
     `weights` is [K, p, D, D], `intercepts` [K, D] and `covariances` [K, D, D]. For one feature they may be given as
@@ -57,7 +55,6 @@ class Autoregression(LinearGaussian):
 
     options = ("order", "tied", "condition_after_gaps")
     closed_form = {"weights": whole_field, "intercepts": whole_field, "covariances": whole_states}
-    spread = "covariances"
 
     def __post_init__(self) -> None:
         if (weights := read_real(self.weights, "weights", None)).ndim == 2:
@@ -88,57 +85,16 @@ class Autoregression(LinearGaussian):
         seen = jnp.isfinite(lags)
         return Given(jnp.where(seen.all(1, keepdims=True) | jnp.isinf(y), y, jnp.nan), jnp.where(seen, lags, 0))
 
-    def invalid(self, x: Given) -> Array:
-        return super().invalid(x.y)
-
-    def observed(self, x: Given) -> Array:
-        return super().observed(x.y)
-
     def as_slopes(self, weights: Array) -> Array:
         return lax.collapse(weights.swapaxes(1, 2), 2, 4)
-
-    def line(self) -> tuple[Array, Array, Array]:
-        return self.as_slopes(self.weights), self.intercepts, lax.stop_gradient(self._scales())
 
     def with_line(self, slopes: Array, intercepts: Array) -> Self:
         num_states, order, size, _ = self.weights.shape
         weights = slopes.reshape(num_states, size, order, size).swapaxes(1, 2)
         return self.replace_unchecked(weights=weights, intercepts=intercepts)
 
-    def _scales(self) -> Array:
-        return jnp.sqrt(diagonal(self.covariances))
-
     def state_widths(self) -> Widths:
         return Widths(np.asarray(self.intercepts), deviations(self.covariances), is_regression=True)
-
-    def _means(self, lags: Array) -> Array:
-        """Return [K, n, D]."""
-        return self.intercepts[:, None] + einsum("kdp,np->knd", self.as_slopes(self.weights), lags)
-
-    def _residuals(self, x: Given) -> Array:
-        """Return [K, n, D], with NaN at a gap."""
-        y, seen = split_missing(x.y[None])
-        return jnp.where(
-            seen,
-            (y - self.intercepts[:, None]) - einsum("kdp,np->knd", self.as_slopes(self.weights), x.inputs),
-            jnp.nan,
-        )
-
-    def noise(self, means: Array) -> Gaussian:
-        return Gaussian.unchecked(means=means, covariances=self.covariances)
-
-    def log_density(self, x: Given) -> Array:
-        alone = jax.tree.map(lambda values: values[:, None], self.noise(jnp.zeros_like(self.intercepts)))
-        return jax.vmap(Gaussian.log_density, out_axes=1)(alone, self._residuals(x))[..., 0]
-
-    def statistics(self, x: Given, weights: Array) -> Residuals:
-        weights, size = weights.T * self.observed(x)[None], x.inputs.shape[1]
-        alone = jax.tree.map(lambda values: values[:, None], self.noise(jnp.zeros_like(self.intercepts)))
-        z, unseen = jax.vmap(Gaussian.completed)(alone, self._residuals(x), weights[..., None])
-        lags = jnp.broadcast_to(x.inputs.T, (self.num_states, *x.inputs.T.shape))
-        scatter = Scatter.of(jnp.concatenate([lags, z[:, 0]], 1), weights)
-        squares = scatter.squares + jnp.pad(unseen[None, :, 0], [(0, 0)] * 2 + [(size, 0)] * 2)
-        return Residuals(Frame.at(*self.line()), scatter.replace_unchecked(squares=squares))
 
     def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
         scales = self._scales()

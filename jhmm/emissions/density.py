@@ -1,6 +1,7 @@
 """Families that are given by a log density alone."""
 
 import abc
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -14,7 +15,7 @@ from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, blurred, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.spread import Widths
-from jhmm.numerics import einsum
+from jhmm.numerics import at_largest, einsum
 from jhmm.parameters.maximizing import maximized, numerically
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, by_newton
@@ -112,6 +113,30 @@ class Density(Emission):
         largest = lax.stop_gradient(jnp.where(near, x[None], x.min(1, keepdims=True)[None]).max(2, keepdims=True))
         x = jnp.where(near, x[None], largest)
         return self.by_entry(weights, jax.vmap(jax.vmap(_logpdf))(self.by_feature(), x))
+
+    def _terms_by_row(self, logpdf: Callable[[Self, Array], Array], x: Array, fields: Mapping[str, Array]) -> Array:
+        """Return [K, D, n] for values of that shape, where some parameters are of that shape too."""
+
+        def at_row(one: Self, own: Mapping[str, Array], value: Array) -> Array:
+            return logpdf(one.replace_unchecked(**own), value[None])[0]
+
+        return jax.vmap(jax.vmap(jax.vmap(at_row, (None, 0, 0))))(self.by_feature(), fields, x)
+
+    def log_density_by_row(self, x: Array, fields: Mapping[str, Array]) -> Array:
+        """As `log_density`, where some parameters differ from row to row, [K, D, n]."""
+        x, seen = self.filled(x)
+        terms = self._terms_by_row(_safe_logpdf, jnp.broadcast_to(x, (self.num_states, *x.shape)), fields)
+        return jnp.where(seen[None], terms, 0).sum(1).T
+
+    def objective_by_row(self, statistics: Rows, fields: Mapping[str, Array]) -> Terms:
+        """As `objective`, likewise."""
+        x, seen = self.filled(statistics.x)
+        weights = statistics.weights.T[:, None] * seen[None]
+        near = significant(weights)  # far rows may overflow, so the weightiest stands in for them
+        x, fields = jax.tree.map(
+            lambda each: jnp.where(near, each, lax.stop_gradient(at_largest(each, weights, 2))), (x[None], fields)
+        )
+        return self.by_entry(weights, self._terms_by_row(_logpdf, x, fields))
 
     def by_entry(self, weights: Array, values: Array) -> Terms:
         """Return the terms, [K, D, ...], of an objective in which each state and feature stands alone."""

@@ -15,7 +15,7 @@ from jhmm.data.factors import GivenFactors
 from jhmm.emissions.base import Emission, any_by_row, blurred, count_features, split_missing
 from jhmm.emissions.binomial import binary_log_density, outcomes
 from jhmm.emissions.by_chain import ByChain
-from jhmm.emissions.regression import Given, Regression
+from jhmm.emissions.glm import Given, Response
 from jhmm.emissions.tails import Distribution, Tails, exact, under
 from jhmm.numerics import einsum, is_traced, safe_divide, safe_log
 from jhmm.parameters.composite import Chances
@@ -129,7 +129,7 @@ class NoisyOr(ByChain):
         return jnp.exp(self._log_probs(self.chain_states())[1])
 
 
-class NoisyOrRegression(Regression):
+class NoisyOrRegression(Response):
     """A binary outcome, given P binary covariates. In state k, covariate p sets it with the chance `weights[k, p]`,
     [K, P], and `leak[k]`, [K], is the chance that it is set with no cause. See `jhmm.fit_noisy_or`.
     """

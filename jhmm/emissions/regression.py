@@ -1,254 +1,322 @@
-"""Regressions on the covariates of a step."""
+"""Covariates on any field of any family."""
 
-import abc
+import dataclasses
+import difflib
 import functools
-from typing import Any, NamedTuple, Self
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jax import Array
+from jax.typing import ArrayLike
 
-from jhmm.clustering import standardize
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
-from jhmm.data.factors import GivenFactors
-from jhmm.emissions.base import Emission, any_by_row, blurred, split_missing
-from jhmm.emissions.diagonal import DiagonalGaussian, Normal
-from jhmm.emissions.least_squares import Residuals, Scatter, regress
-from jhmm.emissions.linear_gaussian import LinearGaussian
-from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count
-from jhmm.emissions.spread import Widths
-from jhmm.emissions.tails import Counts, Norm, Tails, exact, under
-from jhmm.numerics import einsum, safe_divide
-from jhmm.parameters.constraints import Scaling
-from jhmm.parameters.fields import parameter
-from jhmm.parameters.linear import Linear, OnCovariates, runs_to_infinity, sum_of_changes, sum_of_squared_changes
+from jhmm.data.covariates import read_names
+from jhmm.data.factors import Factors, GivenFactors, expand, read_factors
+from jhmm.data.levels import Levels
+from jhmm.emissions.base import Emission, any_by_row, blurred
+from jhmm.emissions.forms import Form, Generalized, Regressed, form_of
+from jhmm.emissions.glm import regression_coordinates
+from jhmm.emissions.independent import as_spec, require_emission
+from jhmm.emissions.tails import exact, tails_by_row
+from jhmm.emissions.wrapper import Wrapper
+from jhmm.engine import compiled
+from jhmm.parameters.checks import read_real, require
+from jhmm.parameters.constraints import Constraint, Scaling
+from jhmm.parameters.field_weights import FieldWeights
 from jhmm.parameters.maximizing import numerically
-from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import NormalInverseGamma
-from jhmm.parameters.rules import Rules, whole_field, whole_states
-from jhmm.parameters.tables import significant
-from jhmm.struct import static
-from jhmm.summaries import Frame, Rows
+from jhmm.parameters.part import Field, Part, Problem, Spec, Terms, under_path
+from jhmm.parameters.reading import read_rules
+from jhmm.parameters.rules import Rules, by_newton
+from jhmm.parameters.space import conformed
+from jhmm.struct import Tree, static
+from jhmm.summaries import Rows
+
+Names = str | Iterable[str] | None
+"""The covariates of one field: one name, several, or None for all by position."""
+
+ByField = tuple[tuple[str, tuple[str, ...] | None], ...]
 
 
-class Given(NamedTuple):
-    """Responses with what they are regressed on."""
+@dataclasses.dataclass(frozen=True)
+class _Regressing(Spec):
+    """The family inside a `Regression.spec`, with the covariates of its fields."""
 
-    y: Array  # [n, ...]
-    inputs: Array  # [n, P]
+    columns: Mapping[str, tuple[str, ...] | None]
 
 
-def regression_coordinates(key: Array, y: Array, inputs: Array) -> Array:
-    """Return positions for responses [n, D], each draw of which tells rows apart in another way.
+def _field_at(base: Emission, path: str, argument: str) -> Field:
+    if path not in (fields := dict(base.fields())):
+        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(str(path), list(fields), 1))
+        raise ValueError(
+            f"{argument} names {path!r}, which is no field of {type(base).__name__}; choose from {list(fields)}."
+            + nearest
+        )
+    return fields[path]
 
-    Regimes may differ in level, in slope or in noise, so it blends the inputs, and the residuals of one pooled
-    line with their size, at random.
+
+def _is_tied(field: Field) -> bool:
+    return field.declared.tied and vars(field.owner)["tied"]
+
+
+def _require_steps_apart(base: Emission) -> None:
+    """Refuse a family whose parameters at one step cannot be set apart from those at the others."""
+    for path, part in base.walk():
+        if hasattr(part, "run_length") or hasattr(part, "for_data"):
+            raise ValueError(
+                f"base has a {type(part).__name__}, whose parameters serve several steps at once, so they cannot "
+                "follow one step's covariates. For earlier values with inputs, use Regression on an Autoregression."
+            )
+        if path and hasattr(part, "as_lags"):
+            raise ValueError(f"base has a {type(part).__name__} at {path!r}; put the Regression around that alone.")
+
+
+def _columns_by_field(columns: Mapping[str, Names] | ByField | Names, paths: Iterable[str]) -> dict[str, Names]:
+    is_pairs = isinstance(columns, tuple) and all(isinstance(each, tuple) for each in columns)
+    if not (is_pairs or isinstance(columns, Mapping)):
+        return dict.fromkeys(paths, read_names(columns, None, "columns"))
+    found = dict(cast(ByField, columns))
+    if found.keys() != set(paths):
+        raise ValueError(f"columns has the fields {list(found)}, but weights has {list(paths)}; give both the same.")
+    return dict(found)
+
+
+def _own_factors(factors: Factors | None, columns: tuple[str, ...] | None) -> Factors | None:
+    """Return the factors that are among some columns, by their own names or those of their indicators."""
+    own = (each for each in factors or () if columns is None or {each[0], *expand(each[:1], (each,))} & set(columns))
+    return tuple(own) or None
+
+
+@functools.partial(compiled, runs=1)
+def _values(regression: "Regression", inputs: dict[str, Array]) -> dict[str, Array]:
+    return {path: jnp.moveaxis(values, -1, 0) for path, values in regression.form.values(inputs).items()}
+
+
+class Regression(Wrapper):
+    """Any family, with covariates c on any of its fields: link(field_t) = link(field of `base`) + weights @ c_t.
+
+    The link is the logarithm of a positive field, the logit of a probability, and for a real field none. A
+    distribution has logits against its first outcome, whose weights training leaves as they are. In `fit`, pass
+    `Regression.spec(Gamma, means=["temp"], shapes=["temp", "site"])`.
+
+    Args:
+        base: The family where all covariates are 0.
+        weights: By field, an array with that field's shape and a last axis of its P covariates.
+        columns: The names of the covariates to take from a dict or a table, for all fields, or in a dict by field. It
+            is kept as pairs of a field and its names. Without it, every field reads all covariates, by position.
+        factors: The levels of text or categorical covariates, by name. Trainers fill in both.
+
+    >>> import jhmm
+    >>> counts = jhmm.emissions.Regression(jhmm.emissions.Poisson([1, 5]), {"rates": [[0.6931], [0]]}, "temp")
+    >>> [round(rate) for rate in counts.at({"temp": 3}).rates.tolist()]
+    [8, 5]
     """
-    seen = ~any_by_row(jnp.isnan(y), jnp.isnan(inputs))
-    y, inputs = standardize(y, 1.0 * seen), standardize(inputs, 1.0 * seen)
-    slopes = regress(Scatter.of(jnp.concatenate([inputs, y], 1).T[None], 1.0 * seen[None]), inputs.shape[1]).slopes
-    residuals = standardize(y - einsum("np,dp->nd", inputs, slopes[0]), 1.0 * seen)
-    features = jnp.concatenate([residuals, abs(residuals), inputs / np.sqrt(inputs.shape[1])], 1)
-    blend = einsum("nf,fd->nd", features, jax.random.normal(key, (features.shape[1], y.shape[1])))
-    return jnp.where(seen[:, None], blend, jnp.nan)
 
+    base: Emission
+    weights: dict[str, Array]
+    columns: ByField | None = static(default=None)
+    factors: Factors | None = static(default=None)
 
-class Regression(OnCovariates, Emission):
-    """One response a step, given covariates."""
+    wrapped = "base"
+    options = ("family",)
+    closed_form = {"base": by_newton, "weights": by_newton}
 
-    @abc.abstractmethod
-    def means(self, covariates: Array) -> Array:
-        """Return the expected response, [K, n], at its own covariates [n, P]."""
+    def __init__(
+        self,
+        base: Emission,
+        weights: Mapping[str, ArrayLike],
+        columns: Mapping[str, Names] | ByField | Names = None,
+        factors: GivenFactors = None,
+    ) -> None:
+        _require_steps_apart(require_emission(base, "base"))
+        if not isinstance(weights, Mapping) or not weights:
+            example = f"{{{next(base.fields())[0]!r}: an array}}"
+            raise ValueError(f"weights is {weights!r:.60}, but must be a dict by field, such as {example}.")
+        names, known, parts = _columns_by_field(columns, weights), read_factors(factors), {}
+        for path in sorted(weights):
+            field, name = _field_at(base, path, "weights"), f"weights[{path!r}]"
+            values = read_real(weights[path], name, None)
+            if values.shape[:-1] != field.value.shape or not values.size or not values.ndim:
+                raise ValueError(
+                    f"{name} has shape {values.shape}, but must be that of base.{path}, {field.value.shape}, with a "
+                    "last axis of covariates."
+                )
+            if _is_tied(field):
+                values = require(values, values == values[:1], name, "but with tied=True every state has the same")
+            own = read_names(names[path], None, f"columns[{path!r}]")
+            parts[path] = FieldWeights(values, path, field.declared, _is_tied(field), own, _own_factors(known, own))
+        self._assign(base=base, **self._from_parts(parts))
+        if unused := [name for name, _ in known or () if name not in dict(self.factors or ())]:
+            raise ValueError(f"factors has {unused[0]!r}, but columns lacks it.")
 
-    def read(self, steps: Steps) -> Given:
-        return Given(super().read(steps), self.select(steps.covariates))
+    @staticmethod
+    def _from_parts(parts: Mapping[str, FieldWeights]) -> dict[str, object]:
+        columns = tuple((path, each.columns) for path, each in parts.items())
+        factors = dict(factor for each in parts.values() for factor in each.design.factors or ())
+        return {
+            "weights": {path: each.weights for path, each in parts.items()},
+            "columns": columns if any(names for _, names in columns) else None,
+            "factors": tuple(factors.items()) or None,
+        }
+
+    @classmethod
+    def spec(cls, family: object = None, **fields: Names) -> Spec:
+        """Return the family for `fit`, given the covariates of each field by name, or None for all by position.
+
+        The family's own options, such as `order=`, may stand among them.
+        """
+        if family is None:
+            raise ValueError("Regression needs a family and its fields, as in Regression.spec(Gamma, means=['temp']).")
+        inner = as_spec(family)
+        own = {name: fields.pop(name) for name in inner.known_options() & fields.keys()}
+        columns = {path: read_names(names, None, path) for path, names in fields.items()}
+        if not columns or () in columns.values():
+            raise ValueError(
+                f"Regression.spec has the fields {columns}, but needs some, each with covariates, as in "
+                "Regression.spec(Gamma, means=['temp'])."
+            )
+        return Spec(cls, {"family": _Regressing(inner.family, {**inner.options, **own}, columns)})
+
+    @classmethod
+    def template(cls, steps: Steps, num_states: int, family: _Regressing | None = None, **options: object) -> Self:
+        assert family is not None
+        base = family.template(steps, num_states, **options)
+        weights, columns, factors = {}, {}, dict[str, Levels]()
+        for path, names in family.columns.items():
+            design, size = FieldWeights.choose_columns(steps, names)
+            weights[path] = np.zeros((*_field_at(base, path, "Regression.spec").value.shape, size))
+            columns[path], factors = design.columns, factors | dict(design.factors or ())
+        return cls(base, weights, columns, factors)
+
+    @property
+    def num_states(self) -> int:
+        return self.base.num_states
+
+    def _parts(self) -> dict[str, FieldWeights]:
+        fields, columns = dict(self.base.fields()), dict(self.columns or ())
+        return {
+            path: FieldWeights.unchecked(
+                weights=self.weights[path],
+                path=path,
+                target=fields[path].declared,
+                tied=_is_tied(fields[path]),
+                columns=columns.get(path),
+                factors=_own_factors(self.factors, columns.get(path)),
+            )
+            for path in sorted(self.weights)
+        }
+
+    @property
+    def form(self) -> Form:
+        """How it is computed."""
+        return form_of(self.base, self._parts())
+
+    def members(self) -> dict[str, Part]:
+        return {"base": self.base, **under_path("weights", self._parts())}
+
+    def with_members(self, members: Mapping[str, Part]) -> Self:
+        parts = {path: cast(FieldWeights, members.get(f"weights.{path}", own)) for path, own in self._parts().items()}
+        return self.replace_unchecked(base=members.get("base", self.base), **self._from_parts(parts))
+
+    def constraints(self, rules: Rules) -> dict[str, Constraint]:
+        of_base = self.base.constraints(rules.of("base"))
+        slopes = {path: each.slopes(of_base[path]) for path, each in self._parts().items()}
+        return under_path("base", of_base) | under_path("weights", slopes)
+
+    def permute(self, order: Array) -> Self:
+        def permuted(path: str, weights: Array) -> Array:  # only the family knows where a field has its states
+            return dict(self.base.with_fields({path: weights}).permute(order).fields())[path].value
+
+        weights = {
+            path: jax.vmap(functools.partial(permuted, path), -1, -1)(each) for path, each in self.weights.items()
+        }
+        return self.replace_unchecked(base=self.base.permute(order), weights=weights)
+
+    def at(self, covariates: Tree) -> Emission:
+        """Return the plain family at one row of covariates, or at T rows with a leading axis [T] on every field."""
+        parts = self._parts()
+        rows = {path: each.read_rows(covariates) for path, each in parts.items()}
+        values = _values(self, {path: inputs for path, (inputs, _) in rows.items()})
+        stacked = jax.vmap(self.base.with_fields)(values)
+        return jax.tree.map(operator.itemgetter(0), stacked) if all(single for _, single in rows.values()) else stacked
+
+    def _inputs(self, covariates: Tree) -> dict[str, Array]:
+        return {path: each.select(covariates) for path, each in self._parts().items()}
+
+    def read(self, steps: Steps) -> Regressed:
+        return Regressed(self.base.read(steps), self._inputs(steps.covariates))
+
+    def inner_rows(self, x: Regressed) -> Tree:
+        return x.y
 
     def check(self, steps: Steps, place: Place) -> None:
-        super().check(steps, place)
-        self.check_covariates(steps, place)
+        self.base.check(steps, place)
+        for part in self._parts().values():
+            part.check_covariates(steps, place)
 
-    def invalid(self, x: Given) -> Array:
-        return super().invalid(x.y) | any_by_row(~jnp.isfinite(x.inputs))
+    def invalid(self, x: Regressed) -> Array:
+        return self.base.invalid(x.y) | any_by_row(*(~jnp.isfinite(each) for each in x.inputs.values()))
 
-    def observed(self, x: Given) -> Array:
-        return ~jnp.isnan(x.y)
+    def observed(self, x: Regressed) -> Array:
+        return self.base.observed(x.y)
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        return (weights * self.means(self.select(steps.covariates)).T).sum(1)
+    def log_density(self, x: Regressed) -> Array:
+        return self.form.log_density(x)
 
-    def levels(self, x: Given) -> Array:
-        seen = self.observed(x)[None]
-        return safe_divide(jnp.where(seen, self.means(x.inputs), 0).sum(1, keepdims=True), seen.sum())
-
-    def coordinates(self, key: Array, x: Given) -> Array:
-        return regression_coordinates(key, x.y[:, None], x.inputs)
-
-
-class LinearRegression(Linear, Regression, LinearGaussian):
-    """A normal response about `intercepts` [K] plus `weights` [K, P] times the covariates, with `scales` [K].
-
-    With `tied=True`, here or in `fit`, all states share one scale. `columns` names the covariates to take from a
-    dict or a table, and `factors` gives the levels of text or categorical ones by name; trainers fill both in.
-    """
-
-    weights: Array = parameter("real", 0, axes="K P", prior=NormalInverseGamma)
-    intercepts: Array = parameter("location", axes="K")
-    scales: Array = parameter("scale", axes="K", tied=True)
-    tied: bool = static(default=False)
-    columns: tuple[str, ...] | None = static(default=None)
-    factors: GivenFactors = static(default=None)
-    options = ("tied", "columns")
-    closed_form = {"weights": whole_field, "intercepts": whole_field, "scales": whole_states}
-    spread = "scales"
-
-    def means(self, covariates: Array) -> Array:
-        return self.predictors(covariates)
-
-    def state_widths(self) -> Widths:
-        return Widths(np.asarray(self.intercepts)[:, None], np.asarray(self.scales)[:, None], is_regression=True)
-
-    def _standardized(self, x: Given) -> Array:
-        """Return the residuals in units of the scales, [K, n], which are 0 at a gap."""
-        y, seen = split_missing(x.y[None])
-        residuals = (y - self.intercepts[:, None]) - einsum("kp,np->kn", self.weights, x.inputs)
-        return jnp.where(seen, residuals, 0) / self.scales[:, None]
-
-    def log_density(self, x: Given) -> Array:
-        scores = jax.scipy.stats.norm.logpdf(self._standardized(x)) - jnp.log(self.scales)[:, None]
-        return jnp.where(self.observed(x)[None], scores, 0).T
-
-    def statistics(self, x: Given, weights: Array) -> Residuals:
-        inputs = jnp.broadcast_to(x.inputs.T, (self.num_states, *x.inputs.T.shape))
-        values = jnp.concatenate([inputs, self._standardized(x)[:, None]], 1)
-        return Residuals(Frame.at(*self.line()), Scatter.of(values, weights.T * self.observed(x)[None]))
-
-    def as_slopes(self, weights: Array) -> Array:
-        return weights[:, None]
-
-    def line(self) -> tuple[Array, Array, Array]:
-        return self.weights[:, None], self.intercepts[:, None], self.scales[:, None]
-
-    def with_line(self, slopes: Array, intercepts: Array) -> Self:
-        return self.replace_unchecked(weights=slopes[:, 0], intercepts=intercepts[:, 0])
-
-    def noise(self, means: Array) -> DiagonalGaussian:
-        return DiagonalGaussian.unchecked(means=means, scales=self.scales[:, None])
-
-    def tails(self, x: Given) -> Tails:
-        own = exact(self)
-        return under(Norm(own.intercepts + x.inputs @ own.weights.T, own.scales), x.y, False)
-
-    def start(self, key: Array, x: Given, weights: Array) -> Self:
-        flat = Normal.unchecked(means=self.intercepts, scales=self.scales).start(key, x.y, weights)
-        rough = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=flat.means, scales=flat.scales)
-        return rough.update(rough.statistics(x, blurred(weights, 0.01)), Rules())
-
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
-        means = self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1)
-        return means + self.scales[states] * jax.random.normal(key, states.shape)
-
-
-class _Generalized(Linear, Regression):
-    """A response whose density is a function of the linear predictor alone. Its statistics keep the rows."""
-
-    weights: Array = parameter("real", 0, axes="K P")
-    intercepts: Array = parameter("real", 0, axes="K")
-    columns: tuple[str, ...] | None = static(default=None)
-    factors: GivenFactors = static(default=None)
-
-    @staticmethod
-    @abc.abstractmethod
-    def _log_density(y: Array, predictors: Array) -> Array: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def _draw(key: Array, predictors: Array) -> Array: ...
-
-    def log_density(self, x: Given) -> Array:
-        y, seen = split_missing(x.y[None])
-        return jnp.where(seen, self._log_density(y, jnp.where(seen, self.predictors(x.inputs), 0)), 0).T
+    def problems(self, statistics: Rows) -> dict[str, Problem]:
+        return {"": Problem(self, statistics)}
 
     def objective(self, statistics: Rows) -> Terms:
-        (y, seen), inputs = split_missing(statistics.x.y[None]), statistics.x.inputs
-        counts = statistics.weights.T * seen
-        scaling, predictors = Scaling.of(inputs, counts.sum(0)), jnp.where(counts > 0, self.predictors(inputs), 0)
+        mass = statistics.weights.sum(1) * self.observed(statistics.x)
+        scalings = {path: Scaling.of(inputs, mass) for path, inputs in statistics.x.inputs.items()}
+        return self.form.objective(statistics)._replace(scalings=under_path("weights", scalings))
 
-        def expansion() -> Array:
-            changes, design = self.changes(inputs, scaling)
-            fixed = jax.lax.stop_gradient(jnp.where(significant(counts), predictors, 0))
-            slopes = jax.jvp(functools.partial(self._log_density, y), (fixed,), (counts,))[1]
-            bends = counts * self._variances(fixed)  # as the links are canonical
-            return sum_of_changes(changes, design, slopes) - sum_of_squared_changes(changes, design, bends) / 2
+    def update(self, statistics: Rows, rules: Rules) -> Self:
+        """Take Newton steps in the fields that have no closed form, and then solve for the others."""
+        moved = numerically(self, statistics, rules.holding(self.form.solves(rules)))
+        return moved.with_fields(moved.form.solved(statistics, rules))
 
-        return Terms(counts, self._log_density(y, predictors), {"weights": scaling}, expansion)
+    def collapsed(self, statistics: Rows, rules: Rules, x: Tree) -> Array:
+        return self.form.collapsed(statistics, rules)
 
-    def unbounded(self, statistics: Rows, free: Array) -> Array:
-        inputs, counts = statistics.x.inputs, statistics.weights.T * self.observed(statistics.x)[None]
-        information = jnp.where(counts > 0, counts * self._variances(self.predictors(inputs)), 0)
-        coefficients = jnp.concatenate([self.weights, self.intercepts[:, None]], 1)
-        return runs_to_infinity(coefficients, free, inputs, information, counts.sum(0)) & (counts.sum(1) > 0.5)
+    def as_glm(self, statistics: Rows, rules: Rules) -> tuple[Part, Rows, Rules] | None:
+        """Return the part that can tell whether the weights run to infinity, if any, with its statistics and rules."""
+        if not isinstance(form := self.form, Generalized):
+            return None
+        return *form.glm(statistics), rules.renamed({f"weights.{path}": "weights" for path in self.weights})
 
-    @staticmethod
-    @abc.abstractmethod
-    def _variances(predictors: Array) -> Array: ...
+    def coordinates(self, key: Array, x: Regressed) -> Array:
+        own_key, blend_key = jax.random.split(key)
+        return regression_coordinates(
+            blend_key, self.base.coordinates(own_key, x.y), max(x.inputs.values(), key=lambda each: each.shape[1])
+        )
 
-    def start(self, key: Array, x: Given, weights: Array) -> Self:
-        flat = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=jnp.zeros_like(self.intercepts))
-        return numerically(flat, Rows(x, blurred(weights, 0.1)), Rules())
+    def start(self, key: Array, x: Regressed, weights: Array) -> Self:
+        zeros = jax.tree.map(jnp.zeros_like, self.weights)
+        flat, rules = self.replace_unchecked(base=self.base.start(key, x.y, weights), weights=zeros), read_rules(self)
+        return conformed(flat, rules).update(Rows(x, blurred(weights, 0.1 if self.is_discrete else 0.01)), rules)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
-        return self._draw(key, self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1))
+    def levels(self, x: Regressed) -> Array:
+        return self.form.typical(x).levels(x.y)
 
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Tree:
+        inputs, states = self._inputs(covariates), jnp.asarray(states)
+        if not hasattr(self.base, "as_lags"):
+            rows = jax.random.split(key, len(states)), states, covariates
+            return self.form.by_row(lambda family, keys, *own: family.sample(keys[0], *own), inputs, *rows)
+        # A draw depends on the ones before, so each step becomes a state of one family.
+        steps = jnp.arange(len(states))
+        values = {path: each[states, ..., steps] for path, each in self.form.values(inputs).items()}
+        return self.base.permute(states).with_fields(values).sample(key, steps, covariates)
 
-class LogisticRegression(_Generalized):
-    """0 or 1, with the log-odds `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
+    def expected(self, weights: Array, steps: Steps) -> Tree:
+        return self.form.by_row(type(self.base).expected, self._inputs(steps.covariates), weights, steps)
 
-    support = "binary"
-
-    def means(self, covariates: Array) -> Array:
-        return jax.nn.sigmoid(self.predictors(covariates))
-
-    @staticmethod
-    def _log_density(y: Array, predictors: Array) -> Array:
-        return jax.nn.log_sigmoid((2 * y - 1) * predictors)
-
-    @staticmethod
-    def _draw(key: Array, predictors: Array) -> Array:
-        return jax.random.bernoulli(key, jax.nn.sigmoid(predictors)).astype(jnp.int32)
-
-    @staticmethod
-    def _variances(predictors: Array) -> Array:
-        return jax.nn.sigmoid(predictors) * jax.nn.sigmoid(-predictors)
-
-    def tails(self, x: Given) -> Tails:
-        y, predictors = x.y[:, None], exact(self.intercepts) + x.inputs @ exact(self.weights).T
-        log_no, log_yes = scipy.special.log_expit(-predictors), scipy.special.log_expit(predictors)
-        return Tails(log_no + np.log(y), np.where(y == 1, log_yes, log_no), log_yes + np.log(1 - y))
-
-
-class PoissonRegression(_Generalized):
-    """Counts, with the log rate `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
-
-    support = "count"
-
-    def means(self, covariates: Array) -> Array:
-        return jnp.exp(self.predictors(covariates))
-
-    @staticmethod
-    def _log_density(y: Array, predictors: Array) -> Array:
-        bounded = predictors.clip(-60, 60)  # beyond which the rate would underflow or overflow
-        return log_peak_of_count(y) + log_fall(y, jnp.exp(bounded)) + y * jnp.minimum(predictors - bounded, 0)
-
-    @staticmethod
-    def _draw(key: Array, predictors: Array) -> Array:
-        return draw_poisson(key, jnp.exp(predictors))
-
-    @staticmethod
-    def _variances(predictors: Array) -> Array:
-        return jnp.exp(predictors.clip(max=60))
-
-    def tails(self, x: Given) -> Tails:
-        return under(Counts(np.exp(exact(self.intercepts) + x.inputs @ exact(self.weights).T)), x.y, True)
+    def tails(self, x: Regressed) -> Tree:
+        with jax.enable_x64():
+            values = exact(_values(self, x.inputs))
+        return tails_by_row(self.base, values, x.y)

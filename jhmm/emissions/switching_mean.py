@@ -14,8 +14,8 @@ from jhmm.emissions.autoregression import Autoregression
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import JointSize
 from jhmm.emissions.diagonal import Normal
+from jhmm.emissions.glm import Given
 from jhmm.emissions.least_squares import Residuals
-from jhmm.emissions.regression import Given
 from jhmm.emissions.spread import Widths, on_floor
 from jhmm.emissions.tails import Tails
 from jhmm.memory import require_states

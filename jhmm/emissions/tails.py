@@ -3,7 +3,7 @@
 SciPy loads a module when it is first used. `scipy.stats` takes a second, so the commonest families do without it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, cast
 
 import jax
@@ -11,7 +11,10 @@ import numpy as np
 import scipy
 
 from jhmm.numerics import carrying_nan
+from jhmm.parameters.part import Part
 from jhmm.struct import Tree
+
+ROWS_AT_ONCE = 32
 
 
 class Tails(NamedTuple):
@@ -59,6 +62,31 @@ def tails_of(family: Tree, x: Tree) -> Tree:
             "an order, give it a method to_scipy(self) that returns a frozen scipy.stats distribution."
         )
     return under(cast(HasDistribution, exact(family)).to_scipy(), x, family.is_discrete)
+
+
+def tails_by_row(family: Part, values: Mapping[str, np.ndarray], x: Tree) -> Tree:
+    """As `tails_of`, where some fields differ from row to row, [n, *field]."""
+    family, count, size = exact(family), len(jax.tree.leaves(x)[0]), family.num_states
+    fields = dict(family.fields())
+    values = {path: np.broadcast_to(field.value, (count, *field.value.shape)) for path, field in fields.items()} | {
+        **values
+    }
+    if not hasattr(family, "tails"):  # SciPy broadcasts
+        return tails_of(family.with_fields(values), x)
+    # Any other is asked about a few rows at a time, as one family with a state for each row and state.
+    is_plain = not family.members() and all(field.axes[:1] == ("K",) for field in fields.values())
+    width = ROWS_AT_ONCE if is_plain else 1
+
+    def of_rows(first: int) -> Tree:
+        rows, own = jax.tree.map(lambda each: each[first : first + width], (x, values))
+        merged = {path: np.concatenate(each) if is_plain else each[0] for path, each in own.items()}
+        places = np.arange(min(width, count - first))
+        return jax.tree.map(
+            lambda each: np.reshape(each, (len(places), len(places), size, *each.shape[2:]))[places, places],
+            tails_of(family.with_fields(merged), rows),
+        )
+
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *map(of_rows, range(0, count, width)))
 
 
 def map_tails(function: Callable[[Tails], Tree], tree: Tree) -> Tree:

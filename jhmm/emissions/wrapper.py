@@ -1,5 +1,6 @@
 """What the families that are built around one other family share."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, as_observations
+from jhmm.parameters.part import Field
 from jhmm.summaries import KeptRows
 
 
@@ -71,6 +73,9 @@ class KeepingRows(Wrapper):
     @property
     def num_states(self) -> int:
         return self.family.num_states
+
+    def fields(self) -> Iterator[tuple[str, Field]]:
+        return self.family.fields()
 
     def log_density(self, x: Any) -> Array:
         return self.family.log_density(x)

@@ -10,6 +10,7 @@ from jhmm.emissions.mixture import Mixture
 from jhmm.emissions.scoring import for_data
 from jhmm.engine import Packed, compiled, marginals
 from jhmm.inference.posterior import smooth
+from jhmm.initials.softmax import Softmax
 from jhmm.models.base import Model, require_model
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.preparation import prepare
@@ -21,9 +22,9 @@ def cluster_marginals(model: HMMMixture, data: Any) -> Array:
         raise ValueError(f"model is a {type(model).__name__}, but only an HMMMixture has clusters of sequences.")
     batch = prepare(model, data)
     by_step = smooth(model, batch.replace(single=False)).marginals["cluster"]
-    return batch.per_sequence(
-        jnp.where(by_step.lengths[:, None] > 0, by_step.rows[by_step.offsets], model.weights[None])
-    )
+    # An empty sequence has no covariates to tell its cluster by.
+    unseen = jnp.nan if isinstance(model.weights, Softmax) else model.weights[None]
+    return batch.per_sequence(jnp.where(by_step.lengths[:, None] > 0, by_step.rows[by_step.offsets], unseen))
 
 
 @compiled

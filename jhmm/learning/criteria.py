@@ -7,12 +7,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jhmm.engine import compiled
+from jhmm.data.containers import Batch, observations_per_sequence
+from jhmm.engine import Packed, compiled
+from jhmm.learning.groups import RandomEffectsFit
+from jhmm.learning.laplace import approximate, deviations_of
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import Plan, count_observations, read_plan, total_log_likelihood
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
-from jhmm.numerics import namespace, to_device
+from jhmm.numerics import float_dtype, namespace, to_device
 from jhmm.parameters.checks import require
 from jhmm.parameters.reading import read_names, read_ties
 from jhmm.parameters.rules import Rules
@@ -25,6 +28,7 @@ class Fitted(NamedTuple):
     model: Model
     plan: Plan
     zeros: dict[str, Array]
+    population: RandomEffectsFit | None = None  # where the model is that of one
 
 
 def read_fitted(fit: Fit | Model, freeze: Any = (), tie: Any = (), prior: Any = None, **options: Any) -> Fitted:
@@ -34,7 +38,8 @@ def read_fitted(fit: Fit | Model, freeze: Any = (), tie: Any = (), prior: Any = 
     if isinstance(fit, Fit):
         freeze, tie = fit.freeze + read_names(freeze, "freeze"), fit.tie + read_ties(tie)
         prior = fit.prior if prior is None else prior
-    return Fitted(model, read_plan(model, freeze=freeze, tie=tie, prior=prior, **options), zeros)
+    plan = read_plan(model, freeze=freeze, tie=tie, prior=prior, **options)
+    return Fitted(model, plan, zeros, fit if isinstance(fit, RandomEffectsFit) else None)
 
 
 @functools.partial(compiled, runs=1)
@@ -45,13 +50,15 @@ def _count(model: Model, rules: Rules, zeros: dict[str, Array]) -> Array:
 def count_parameters(fitted: Fitted) -> Any:
     """Do the work of `num_parameters`."""
     total = _count(fitted.model, fitted.plan.rules.replace(priors={}), fitted.zeros)
-    return total if isinstance(total, jax.core.Tracer) else int(total)
+    scales = 0 if fitted.population is None else deviations_of(fitted.population, fitted.plan.rules).size
+    return scales + (total if isinstance(total, jax.core.Tracer) else int(total))
 
 
 def num_parameters(model: Fit | Model, freeze: Any = (), *, tie: Any = ()) -> int:
     """Count free parameters. What is frozen, tied or left out by a structure does not count.
 
     A `Fit` knows what it held, and the zeros that it started with. In a bare model every zero counts as an estimate.
+    The scales of random effects count, but not the groups' own deviations.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0.9, 0.1], [0, 1]], jhmm.emissions.Poisson([1, 5]))
@@ -61,22 +68,42 @@ def num_parameters(model: Fit | Model, freeze: Any = (), *, tie: Any = ()) -> in
     return count_parameters(read_fitted(model, freeze, tie))
 
 
-def criterion_of(name: str, fit: Fit | Model, data: Any = None, freeze: Any = (), tie: Any = ()) -> Array:
+def _log_likelihood(fitted: Fitted, batch: Batch) -> Array:
+    if fitted.population is None:
+        return total_log_likelihood(fitted.model, batch.packed)
+    with jax.enable_x64():
+        found = approximate(fitted.population, batch, fitted.plan.rules)[1]
+    return to_device(float_dtype().type(found.log_likelihood))
+
+
+def _count_sequences(packed: Packed) -> Array:
+    counts = observations_per_sequence(packed)
+    return packed.weighted_total((counts > 0).astype(counts.dtype))
+
+
+def criterion_of(
+    name: str, fit: Fit | Model, data: Any = None, freeze: Any = (), tie: Any = (), count: str = "steps"
+) -> Array:
     """Return the AIC or the BIC."""
     fitted = read_fitted(fit, freeze, tie)
+    if count not in ("steps", "sequences"):
+        raise ValueError(f"count is {count!r}, but must be 'steps' or 'sequences'.")
     if data is not None:
-        packed = prepare(fitted.model, data).packed
-        total, size = total_log_likelihood(fitted.model, packed), count_observations(packed)
+        batch = prepare(fitted.model, data)
+        total = _log_likelihood(fitted, batch)
+        size = (count_observations if count == "steps" else _count_sequences)(batch.packed)
+    elif count == "sequences":
+        raise ValueError(f"{name} needs the data to count their sequences; pass them after the fit.")
     elif isinstance(fit, Fit) and fit.num_observations is not None:
         total, size = fit.log_likelihood, fit.num_observations
     else:
         raise ValueError(f"{name} needs the data, unless it is given a Fit.")
     size = require(size, size > 0, "The number of scored steps in data", f"so there is no {name.upper()}")
-    count = count_parameters(fitted)
-    xp = namespace(size, total, count)
+    parameters = count_parameters(fitted)
+    xp = namespace(size, total, parameters)
     size, total = xp.asarray(size), xp.asarray(total)
     penalty = xp.log(size) if name == "bic" else xp.where(size > 0, 2.0, np.nan)
-    return to_device((count * penalty - 2 * total).astype(total.dtype))
+    return to_device((parameters * penalty - 2 * total).astype(total.dtype))
 
 
 def aic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()) -> Array:
@@ -87,6 +114,14 @@ def aic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()
     return criterion_of("aic", model, data, freeze, tie)
 
 
-def bic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()) -> Array:
-    """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed."""
-    return criterion_of("bic", model, data, freeze, tie)
+def bic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = (), count: str = "steps") -> Array:
+    """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed.
+
+    With `count="sequences"`, n is the number of sequences with any such step, as in panel studies. It needs the data.
+
+    >>> import jhmm
+    >>> model, data = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1])), jhmm.batch([[0, 0, 0], [0, 0]])
+    >>> print(f"{jhmm.bic(model, data):.3f} {jhmm.bic(model, data, count='sequences'):.3f}")
+    11.609 10.693
+    """
+    return criterion_of("bic", model, data, freeze, tie, count)

@@ -3,12 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jhmm.data.arrays import to_float
@@ -59,6 +60,29 @@ def space_of(model: Model, rules: Rules, covariates: Tree) -> Space:
         return space
     covariates = jax.tree.map(to_float, read_covariates(model, covariates))
     return space.scaled(lambda _, slopes: slopes.select and Scaling.of(slopes.select(covariates)))
+
+
+class Coordinates(NamedTuple):
+    """The unconstrained numbers that have any effect, as one vector."""
+
+    space: Space
+    places: np.ndarray  # among all
+
+    @classmethod
+    def of(cls, model: Model, rules: Rules, covariates: Tree) -> Self:
+        """Return those about a model, as `space_of` does."""
+        space = space_of(model, rules, covariates)
+        masks = [each.ravel() for each in jax.tree.leaves(space.effective())]
+        return cls(space, np.flatnonzero(np.concatenate([[], *masks])))
+
+    def values(self, point: Array) -> dict[str, Array]:
+        """Return the fields at a point."""
+        zeros, unravel = ravel_pytree(self.space.origin())
+        return self.space.values(unravel(point if len(point) == len(zeros) else zeros.at[self.places].set(point)))
+
+    def usable(self) -> Array:
+        """Return the coordinates that are enough to reach every value."""
+        return ravel_pytree(self.space.independent())[0][self.places].astype(bool)
 
 
 def unconstrain(
@@ -161,6 +185,17 @@ def _better_start(model: Generative, rough: Fit) -> Generative:
     return jax.tree.map(lambda new, old: jnp.where(was_far, new, old), rough.model, model)
 
 
+def near_the_data(model: Generative, batch: Batch | Shards, plan: Plan) -> Generative:
+    """Return a start for gradients, which move in units of its scales. EM mends those that are far from the data's.
+
+    It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
+    """
+    held = plan.rules.holding(path for path, _ in model.fields() if within(path, model.observed) is None)
+    if not all(paths.isdisjoint(held.frozen) for paths in plan.rules.linked_fields()):
+        return model
+    return _better_start(model, fit_prepared(model, batch, Plan(held, 1.0, min(plan.max_steps, 3), hard=False)))
+
+
 @functools.partial(compiled, runs=1)
 def _to_fit(run: Run, start: Model, first: Evaluation, last: Evaluation, size: Array, plan: Plan) -> Fit:
     run = run._replace(history=run.history.at[0].set(first.objective), status=with_troubles(run.status, last))
@@ -173,13 +208,7 @@ def _fit_generative(
     model = start = start.named_after(batch.packed.inputs)
     first = assess(model, batch, plan)
     if optimizer is None and plan.max_steps:
-        # Gradients move in units of the start's scales. Where those are far from the data's, EM mends them first.
-        # It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
-        held = plan.rules.holding(path for path, _ in model.fields() if within(path, model.observed) is None)
-        if all(paths.isdisjoint(held.frozen) for paths in plan.rules.linked_fields()):
-            model = _better_start(
-                model, fit_prepared(model, batch, Plan(held, 1.0, min(plan.max_steps, 3), hard=False))
-            )
+        model = near_the_data(model, batch, plan)
     run = _fit_gradient(model, batch.packed, plan, key, optimizer, minibatch)
     last, size = assess(run.point, batch, plan), count_observations(batch.packed)
     return _to_fit(run, start, first, last, size, plan.replace(progress=False))

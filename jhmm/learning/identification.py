@@ -9,8 +9,8 @@ from jhmm.engine import Shards
 from jhmm.models.base import Model
 from jhmm.models.encoding import rows_read
 from jhmm.numerics import is_traced
-from jhmm.parameters.linear import Linear
-from jhmm.parameters.rules import Rules
+from jhmm.parameters.linear import Sloped
+from jhmm.parameters.rules import Rules, joined
 
 
 def require_distinct_covariates(model: Model, batch: Batch | Shards, rules: Rules) -> None:
@@ -23,9 +23,11 @@ def require_distinct_covariates(model: Model, batch: Batch | Shards, rules: Rule
     table = unpack(batch)
     counted = True if table.weights is None else np.repeat(np.asarray(table.weights) > 0, table.sizes)
     for path, part, rows in rows_read(model, table.steps, table.starts()):
-        own = rules.of(path)
-        if isinstance(part, Linear) and own.movable("weights") is True and not own.priors:
+        if not isinstance(part, Sloped) or rules.of(path).priors:
+            continue
+        if rules.movable(weights := joined(path, part.own_fields()["weights"])) is True:
             values = np.asarray(part.select(table.steps.covariates), float)[np.asarray(rows) & counted]
             if len(values) > values.shape[1]:  # with fewer rows, no one column is to blame
                 names = part.columns or names_of(table.steps.covariates)
-                refuse_redundant(values, names, own.movable("intercepts") is True, type(part).__name__)
+                has_intercept = rules.movable(part.pairing.intercepts_of(weights)) is True
+                refuse_redundant(values, names, has_intercept, part.title())

@@ -1,5 +1,7 @@
 """Put rows of data in a model's own terms: the columns that it reads, as the numbers that it knows them by."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 
 import jax
@@ -11,9 +13,12 @@ from jhmm.data.covariates import fill_unread, may_have_gaps
 from jhmm.data.levels import Numbers
 from jhmm.emissions.base import Emission, encode_steps, one_array
 from jhmm.emissions.independent import Channels, split_channels
+from jhmm.emissions.walking import each_family
 from jhmm.emissions.wrapper import Wrapper
+from jhmm.initials.base import Initial
 from jhmm.initials.stationary import Stationary
 from jhmm.models.base import Model
+from jhmm.models.mixture import Mixture
 from jhmm.models.timing import lacks_intervals, with_intervals
 from jhmm.numerics import namespace
 from jhmm.parameters.linear import ReadsCovariates, covariate_readers
@@ -26,18 +31,26 @@ Reader = tuple[str, ReadsCovariates, Numbers]
 """The path of a part that reads covariates, the part, and the rows at which it does, [n]."""
 
 
+def _has_response(emission: Emission, steps: Steps) -> Numbers:
+    responses = jax.tree.leaves(each_family(lambda family, own: one_array(own, type(family)), emission, steps))
+    seen = (~namespace(each).isnan(each).all(tuple(range(1, each.ndim))) for each in responses)
+    return functools.reduce(operator.or_, seen)
+
+
 def _regressions(path: str, emission: Emission, steps: Steps, everywhere: Numbers) -> Iterator[Reader]:
-    if isinstance(emission, Wrapper):
-        yield from _regressions(f"{path}.{emission.wrapped}", emission.inner, steps, everywhere)
-    elif isinstance(emission, Channels):
+    if isinstance(emission, Channels):
         channels = {} if steps.observations is None else split_channels(steps, emission.parts)
         for name, part in by_name(emission.parts).items():
             yield from _regressions(f"{path}.{name}", part, channels.get(name, steps), everywhere)
-    elif isinstance(emission, ReadsCovariates) and emission.design and steps.observations is not None:
-        responses = one_array(steps, type(emission))
-        yield path, emission, ~namespace(responses).isnan(responses).all(tuple(range(1, responses.ndim)))
-    else:
-        yield from ((path, part, everywhere) for part in covariate_readers(emission))
+        return
+    parts = dict(emission.walk(path))
+    if isinstance(emission, Wrapper):
+        inner = f"{path}.{emission.wrapped}"
+        yield from _regressions(inner, emission.inner, steps, everywhere)
+        parts = {name: part for name, part in parts.items() if within(name, inner) is None}
+    for name, part in parts.items():
+        if isinstance(part, ReadsCovariates) and part.design:
+            yield name, part, everywhere if steps.observations is None else _has_response(emission, steps)
 
 
 def rows_read(model: Model, steps: Steps, starts: Numbers) -> Iterator[Reader]:
@@ -57,7 +70,7 @@ def rows_read(model: Model, steps: Steps, starts: Numbers) -> Iterator[Reader]:
         if isinstance(part, Transition):
             yield path, part, opened | ~(ends if isinstance(part, Continuous) else starts)
         else:
-            yield path, part, starts if path.startswith("initial") else everywhere
+            yield path, part, starts if isinstance(part, Initial) and not isinstance(model, Mixture) else everywhere
 
 
 def encode(model: Model, steps: Steps, starts: Callable[[], Numbers], place: Place | None) -> Steps:

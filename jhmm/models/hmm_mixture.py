@@ -1,12 +1,15 @@
 """A mixture of HMMs, from one of which each whole sequence comes."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
@@ -17,14 +20,15 @@ from jhmm.clustering import cluster, memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import require_emission
-from jhmm.initials.base import entering
+from jhmm.initials.base import as_initial, entering
+from jhmm.initials.softmax import Softmax
 from jhmm.models.base import Generative, Moves
 from jhmm.models.hmm import HMM
 from jhmm.models.markovian import for_each, initial_of, moves_of, structure_of
-from jhmm.models.starts import Blueprint, Draw, MakeEmission, is_template
+from jhmm.models.starts import Blueprint, Draw, MakeEmission, instance_of, is_template
 from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_probabilities, stored
-from jhmm.parameters.part import Part, Problem
+from jhmm.parameters.part import Part, Problem, Spec
 from jhmm.parameters.tables import estimate_probabilities, log_probabilities, rough_table
 from jhmm.struct import Tree
 from jhmm.transitions.base import InnerStates, Transition
@@ -72,48 +76,50 @@ class _Diagonal(Operator):
         )
 
 
+def _opening(of_clusters: Callable[[Steps], Array], log_initial: Array, inputs: Steps) -> Array:
+    """Give each inner state its cluster's log-probability, [S, n]."""
+    log_probs = of_clusters(inputs)
+    return jnp.repeat(log_probs, len(log_initial) // len(log_probs), 0)
+
+
 class HMMMixture(Generative):
     """Each sequence draws one of C clusters, and then follows that cluster's HMM of K states.
 
     Results and labels are dicts with the keys `"cluster"` and `"state"`. See `jhmm.cluster_marginals`.
 
     Args:
-        weights: The clusters' probabilities, [C].
+        weights: The clusters' probabilities, [C], or a `jhmm.Softmax` of the covariates at each sequence's first
+            step. `fit` takes that class as `weights=`.
         initials: [C, K].
         transitions: [C, K, K], or a structure from `jhmm.transitions` for each cluster.
         emission: One emission with C K states, in which cluster c's come at c K to c K + K - 1, or with K states
             that all clusters share.
     """
 
-    weights: Array
+    weights: Array | Softmax
     initials: Array
     transitions: Array | tuple[Transition, ...]
     emission: Emission
     bare = ("weights", "initials", "transitions")
-    options = ("num_clusters", "initial", "transition", "shared_emission")
+    options = ("num_clusters", "weights", "initial", "transition", "shared_emission")
 
     def __init__(self, weights: Any, initials: Any, transitions: Any, emission: Emission) -> None:
-        weights, initials = (
-            read_probabilities(weights, "weights", "C"),
-            read_probabilities(initials, "initials", "C, K"),
-        )
-        if any(isinstance(each, Transition) for each in for_each(transitions, len(weights), "transitions", 2)):
-            transitions = tuple(map(as_transition, for_each(transitions, len(weights), "transitions", 2)))
+        if not isinstance(weights, Softmax):
+            weights = stored(read_probabilities(weights, "weights", "C"))
+        count, initials = as_initial(weights).num_states, read_probabilities(initials, "initials", "C, K")
+        if any(isinstance(each, Transition) for each in for_each(transitions, count, "transitions", 2)):
+            transitions = tuple(map(as_transition, for_each(transitions, count, "transitions", 2)))
             if len({(each.inner.shown.shape, each.inner.emitting.shape) for each in transitions}) > 1:
                 raise ValueError("The transitions of all clusters must have the same number of states, and order.")
             shape = (len(transitions), *2 * [transitions[0].num_states])
         else:
             transitions = stored(read_probabilities(transitions, "transitions", "C, K, K"))
             shape = transitions.shape
-        self._assign(weights=stored(weights), initials=stored(initials), transitions=transitions, emission=emission)
+        self._assign(weights=weights, initials=stored(initials), transitions=transitions, emission=emission)
         size, own = require_emission(emission, "emission").num_states, self._inner().emitting.sizes()
-        if (
-            shape != weights.shape + 2 * initials.shape[1:]
-            or len(initials) != len(weights)
-            or size not in (own, len(weights) * own)
-        ):
+        if shape != (count, *2 * initials.shape[1:]) or len(initials) != count or size not in (own, count * own):
             raise ValueError(
-                f"weights has shape {weights.shape}, initials {initials.shape} and transitions {shape}, and emission "
+                f"weights has shape {(count,)}, initials {initials.shape} and transitions {shape}, and emission "
                 f"has {size} states, but they must be [C], [C, K] and [C, K, K], with C K states, or K to share."
             )
 
@@ -145,6 +151,7 @@ class HMMMixture(Generative):
         steps: Steps,
         num_states: int,
         num_clusters: Any = None,
+        weights: ArrayLike | type[Softmax] | Spec | Softmax | None = None,
         initial: Any = None,
         transition: Any = Dense,
         shared_emission: bool = False,
@@ -164,8 +171,9 @@ class HMMMixture(Generative):
         emission = make_emission(structures[0].inner.emitting.sizes() * (1 if shared_emission else count))
         # Clusters that began with the same moves and one emission would stay alike.
         is_drawn = all(map(is_template, given)) or (shared_emission and all(each is transition for each in given))
+        shares = np.full(count, 1 / count) if weights is None else instance_of(weights, steps, count)
         return Blueprint(
-            cls(np.full(count, 1 / count), initials, transitions, emission),
+            cls(shares, initials, transitions, emission),
             frozenset({"transitions"} if is_drawn else ()),
             False,
         )
@@ -226,7 +234,7 @@ class HMMMixture(Generative):
 
     @property
     def is_stacked(self) -> bool:
-        return self.weights.ndim > 1
+        return self.initials.ndim > 2
 
     @property
     def view(self) -> View:
@@ -244,23 +252,30 @@ class HMMMixture(Generative):
         return Lookup((count * own.size,), targets=tuple(targets.ravel().tolist()))
 
     def dynamics(self) -> Chain:
-        by_state = log_probabilities(self.weights)[:, None] + log_probabilities(self.initials)
+        clusters = View(self.initials.shape[:1])
+        log_weights, varying = as_initial(self.weights).opening(InnerStates(clusters, clusters), None)
+        by_state = log_weights[:, None] + log_probabilities(self.initials)
         log_initial = jax.vmap(lambda own: entering(own, self._inner()))(by_state).ravel()
+        opening = varying and Partial(_opening, varying, log_initial)
         if not isinstance(self.transitions, tuple):
-            return Chain(log_initial, _Blocks(log_probabilities(self.transitions)), None, self.view)
+            return Chain(log_initial, _Blocks(log_probabilities(self.transitions)), None, self.view, None, opening)
         blocks = [each.operator() for each in self.transitions]
         weights, bare = zip(*((each.log_weights, each.replace(log_weights=None)) for each in blocks), strict=True)
-        return Chain(log_initial, _Diagonal(weights, bare), None, self.view)
+        return Chain(log_initial, _Diagonal(weights, bare), None, self.view, None, opening)
 
     def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
-        starts = self._inner().shown.marginals(expected.initial.reshape(len(self.initials), -1), None)
+        count, shown = len(self.initials), self._inner().shown
+        starts = shown.marginals(expected.initial.reshape(count, -1), None)
+        if isinstance(self.weights, Softmax):
+            starts = self.weights.statistics(expected, View((count, shown.size), 0), None), starts
         if not isinstance(self.transitions, tuple):
             return starts, expected.transition
         moves = (each.statistics(expected.of_moves(operator.itemgetter(c))) for c, each in enumerate(self.transitions))
         return starts, tuple(moves)
 
     def problems_of_moves(self, starts: Tree, moves: Tree) -> dict[str, Problem]:
-        return self.by_member(weights=starts.sum(1), initials=starts, transitions=moves)
+        clusters, states = starts if isinstance(self.weights, Softmax) else (starts.sum(1), starts)
+        return self.by_member(weights=clusters, initials=states, transitions=moves)
 
     def dwell_times(self, covariates: Tree) -> Array:
         return jnp.stack([each.dwell_times(covariates) for each in self._structures()], -2)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.numerics import Mask, cholesky, diagonal, einsum, limits, safe_divide, safe_log
+from jhmm.parameters.rules import joined
 from jhmm.struct import Struct, Tree, static
 
 
@@ -38,6 +39,18 @@ class Constraint(Struct, abc.ABC):
     def unlinked(self, values: Array) -> Array:
         """Undo `linked`."""
         return values
+
+    def shifted(self, values: Array, change: Array) -> Array:
+        """Return values moved on the scale of `linked`, as covariates and random effects move them."""
+        return self.unlinked(self.linked(values) + change)
+
+    def typical_shift(self) -> Array:
+        """Return, for each entry, a shift that matters about as much as a change of 1 in an unconstrained number."""
+        return jnp.ones(self.current.shape)
+
+    def shiftable(self) -> Array:
+        """Return the entries on which a shift has any effect."""
+        return self.estimated() & ~self.pinned()
 
     def pinned(self) -> Array:
         """Return the entries that lie on a boundary, which no trainer leaves."""
@@ -70,6 +83,9 @@ class Real(Constraint):
     def value(self, free: Array) -> Array:
         return self.current + self.unit * free
 
+    def typical_shift(self) -> Array:
+        return jnp.broadcast_to(self.unit, self.current.shape)
+
     def estimated(self) -> Array:
         return super().estimated() & ~self.pinned()
 
@@ -89,12 +105,23 @@ class Scaling(NamedTuple):
         return cls(centres, jnp.sqrt((shares * (columns - centres[:, None]) ** 2).sum(1)))
 
 
+class Pairing(NamedTuple):
+    """The paths of some weights and of their intercepts, from the part that holds both."""
+
+    weights: str = "weights"
+    intercepts: str = "intercepts"
+
+    def intercepts_of(self, path: str) -> str:
+        """Return the whole path of the intercepts, given that of the weights."""
+        return joined(path.removesuffix(self.weights).removesuffix("."), self.intercepts)
+
+
 class Slopes(Real):
     """Weights on covariates, whose scale only the data show."""
 
     select: Callable[[Tree], Array] | None = None  # a `jax.tree_util.Partial` from all covariates to these, [n, P]
     centres: Array | None = None  # the covariates at which a change of slope leaves the predictor as it is
-    intercepts: str = static(default="intercepts")  # the field
+    pairing: Pairing = static(default=Pairing())
     axes: tuple[int, ...] = static(default=(-1,))  # which run over the covariates
 
     def scaled(self, scaling: Scaling, centred: bool) -> Self:
@@ -120,7 +147,10 @@ class Positive(Constraint):
     least_change = -10.0  # a scale on repeated values would shrink until its derivatives overflowed
 
     def value(self, free: Array) -> Array:
-        return self.current * jnp.exp(free)
+        return self.shifted(self.current, free)
+
+    def shifted(self, values: Array, change: Array) -> Array:
+        return values * jnp.exp(change)
 
     def linked(self, values: Array) -> Array:
         return safe_log(values)
@@ -133,7 +163,7 @@ class Probability(Constraint):
     """Numbers from 0 to 1. One at either end stays there."""
 
     def value(self, free: Array) -> Array:
-        moved = self.unlinked(self.linked(self.current) + free)
+        moved = self.shifted(self.current, free)
         return moved if self.movable is None else jnp.where(self.movable, moved, self.current)
 
     def linked(self, values: Array) -> Array:
@@ -154,9 +184,12 @@ class Simplex(Probability):
         """Turn logits into distributions."""
         return jax.nn.softmax(logits, axis=-1)
 
+    def shifted(self, values: Array, change: Array) -> Array:
+        return self.softmax(safe_log(values) + change)
+
     def value(self, free: Array) -> Array:
         if self.movable is None:
-            return self.softmax(safe_log(self.current) + free)
+            return self.shifted(self.current, free)
         own = jnp.where(self.movable, self.current, 0)
         left = self.totals(own)
         return jnp.where(self.movable, left * self.softmax(jnp.where(left > 0, safe_log(own) + free, 0)), self.current)
@@ -188,6 +221,18 @@ class Covariance(Constraint):
 
     def unlinked(self, values: Array) -> Array:
         return jnp.where(self._on_diagonal(), jnp.exp(jnp.where(self._on_diagonal(), values, 0)), values)
+
+    def shifted(self, values: Array, change: Array) -> Array:
+        """Return M S M^T for a triangular M, whose diagonal moves the log variances and leaves the correlations."""
+        mixing = self.unlinked(jnp.where(self._on_diagonal(), change / 2, jnp.tril(change)))
+        return einsum("...ij,...jl,...ml->...im", mixing, values, mixing)
+
+    def typical_shift(self) -> Array:
+        scales = jnp.sqrt(diagonal(self.current))
+        return scales[..., None] / scales[..., None, :]
+
+    def shiftable(self) -> Array:
+        return self.independent()
 
     def count(self, shares: Array) -> Array:
         """Ties hold on both sides of the diagonal, so a group has the same share of each triangle."""

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.data.arrays import Place
+from jhmm.data.arrays import Place, to_float
+from jhmm.data.channels import is_one_row, one_row, to_covariates
 from jhmm.data.containers import Steps
 from jhmm.data.covariates import names_of, read_names, refuse_missing, select_covariates
-from jhmm.data.factors import Design, Indicators, choose_design, expand, read_factors
+from jhmm.data.factors import Design, Indicators, choose_design, encode_covariates, expand, read_factors
 from jhmm.data.levels import has_levels
 from jhmm.numerics import Mask, cholesky, einsum, limits, safe_divide
-from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
+from jhmm.parameters.constraints import Constraint, Pairing, Real, Scaling, Slopes
 from jhmm.parameters.part import Part
 from jhmm.parameters.rules import Rules
+from jhmm.struct import Tree
 
 
 class ReadsCovariates(Part):
@@ -60,6 +62,11 @@ class OnCovariates(ReadsCovariates):
         self._assign(columns=read_names(names, self.weights.shape[-1], "columns"), factors=known)
 
     @classmethod
+    def title(cls) -> str:
+        """Return what errors call it."""
+        return cls.__name__
+
+    @classmethod
     def template(cls, steps: Steps, num_states: int, columns: Any = None, **options: Any) -> Self:
         design, size = cls.choose_columns(steps, columns)
         return cls.of_sizes({"K": num_states, "P": size}, **design._asdict(), **options)
@@ -74,7 +81,7 @@ class OnCovariates(ReadsCovariates):
         if design.columns is not None and covariates is not None and names_of(covariates) is None:
             raise ValueError("columns= picks covariates by name, but they have none; pass a dict or a table.")
         design = Design(design.columns or names_of(covariates), None)
-        return design, select_covariates(covariates, design.columns, None, cls.__name__).shape[1]
+        return design, select_covariates(covariates, design.columns, None, cls.title()).shape[1]
 
     @property
     def design(self) -> Design:
@@ -83,7 +90,19 @@ class OnCovariates(ReadsCovariates):
 
     def select(self, covariates: Any) -> Any:
         """Return its own covariates, [n, P]."""
-        return select_covariates(covariates, self.columns, self.weights.shape[-1], type(self).__name__)
+        return select_covariates(covariates, self.columns, self.weights.shape[-1], self.title())
+
+    def read_rows(self, covariates: Tree) -> tuple[Array, bool]:
+        """Check a user's covariates, and return its own, [T, P], with whether they were given as one row."""
+        single = is_one_row(covariates, self.weights.shape[-1])
+
+        def place(index: tuple[int, ...]) -> str:
+            return f"step {index[0]}"
+
+        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
+        given = encode_covariates(given, [self.design], place)
+        self.check_covariates(Steps(None, None, given), place)
+        return to_float(self.select(given)), single
 
     def named_after(self, steps: Steps) -> Self:
         names, part = names_of(steps.covariates), self
@@ -98,11 +117,19 @@ class OnCovariates(ReadsCovariates):
 
 def covariate_readers(part: Part) -> list[ReadsCovariates]:
     """Return the parts, of a model or of any other part, that read covariates."""
-    nodes = jax.tree.leaves(part, lambda node: isinstance(node, ReadsCovariates))
-    return [node for node in nodes if isinstance(node, ReadsCovariates) and node.design is not None]
+    return [each for _, each in part.walk() if isinstance(each, ReadsCovariates) and each.design is not None]
 
 
-class Linear(OnCovariates):
+class Sloped(OnCovariates):
+    """A part whose weights are slopes: times the covariates, they add to some intercepts."""
+
+    @property
+    def pairing(self) -> Pairing:
+        """Where those intercepts are."""
+        return Pairing()
+
+
+class Linear(Sloped):
     """A part with the linear predictors `intercepts` [...] plus `weights` [..., P] times the covariates."""
 
     if TYPE_CHECKING:

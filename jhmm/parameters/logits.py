@@ -10,10 +10,8 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.chain.semirings import LOG
-from jhmm.data.arrays import Place, to_float
-from jhmm.data.channels import is_one_row, one_row, to_covariates
+from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
-from jhmm.data.factors import encode_covariates
 from jhmm.numerics import Mask, einsum, logsumexp
 from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
 from jhmm.parameters.linear import Linear, runs_to_infinity, sum_of_changes, sum_of_squared_changes
@@ -46,15 +44,8 @@ class Logits(Linear):
 
     def at(self, covariates: Any) -> Array:
         """Return the probabilities, [T, ...], at a user's covariates, or without the first axis at one row of them."""
-        single = is_one_row(covariates, self.weights.shape[-1])
-
-        def place(index: tuple[int, ...]) -> str:
-            return f"step {index[0]}"
-
-        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
-        given = encode_covariates(given, [self.design], place)
-        self.check_covariates(Steps(None, None, given), place)
-        probs = jax.nn.softmax(jnp.moveaxis(self.predictors(to_float(self.select(given))), -1, 0))
+        inputs, single = self.read_rows(covariates)
+        probs = jax.nn.softmax(jnp.moveaxis(self.predictors(inputs), -1, 0))
         return probs[0] if single else probs
 
     def log_probs_at(self, covariates: Array) -> Array:

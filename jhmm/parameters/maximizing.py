@@ -130,14 +130,14 @@ def in_closed_form(part: Part, rules: Rules) -> set[str]:
     if not part.closed_form:
         return set() if rules.frozen or rules.patterns or normal else set(fields)
     own = part.own_fields()
-    served = {
-        path
-        for name, allows in part.closed_form.items()
+    allows = {
+        path: each
+        for name, each in part.closed_form.items()
         for path in fields
         if within(path, own.get(name, name)) is not None
-        and ((pattern := rules.pattern(path)) is None or allows(pattern))
     }
-    served -= {path for path in (normal | linked) - rules.frozen if part.closed_form.get(path) is not by_newton}
+    served = {path for path, each in allows.items() if (pattern := rules.pattern(path)) is None or each(pattern)}
+    served -= {path for path in (normal | linked) - rules.frozen if allows.get(path) is not by_newton}
     # Slopes and intercepts depend on each other strongly, so Newton's method takes both or neither.
     real = {path for path, field in fields.items() if issubclass(field.declared.kind.constraint, Real)} - rules.frozen
     return served if real <= served else served - real

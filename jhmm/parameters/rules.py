@@ -68,6 +68,10 @@ class Pattern:
         distinct = len(np.unique(numbers)) == len(leaders[0]) * numbers.shape[1]
         return bool(distinct and np.all(frozen == frozen[:, :1]) and np.all(numbers == numbers[leaders[1][leaders[2]]]))
 
+    def by_state(self) -> "Pattern":
+        """Return the pattern of each state's first entry, [K], which stands for the others where `is_by_state`."""
+        return Pattern(*(each.reshape(len(each), -1)[:, 0] for each in (self.frozen, self.groups, self.sources)))
+
     @functools.cached_property
     def has_like_rows(self) -> bool:
         """Whether any two rows that share a group consist of the same groups, so that they have one sum."""

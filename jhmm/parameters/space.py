@@ -13,7 +13,7 @@ from jhmm.parameters.part import Part
 from jhmm.parameters.paths import fixed_entries
 from jhmm.parameters.prior_reading import conjugate_fields
 from jhmm.parameters.priors import Normal
-from jhmm.parameters.rules import UNTIED, Pattern, Rules, joined
+from jhmm.parameters.rules import UNTIED, Pattern, Rules
 from jhmm.parameters.tables import both_outcomes
 from jhmm.parameters.ties import Tied
 from jhmm.struct import Struct, static
@@ -64,7 +64,7 @@ class Space(Struct):
         constraints, patterns = dict(self.constraints), dict(self.patterns)
         for path, slopes in self.constraints.items():
             if isinstance(slopes, Slopes) and (scaling := scaling_of(path, slopes)) is not None:
-                intercepts = joined(path.rpartition(".")[0], slopes.intercepts)
+                intercepts = slopes.pairing.intercepts_of(path)
                 constraints[path] = slopes.scaled(scaling, intercepts in constraints and intercepts not in patterns)
         return self.replace_unchecked(constraints=constraints)
 
@@ -88,8 +88,8 @@ class Space(Struct):
             values |= tables.split(tables.balanced(current, tables.flat(free), _has_like_rows(patterns, tables)))
         for path, slopes in constraints.items():
             if isinstance(slopes, Slopes) and slopes.centres is not None:
-                intercepts = joined(path.rpartition(".")[0], slopes.intercepts)
-                values[intercepts] -= slopes.at_centre(values[path] - slopes.current)
+                intercepts, change = slopes.pairing.intercepts_of(path), slopes.at_centre(values[path] - slopes.current)
+                values[intercepts] = constraints[intercepts].shifted(values[intercepts], -change)
         return values
 
     def _leading(self) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from jhmm.analysis.classification import Classifier
 from jhmm.emissions.grams import Grams
 from jhmm.initials.softmax import Softmax
 from jhmm.initials.stationary import Stationary
+from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import Selection
 from jhmm.models.coupled import CoupledHMM
@@ -54,6 +55,7 @@ TYPES: dict[str, type[Node]] = {
     "emissions.Normal": emissions.Normal,
     "emissions.Poisson": emissions.Poisson,
     "emissions.PoissonRegression": emissions.PoissonRegression,
+    "emissions.Regression": emissions.Regression,
     "emissions.StudentT": emissions.StudentT,
     "emissions.SwitchingMean": emissions.SwitchingMean,
     "emissions.VonMises": emissions.VonMises,
@@ -61,6 +63,7 @@ TYPES: dict[str, type[Node]] = {
     "emissions.WrappedCauchy": emissions.WrappedCauchy,
     "emissions.ZeroInflated": emissions.ZeroInflated,
     "learning.Fit": Fit,
+    "learning.RandomEffectsFit": RandomEffectsFit,
     "learning.Selection": Selection,
     "models.CRF": CRF,
     "models.CoupledHMM": CoupledHMM,

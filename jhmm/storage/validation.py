@@ -9,6 +9,7 @@ import numpy as np
 
 from jhmm.analysis.classification import Classifier
 from jhmm.emissions.grams import BEFORE_START, Grams
+from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit, Status
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
@@ -45,6 +46,17 @@ def _check_fit(fit: Fit) -> None:
     _require(shapes == {shape} and fit.model.is_stacked == bool(shape), "the parts of a Fit disagree in shape")
 
 
+def _check_population(fit: RandomEffectsFit) -> None:
+    _check_fit(fit)
+    count, shapes = len(fit.groups), {path: field.value.shape for path, field in fit.model.fields()}
+    _require(fit.scales and fit.scales.keys() == fit.deviations.keys() <= shapes.keys(), "scales must name fields")
+    for path, scales in fit.scales.items():
+        found = read_nonnegative(scales, f"scales[{path!r}]", None).shape, fit.deviations[path].shape
+        _require(found == (shapes[path], (count, *shapes[path])), f"the random effects on {path} are not of its shape")
+    _require([len(leaf) == count for leaf in jax.tree.leaves(fit.models)], "each group must have one model")
+    _require(fit.memberships is None or np.isin(fit.memberships, range(count)), "a sequence is in no group")
+
+
 def _check_classifier(classifier: Classifier) -> None:
     priors, classes = read_probabilities(classifier.class_priors, "class_priors", "C"), classifier.classes
     counts = {priors.shape, classifier.fits.status_code.shape, (len(classes),), (len(set(classes)),)}
@@ -52,7 +64,12 @@ def _check_classifier(classifier: Classifier) -> None:
 
 
 # These types are built by trainers alone, so their constructors check nothing.
-_CHECKS: dict[type, Any] = {MarkovChain: _check_chain, Fit: _check_fit, Classifier: _check_classifier}
+_CHECKS: dict[type, Any] = {
+    MarkovChain: _check_chain,
+    Fit: _check_fit,
+    RandomEffectsFit: _check_population,
+    Classifier: _check_classifier,
+}
 
 
 def _layout(node: Node) -> Any:

@@ -60,6 +60,18 @@ EXAMPLES = {
 }
 
 
+def regressed(base, *paths):
+    fields, rng = dict(base.fields()), np.random.default_rng(3)
+    return e.Regression(base, {path: rng.normal(0, 0.3, (*fields[path].value.shape, 2)) for path in paths})
+
+
+EXAMPLES |= {
+    "Regression on Gamma": regressed(e.Gamma([1, 5], [0.8, 6]), "means", "shapes"),
+    "Regression on Categorical": regressed(EXAMPLES["Categorical"], "probs"),
+    "Regression on Autoregression": regressed(e.Autoregression([[0.5], [-0.3]], [0, 4], [1, 2]), "intercepts"),
+}
+
+
 def covariates_of(name):
     return 1.0 * (COVARIATES > 0) if name == "NoisyOrRegression" else COVARIATES
 

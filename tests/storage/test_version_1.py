@@ -37,6 +37,7 @@ REAL, COUNTS, BITS = np.array([0.5, 2.25, 1.5, 3.0]), np.array([0, 2, 1, 2]), np
 REALS, TALLIES, FLAGS = (
     pd.DataFrame({"b": b, "a": a}) for b, a in [(REAL, REAL[::-1] / 2), (COUNTS, 3 - COUNTS), (BITS, COUNTS // 2)]
 )
+BY_SITE = pd.DataFrame({"site": list("xyyz"), "temp": REAL[::-1]})
 FAMILIES = {
     **dict.fromkeys(["Normal", "Mixture", "ZeroInflated", "Laplace"], REAL),
     **dict.fromkeys(["Categorical", "Poisson"], COUNTS),
@@ -101,6 +102,8 @@ QUERIES = {
         model, jhmm.sequence([0, 0, 1], times=[0, 2, 3], covariates=[*"aba"])
     ),
     "constrained_fit": lambda fit: [of_fit(fit), jhmm.num_parameters(fit), fit.freeze, fit.tie],
+    "regression": lambda model: jhmm.log_likelihood(model, jhmm.sequence(REAL, covariates=BY_SITE)),
+    "random_effects": lambda fit: [fit.log_likelihood, jhmm.num_parameters(fit), fit.scales, fit.model_of("b")],
     "prior_dirichlet": of_prior("concentrations"),
     "prior_gamma": of_prior("shape", "rate"),
     "prior_normal_inverse_gamma": of_prior("mean", "mean_count", "shape", "scale"),

@@ -1,0 +1,80 @@
+"""Sequences in groups, each of which has parameters of its own."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jhmm.data.containers import Batch
+from jhmm.engine import Packed
+from jhmm.learning.outcome import Fit
+from jhmm.models.base import Model
+from jhmm.struct import describe, static
+
+MOST_PADDING = 3  # times the data, beyond which sequences of unlike lengths are mapped apart
+
+
+class RandomEffectsFit(Fit):
+    """A `Fit` of a population of G groups. `model` is the population's, and `log_likelihood` is the marginal one."""
+
+    scales: dict[str, Array] = dataclasses.field(
+        kw_only=True
+    )  # by path, each entry's standard deviation between groups, or 0
+    deviations: dict[str, Array] = dataclasses.field(
+        kw_only=True
+    )  # by path, each group's most probable deviations, [G, *field]
+    models: Model = dataclasses.field(kw_only=True)  # with those deviations, along a leading axis [G]
+    groups: tuple[Hashable, ...] = static(kw_only=True)  # in order of first appearance
+    memberships: Array | None = dataclasses.field(
+        kw_only=True
+    )  # [N], each sequence's group; None where each is a group by itself
+
+    def model_of(self, group: Hashable) -> Model:
+        """Return one group's model."""
+        if group not in self.groups:
+            raise ValueError(f"There is no group {group!r}; the groups begin {list(self.groups[:5])}.")
+        return jax.tree.map(lambda leaf: leaf[self.groups.index(group)], self.models)
+
+    def __repr__(self) -> str:
+        fields = {"log_likelihood": self.log_likelihood, "num_steps": self.num_steps, "model": self.model}
+        scales = {f"scales[{path!r}]": values for path, values in self.scales.items()}
+        return describe("RandomEffectsFit", {"status": self.status} | fields | scales)
+
+
+class Groups(NamedTuple):
+    """N sequences in G groups, packed one by one along a leading axis, so that each can have a model of its own."""
+
+    stacks: list[Packed]
+    owners: np.ndarray  # the group of each sequence of the stacks, one stack after another
+    sequence_weights: np.ndarray  # likewise
+    weights: np.ndarray  # [G]
+
+    @classmethod
+    def of(cls, batch: Batch, memberships: np.ndarray | None) -> Self:
+        """A sequence of weight 2 counts twice within its group, or without `memberships` as two groups."""
+        lengths, packed = np.maximum(np.asarray(batch.lengths), 1), batch.packed.replace(weights=None)
+        weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
+        is_even = lengths.max() * len(lengths) <= MOST_PADDING * lengths.sum()
+        kinds = np.zeros(len(lengths), int) if is_even else np.log2(lengths.max() / lengths).astype(int) // 2
+        chosen = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+        stacks, order = (
+            [packed.in_groups(packed.inputs.blanks(), list(each[:, None])) for each in chosen],
+            np.concatenate(chosen),
+        )
+        if memberships is None:
+            return cls(stacks, order, 1.0 * (weights[order] > 0), weights)
+        return cls(stacks, memberships[order], weights[order], np.ones(memberships.max() + 1))
+
+    def by_stack(self, values: np.ndarray) -> list[np.ndarray]:
+        """Give each sequence its group's row of values [G, ...]."""
+        return np.split(values[self.owners], np.cumsum([len(each.lengths) for each in self.stacks])[:-1])
+
+    def totals(self, by_stack: list[Array]) -> np.ndarray:
+        """Sum rows of values, one for each sequence, over each group, [G, ...]."""
+        values, weights = np.concatenate(by_stack), self.sequence_weights[:, None]
+        totals = np.zeros((len(self.weights), values.shape[1]))
+        np.add.at(totals, self.owners, weights * np.where(weights > 0, values, 0))
+        return totals

@@ -1,0 +1,64 @@
+"""Weights by which covariates move one field of another part."""
+
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jhmm.data.factors import GivenFactors
+from jhmm.numerics import einsum
+from jhmm.parameters.constraints import Constraint, Covariance, Pairing, Simplex, Slopes
+from jhmm.parameters.fields import KINDS, Declared, parameter
+from jhmm.parameters.linear import Sloped
+from jhmm.parameters.part import Field
+from jhmm.struct import static
+
+
+class FieldWeights(Sloped):
+    """`weights` [*field, P] on the field at `path` of a family. Its holder keeps them in a dict beside that `base`."""
+
+    weights: Array = parameter("real", 0, axes=None)
+    path: str = static()
+    target: Declared = static()  # what the family declares of that field
+    tied: bool = static(default=False)  # whether the family has one value of it for all states
+    columns: tuple[str, ...] | None = static(default=None)
+    factors: GivenFactors = static(default=None)
+
+    @classmethod
+    def title(cls) -> str:
+        return "Regression"
+
+    @property
+    def pairing(self) -> Pairing:
+        return Pairing(f"weights.{self.path}", f"base.{self.path}")
+
+    def own_fields(self) -> dict[str, str]:
+        return {"weights": ""}
+
+    def fields(self) -> Iterator[tuple[str, Field]]:
+        count = self.weights.ndim - 1
+        axes = ("",) * count if self.target.axes is None else self.target.axes_of(count)
+        yield "", Field(self, "weights", Declared("real", KINDS["real"], (*axes, "P"), self.tied), self.weights)
+
+    def fixed_entries(self) -> dict[str, np.ndarray]:
+        """A distribution's first outcome is the reference, and a covariance has weights only in its lower triangle."""
+        fixed, constraint = np.zeros(self.weights.shape[:-1], bool), self.target.kind.constraint
+        if issubclass(constraint, Simplex):
+            fixed[..., 0] = True
+        elif issubclass(constraint, Covariance):
+            fixed = np.triu(~fixed, 1)
+        return {"": np.broadcast_to(fixed[..., None], self.weights.shape)}
+
+    def slopes(self, constraint: Constraint) -> Slopes:
+        """Return the constraint of the weights, given that of the field."""
+        acts = constraint.shiftable()
+        if isinstance(constraint, Simplex):  # where the first outcome is impossible, the next is the reference
+            acts &= jnp.cumsum(acts, -1) > 1
+        unit, select = jnp.where(acts, constraint.typical_shift(), 0), Partial(type(self).select, self)
+        return Slopes(self.weights, unit[..., None], select, pairing=self.pairing, idle=~acts[..., None])
+
+    def shifts(self, covariates: Array) -> Array:
+        """Return how far its own covariates [n, P] move the field, [*field, n]."""
+        return einsum("...p,np->...n", self.weights, covariates)
