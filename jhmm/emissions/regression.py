@@ -33,7 +33,7 @@ from jhmm.parameters.part import Field, Part, Problem, Spec, Terms, under_path
 from jhmm.parameters.reading import read_rules
 from jhmm.parameters.rules import Rules, by_newton
 from jhmm.parameters.space import conformed
-from jhmm.struct import Tree, static
+from jhmm.struct import Tree, describe, static
 from jhmm.summaries import Rows
 
 Names = str | Iterable[str] | None
@@ -195,6 +195,11 @@ class Regression(Wrapper):
     @property
     def num_states(self) -> int:
         return self.base.num_states
+
+    def __repr__(self) -> str:
+        names = {name: value for name in ("columns", "factors") if (value := getattr(self, name))}
+        weights = {f"weights[{path!r}]": values for path, values in self.weights.items()}
+        return describe("Regression", {"base": self.base} | weights | names)
 
     def _parts(self) -> dict[str, FieldWeights]:
         fields, columns = dict(self.base.fields()), dict(self.columns or ())

@@ -16,18 +16,19 @@ from jhmm.parameters.rules import Rules, joined
 def require_distinct_covariates(model: Model, batch: Batch | Shards, rules: Rules) -> None:
     """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to.
 
-    A prior, or frozen weights, may tell them apart.
+    A prior, or frozen weights, may tell them apart. Refuse too one whose intercepts could not be held.
     """
     if not isinstance(batch, Batch) or batch.packed.inputs.covariates is None or is_traced(batch):
         return
     table = unpack(batch)
     counted = True if table.weights is None else np.repeat(np.asarray(table.weights) > 0, table.sizes)
     for path, part, rows in rows_read(model, table.steps, table.starts()):
-        if not isinstance(part, Sloped) or rules.of(path).priors:
+        if not isinstance(part, Sloped) or not rules.trains(weights := joined(path, part.own_fields()["weights"])):
             continue
-        if rules.movable(weights := joined(path, part.own_fields()["weights"])) is True:
-            values = np.asarray(part.select(table.steps.covariates), float)[np.asarray(rows) & counted]
-            if len(values) > values.shape[1]:  # with fewer rows, no one column is to blame
-                names = part.columns or names_of(table.steps.covariates)
-                has_intercept = rules.movable(part.pairing.intercepts_of(weights)) is True
-                refuse_redundant(values, names, has_intercept, part.title())
+        values = np.asarray(part.select(table.steps.covariates), float)[np.asarray(rows) & counted]
+        has_intercept = rules.movable(part.pairing.intercepts_of(weights)) is True
+        if has_intercept and len(values):
+            part.require_held(values)
+        # With few rows, no one column is to blame.
+        if rules.movable(weights) is True and not rules.of(path).priors and len(values) > values.shape[1]:
+            refuse_redundant(values, part.columns or names_of(table.steps.covariates), has_intercept, part.title())

@@ -8,12 +8,14 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jhmm.data.factors import GivenFactors
-from jhmm.numerics import einsum
-from jhmm.parameters.constraints import Constraint, Covariance, Pairing, Simplex, Slopes
+from jhmm.numerics import einsum, limits
+from jhmm.parameters.constraints import Constraint, Covariance, Pairing, Probability, Real, Simplex, Slopes
 from jhmm.parameters.fields import KINDS, Declared, parameter
 from jhmm.parameters.linear import Sloped
 from jhmm.parameters.part import Field
 from jhmm.struct import static
+
+STRONG_EFFECT = 4.0  # on a logarithm or a logit, from one end of a covariate to the other
 
 
 class FieldWeights(Sloped):
@@ -58,6 +60,20 @@ class FieldWeights(Sloped):
             acts &= jnp.cumsum(acts, -1) > 1
         unit, select = jnp.where(acts, constraint.typical_shift(), 0), Partial(type(self).select, self)
         return Slopes(self.weights, unit[..., None], select, pairing=self.pairing, idle=~acts[..., None])
+
+    def require_held(self, covariates: np.ndarray) -> None:
+        """Refuse to be fitted to covariates [n, P] so far from 0 that the field's value there may be out of range."""
+        constraint = self.target.kind.constraint
+        if issubclass(constraint, Real):
+            return
+        room = -np.log(limits().eps if constraint is Probability else limits().tiny)
+        low, high = covariates.min(0), covariates.max(0)
+        for column in np.flatnonzero((high > low) & (STRONG_EFFECT * np.maximum(low, -high) > room * (high - low))):
+            raise ValueError(
+                f"covariates, column {self.columns[column] if self.columns else int(column)!r}, runs from "
+                f"{low[column]:.6g} to {high[column]:.6g}, but a Regression holds {self.path} where it is 0, which may "
+                f"be beyond the range of {limits().dtype}. Subtract a typical value, such as its mean."
+            )
 
     def shifts(self, covariates: Array) -> Array:
         """Return how far its own covariates [n, P] move the field, [*field, n]."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -127,6 +128,9 @@ class Sloped(OnCovariates):
     def pairing(self) -> Pairing:
         """Where those intercepts are."""
         return Pairing()
+
+    def require_held(self, covariates: np.ndarray) -> None:
+        """Refuse to be fitted to covariates [n, P] for which the intercepts cannot be held. Real numbers always can."""
 
 
 class Linear(Sloped):

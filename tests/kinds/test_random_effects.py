@@ -86,6 +86,22 @@ def test_constraints_and_a_prior_hold_for_the_population(visits):
     assert jhmm.num_parameters(held) == 3
 
 
+def test_tied_entries_share_a_deviation_and_lengths_may_differ_widely():
+    """With both means tied the states emit alike, so each sequence is one normal vector."""
+    rng = np.random.default_rng(2)
+    x = [rng.normal(rng.normal(0, 2), 1, length) for length in (150, 0, 1, 3, 2, 3, 2)]
+    x[3][1] = np.nan
+    model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], unit(0, 0))
+    options = {"tie": "emission.means", "scales": {"emission.means": 2}, "max_steps": 0}
+    fit = jhmm.fit_random_effects(model, jhmm.batch(x), "emission.means[0]", **options)
+    seen = [each[~np.isnan(each)] for each in x if len(each)]
+    exact = sum(stats.multivariate_normal.logpdf(each, 0 * each, 4 + np.eye(len(each))) for each in seen)
+    assert float(fit.log_likelihood) == pytest.approx(exact, abs=1e-3)
+    shrunk = [np.nansum(each) / (np.isfinite(each).sum() + 1 / 4) for each in x]
+    np.testing.assert_allclose(fit.models.emission.means, np.transpose([shrunk, shrunk]), atol=1e-4)
+    assert jhmm.num_parameters(fit) == 3 + 3 + 1
+
+
 def simulate(count, length, seed):
     """Two Poisson states. The higher rate has a scale of 0.2, and the logit of entering it one of 0.5."""
     rng = np.random.default_rng(seed)

@@ -171,6 +171,13 @@ def test_residuals_and_forecasts_follow_the_covariates():
     np.testing.assert_allclose(jhmm.forecast(model, data, covariates=COVARIATES[40:43]).mean, means[40:], rtol=1e-5)
 
 
+def test_a_state_whose_curve_passes_through_its_rows_has_collapsed():
+    exact = np.arange(512) // 32 % 2 == 1
+    x = np.where(exact, 3 * np.exp(0.3 * COVARIATES[:, 0]), np.random.default_rng(0).gamma(2, 1, 512))
+    start = jhmm.HMM(*STICKY, Regression(e.Gamma([1, 3], [1, 20]), {"means": [[0], [0]]}))
+    assert jhmm.fit_em(start, jhmm.sequence(x, covariates=COVARIATES[:, 0])).status == jhmm.Status.COLLAPSED
+
+
 def test_logits_stay_exact_where_probabilities_would_round():
     binary = Regression(e.Bernoulli([0.5]), {"probs": [[1]]})
     assert_log_close(binary.log_prob([0, 1], [200, -200])[:, 0], [-200, -200])
@@ -196,6 +203,10 @@ def test_logits_stay_exact_where_probabilities_would_round():
         (lambda: Regression(e.SwitchingMean([0], [[0.5]], [1]), {"means": [[1]]}), "several steps at once"),
         (lambda: Regression(unit(0), {"means": [[1]]}).log_prob([1]), "Regression needs covariates"),
         (lambda: Regression(unit(0), {"means": [[1]]}).log_prob([1, 2], [0, np.nan]), "step 1, column 0 is nan"),
+        (
+            lambda: fit_one_state(Regression.spec(e.Gamma, means="year"), np.ones(512), {"year": 2000 + DESIGN[:, 0]}),
+            "'year', runs from 200.* Subtract a typical value",
+        ),
         (lambda: Regression.spec(e.Gamma), "needs some, each with covariates"),
         (lambda: jhmm.fit(KEY, Regression, [1, 2, 3], 1), "needs a family and its fields"),
         (lambda: fit_one_state(Regression.spec(e.Gamma, rates="temp"), TREND), "'rates', which is no field of Gamma"),
