@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jhmm.emissions.autoregression import Autoregression
@@ -22,7 +23,7 @@ from jhmm.emissions.poisson import Poisson
 from jhmm.emissions.vector_regression import VectorRegression
 from jhmm.emissions.walking import rows_by_path
 from jhmm.initials.softmax import Softmax
-from jhmm.numerics import safe_log
+from jhmm.numerics import einsum, limits, safe_log
 from jhmm.parameters.field_weights import FieldWeights
 from jhmm.parameters.part import Terms
 from jhmm.parameters.priors import Conjugate
@@ -86,8 +87,16 @@ class Form:
         """Return the best values of those fields, given the others."""
         return {}
 
+    def _fits_exactly(self, rows: Rows) -> Array:
+        """Return whether some state's density of a feature is no wider than a few roundings of its values."""
+        (weights, values, *_), y = self.objective(rows), rows.x.y
+        if not isinstance(y, Array) or values.shape[1:] != y.T.shape:
+            return jnp.array(False)
+        peaks = values + safe_log(32 * limits().eps * abs(y.T[None]))
+        return jnp.any(jnp.where((weights > 0) & jnp.isfinite(peaks), weights * peaks, 0).sum(-1) > 0.5)
+
     def collapsed(self, rows: Rows, rules: Rules) -> Array:
-        """Return whether the family would collapse on a state's rows, or so few that the weights fit them exactly."""
+        """Return whether the family would collapse on a state's rows, or the weights fit them exactly."""
         base, weights = self.typical(rows.x), rows.weights * self.base.observed(rows.x.y)[:, None]
         if base.is_discrete:
             return jnp.array(False)
@@ -100,6 +109,7 @@ class Form:
         if flags and not (rules.priors or rules.patterns or rules.frozen):
             counts, most = weights.sum(0), max(each.shape[1] for each in rows.x.inputs.values())
             flags.append(jnp.any((counts > 0.5) & (counts < most + 1.5)))
+        flags += [self._fits_exactly(rows)] if flags else []
         return functools.reduce(jnp.logical_or, flags, jnp.array(False))
 
 
@@ -152,6 +162,15 @@ class _Events(_Counts):
         return glm, Given(x.y, x.inputs["rates"])
 
 
+class _FromChances(LogisticRegression):
+    """Its intercepts are stored as probabilities, so weights that run to infinity halt where those round to 1."""
+
+    def unbounded(self, statistics: Rows, free: Array) -> Array:
+        is_halted = jnp.isfinite(self.intercepts) & (self.intercepts > -np.log(4 * limits().eps))
+        is_steep = jnp.ptp(einsum("...p,np->...n", jnp.where(free, self.weights, 0), statistics.x.inputs), -1) > 5
+        return super().unbounded(statistics, free) | (is_halted & is_steep).reshape(len(free), -1).any(1)
+
+
 class _Successes(_Counts):
     base: Binomial
 
@@ -161,7 +180,7 @@ class _Successes(_Counts):
         if base.num_trials != 1:
             trials = jnp.full(len(successes), 1.0 * int(base.num_trials)) if trials is None else trials[:, 0]
         given = Given(successes.reshape(len(successes), *base.event_shape), x.inputs["probs"], trials)
-        return LogisticRegression.unchecked(weights=self.weights["probs"].weights, intercepts=logits), given
+        return _FromChances.unchecked(weights=self.weights["probs"].weights, intercepts=logits), given
 
 
 class _Choices(Generalized):

@@ -28,7 +28,7 @@ class Logits(Linear):
         """Return which logit of each softmax is held at zero, unless its outcome is forbidden."""
 
     def _reference(self) -> Mask:
-        allowed, usual = self.intercepts > -jnp.inf, self.usual_reference()
+        allowed, usual = self.intercepts > -jnp.inf, np.broadcast_to(self.usual_reference(), self.intercepts.shape)
         first = allowed & (jnp.cumsum(allowed, -1) == 1)
         return jnp.where((allowed & usual).any(-1, keepdims=True), usual, first)
 
