@@ -1,6 +1,7 @@
 """Sequences in groups, each of which has parameters of its own."""
 
 import dataclasses
+import operator
 from collections.abc import Hashable
 from typing import NamedTuple, Self
 
@@ -14,6 +15,7 @@ from jhmm.learning.outcome import Fit
 from jhmm.models.base import Model
 from jhmm.struct import describe, static
 
+MOST_AT_ONCE = 256  # sequences; a wider pass falls out of a CPU's cache
 MOST_PADDING = 3  # times the data, beyond which sequences of unlike lengths are mapped apart
 
 
@@ -59,14 +61,20 @@ class Groups(NamedTuple):
         weights = np.ones(len(batch)) if batch.weights is None else np.asarray(batch.weights, float)
         is_even = lengths.max() * len(lengths) <= MOST_PADDING * lengths.sum()
         kinds = np.zeros(len(lengths), int) if is_even else np.log2(lengths.max() / lengths).astype(int) // 2
-        chosen = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
-        stacks, order = (
-            [packed.in_groups(packed.inputs.blanks(), list(each[:, None])) for each in chosen],
-            np.concatenate(chosen),
-        )
+        stacks, numbers = list[Packed](), []
+        for kind in np.unique(kinds):
+            chosen = np.flatnonzero(kinds == kind)
+            count = -(-len(chosen) // MOST_AT_ONCE)
+            chosen = np.pad(chosen, (0, -len(chosen) % count), "edge")  # so that all stacks share one program
+            whole = packed.in_groups(packed.inputs.blanks(), list(chosen[:, None])).on_host()
+            for places in np.split(np.arange(len(chosen)), count):
+                stacks.append(jax.tree.map(operator.itemgetter(places), whole).on_device())
+            numbers.append(chosen)
+        order = np.concatenate(numbers)
+        counted = weights[order] * (np.diff(order, prepend=-1) != 0)
         if memberships is None:
-            return cls(stacks, order, 1.0 * (weights[order] > 0), weights)
-        return cls(stacks, memberships[order], weights[order], np.ones(memberships.max() + 1))
+            return cls(stacks, order, 1.0 * (counted > 0), weights)
+        return cls(stacks, memberships[order], counted, np.ones(memberships.max() + 1))
 
     def by_stack(self, values: np.ndarray) -> list[np.ndarray]:
         """Give each sequence its group's row of values [G, ...]."""

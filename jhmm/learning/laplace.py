@@ -6,7 +6,7 @@ With l the log-likelihood of a group, u its most probable deviations, and s thei
 
 Its gradient needs third derivatives of l. Those that JAX takes through the recursions are slow to compile and to run,
 but the gradient of l is one smoothing pass. So that is differenced, in float64, along the Q axes of each group's
-posterior: 2 Q + 1 passes give both l'' and the slope of its determinant. A pass serves all groups in one `vmap`, and
+posterior: 2 Q + 1 passes give both l'' and the slope of its determinant. A pass is a `vmap` over sequences, and
 the small matrices stay in NumPy. Everything here is to be called with float64 enabled.
 """
 

@@ -86,10 +86,11 @@ def test_constraints_and_a_prior_hold_for_the_population(visits):
     assert jhmm.num_parameters(held) == 3
 
 
-def test_tied_entries_share_a_deviation_and_lengths_may_differ_widely():
+def test_tied_entries_share_a_deviation_and_lengths_may_differ_widely(monkeypatch):
     """With both means tied the states emit alike, so each sequence is one normal vector."""
+    monkeypatch.setattr("jhmm.learning.groups.MOST_AT_ONCE", 2)
     rng = np.random.default_rng(2)
-    x = [rng.normal(rng.normal(0, 2), 1, length) for length in (150, 0, 1, 3, 2, 3, 2)]
+    x = [rng.normal(rng.normal(0, 2), 1, length) for length in (150, 0, 1, 3, 3, 3, 2)]
     x[3][1] = np.nan
     model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], unit(0, 0))
     options = {"tie": "emission.means", "scales": {"emission.means": 2}, "max_steps": 0}
