@@ -71,7 +71,7 @@ class _Flow(Varying):
 
     @property
     def width(self) -> int:
-        return 4 * super().width  # for the squarings
+        return 2 * super().width  # a matrix and its square
 
     def probabilities(self, inputs: Tree) -> Array:
         return self.direct(inputs)
