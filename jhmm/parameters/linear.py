@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jhmm.data.arrays import Place, to_float
+from jhmm.data.arrays import Place, name_step, to_float
 from jhmm.data.channels import is_one_row, one_row, to_covariates
 from jhmm.data.containers import Steps
 from jhmm.data.covariates import names_of, read_names, refuse_missing, select_covariates
@@ -96,13 +96,9 @@ class OnCovariates(ReadsCovariates):
     def read_rows(self, covariates: Tree) -> tuple[Array, bool]:
         """Check a user's covariates, and return its own, [T, P], with whether they were given as one row."""
         single = is_one_row(covariates, self.weights.shape[-1])
-
-        def place(index: tuple[int, ...]) -> str:
-            return f"step {index[0]}"
-
         given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
-        given = encode_covariates(given, [self.design], place)
-        self.check_covariates(Steps(None, None, given), place)
+        given = encode_covariates(given, [self.design], name_step)
+        self.check_covariates(Steps(None, None, given), name_step)
         return to_float(self.select(given)), single
 
     def named_after(self, steps: Steps) -> Self:

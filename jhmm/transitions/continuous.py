@@ -14,19 +14,18 @@ from jhmm.chain.expectations import Expected
 from jhmm.chain.exponential import Generator, exponential, log_exponential, product
 from jhmm.chain.operators import Varying
 from jhmm.chain.semirings import LINEAR, LOG, Semiring
-from jhmm.data.arrays import Place, name_step, to_float
-from jhmm.data.channels import is_one_row, one_row, to_covariates
+from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
-from jhmm.data.factors import Design, GivenFactors, encode_covariates
+from jhmm.data.factors import Design, GivenFactors
 from jhmm.data.frames import Native
 from jhmm.data.levels import Numbers
 from jhmm.data.times import between
 from jhmm.engine import compiled
 from jhmm.numerics import einsum, is_traced, limits, namespace, safe_divide, safe_log
 from jhmm.parameters.checks import read_count, read_nonnegative, read_real, require, stored
-from jhmm.parameters.constraints import Constraint, Positive, Scaling, Slopes
+from jhmm.parameters.constraints import Constraint, Pairing, Positive, Scaling, Slopes
 from jhmm.parameters.fields import parameter
-from jhmm.parameters.linear import Linear
+from jhmm.parameters.linear import Sloped
 from jhmm.parameters.maximizing import numerically
 from jhmm.parameters.part import Part, Terms
 from jhmm.parameters.priors import Gamma, Normal
@@ -77,7 +76,7 @@ class _Flow(Varying):
         return self.direct(inputs)
 
 
-class Continuous(Linear, Transition):
+class Continuous(Sloped, Transition):
     """A chain that may move at any moment, and is seen at the `times=` of the data.
 
     Over an interval t its moves have the probabilities exp(Q t). Off its diagonal, the generator is
@@ -172,9 +171,8 @@ class Continuous(Linear, Transition):
         return not (self.exact or is_traced(self.rates)) and np.count_nonzero(np.asarray(self.rates)) == size**2 - size
 
     @property
-    def intercepts(self) -> Array:  # type: ignore[override]
-        """The logarithms of the rates."""
-        return safe_log(self.rates)
+    def pairing(self) -> Pairing:
+        return Pairing(intercepts="rates")
 
     @property
     def generator(self) -> Array:
@@ -191,11 +189,8 @@ class Continuous(Linear, Transition):
         """
         if not self.reads_covariates:
             return self.generator
-        single = is_one_row(require_covariates(covariates), self.weights.shape[-1])
-        given = to_covariates(one_row(covariates, "covariates") if single else covariates, "covariates")
-        given = encode_covariates(given, [Design(self.columns, self.factors)], name_step)  # type: ignore[arg-type]
-        self.check_covariates(Steps(None, None, given), name_step)
-        generators = _with_diagonal(jnp.moveaxis(self._rates_at(to_float(self.select(given))), -1, 0))
+        rows, single = self.read_rows(require_covariates(covariates))
+        generators = _with_diagonal(jnp.moveaxis(self._rates_at(rows), -1, 0))
         return generators[0] if single else generators
 
     def matrix_over(self, elapsed: ArrayLike, covariates: Native = None) -> Array:
@@ -337,7 +332,7 @@ class Continuous(Linear, Transition):
         found: dict[str, Constraint] = {"rates": Positive(self.rates, idle=forbidden)}
         if self.reads_covariates:
             idle, select = forbidden[..., None], Partial(type(self).select, self)
-            found["weights"] = Slopes(self.weights, jnp.where(idle, 0.0, 1.0), select, idle=idle)
+            found["weights"] = Slopes(self.weights, jnp.where(idle, 0.0, 1.0), select, pairing=self.pairing, idle=idle)
         return found
 
     @property
