@@ -72,7 +72,8 @@ def test_cav_with_sex_on_every_rate(cav):
     fit = jhmm.fit_markov_chain(data, transition=Continuous.spec(allowed=TWO_WAY, exact=3, columns="sex"))
     assert -2 * fit.log_likelihood == pytest.approx(3954.777, abs=0.02)
     assert jhmm.num_parameters(fit) == 14
-    found = [each.transition.weights[0, 1, 0] for each in (fit.model, *jhmm.confidence_intervals(fit, data))]
+    ends = jhmm.confidence_intervals(fit, data, freeze="transition.weights[1, 3]")  # which runs to minus infinity
+    found = [each.transition.weights[0, 1, 0] for each in (fit.model, *ends)]
     np.testing.assert_allclose(np.exp(found), [0.5633, 0.3333, 0.9518], rtol=0.02)
 
 
