@@ -15,6 +15,7 @@ from benchmarks import (
     first_answers,
     neighbours,
     phylo,
+    quality,
     random_effects,
     relatives,
     scaling,
@@ -37,8 +38,14 @@ SELF_CONTAINED = {
     "neighbours": neighbours.run,
     "smoothers": smoothers.run,
 }
-ON_DATA = {"crf": tagging.run, "taggers": tagging.accuracies, "trees": phylo.run, "continuous": continuous.run}
-PARTS = ("first", "throughput", *workloads.NAMES, "slow", "sweep", *SELF_CONTAINED, *ON_DATA)
+ON_DATA = {
+    "crf": tagging.run,
+    "taggers": tagging.accuracies,
+    "trees": phylo.run,
+    "real": quality.real,
+    "continuous": continuous.run,
+}
+PARTS = ("first", "throughput", *workloads.NAMES, "slow", "sweep", "optimum", *SELF_CONTAINED, *ON_DATA)
 
 
 def main() -> None:
@@ -46,7 +53,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--data", type=Path, default=os.environ.get("JHMM_DATA"), help="the folder of public data")
     parser.add_argument("--release", type=Path, help="another checkout, to compare first answers and slow paths with")
-    parser.add_argument("--thorough", action="store_true", help="sweep every model for each query, not every eighth")
+    parser.add_argument("--thorough", action="store_true", help="sweep every model, and give hmmlearn every problem")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
@@ -66,6 +73,8 @@ def main() -> None:
         slow_paths.run(options.release)
     if "sweep" in parts:
         sweep.run(options.thorough)
+    if "optimum" in parts:
+        quality.simulated(options.thorough)
     for name, run in (SELF_CONTAINED | ON_DATA).items():
         if name in parts:
             run(*[options.data] * (name in ON_DATA))

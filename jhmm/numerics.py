@@ -18,6 +18,8 @@ Values = TypeVar("Values", Array, np.ndarray)
 
 Mask = Array | np.ndarray
 
+MOST_ON_ONE_THREAD = 190_000  # operations; jaxlib shares a batch out from 200,000 on
+
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -127,9 +129,46 @@ def diagonal(matrices: Array) -> Array:
     return lax.slice_in_dim(matrices.reshape(*matrices.shape[:-2], size * size), 0, None, size + 1, -1)
 
 
+def _on_one_thread(function: Callable[[Array], Tree], cost: int) -> Callable[[Array], Tree]:
+    """Return a LAPACK function of matrices [..., D, D], at `cost` D**3 operations each, that takes a few at a time.
+
+    jaxlib hands a larger batch to XLA's threads and waits. Where each thread waits so, the program hangs.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def in_turns(matrices: Array) -> Tree:
+        *batch, size, _ = matrices.shape
+        most = max(1, MOST_ON_ONE_THREAD // (cost * max(size, 1) ** 3))
+        if math.prod(batch) <= most or jax.default_backend() != "cpu":
+            return function(matrices)
+        results = control.map_rows(function, matrices.reshape(-1, size, size), most)
+        return jax.tree.map(lambda values: values.reshape(*batch, *values.shape[1:]), results)
+
+    @in_turns.def_vmap
+    def mapped(axis_size: int, batched: list[bool], matrices: Array) -> tuple[Tree, Tree]:
+        results = in_turns(matrices)
+        return results, jax.tree.map(lambda _: batched[0], results)
+
+    return lambda matrices: with_derivatives_of(function, in_turns)(matrices)
+
+
+def _invert_lower(factors: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(factors.shape[-1], dtype=factors.dtype), factors.shape)
+    return lax.linalg.triangular_solve(factors, identity, left_side=True, lower=True)
+
+
+_eigh = _on_one_thread(lambda matrices: tuple(jnp.linalg.eigh(matrices)), 20)
+_cholesky, _inverse_of_lower = _on_one_thread(jnp.linalg.cholesky, 1), _on_one_thread(_invert_lower, 1)
+
+
 def eigh(matrices: Array) -> tuple[Array, Array]:
     """As `jnp.linalg.eigh`, but a matrix of one number, which is common, calls no library."""
-    return (matrices[..., 0], jnp.ones_like(matrices)) if matrices.shape[-1] == 1 else jnp.linalg.eigh(matrices)
+    return (matrices[..., 0], jnp.ones_like(matrices)) if matrices.shape[-1] == 1 else _eigh(matrices)
+
+
+def inverse_of_lower(factors: Array) -> Array:
+    """Invert lower triangular matrices, [..., D, D]."""
+    return 1 / factors if factors.shape[-1] == 1 else _inverse_of_lower(factors)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -154,7 +193,7 @@ def cholesky(matrices: Array) -> Array:
     """As `jnp.linalg.cholesky`, and likewise."""
     if matrices.shape[-1] == 1:
         return jnp.sqrt(jnp.where(matrices == 0, jnp.nan, matrices))
-    return jnp.linalg.cholesky(matrices)
+    return _cholesky(matrices)
 
 
 def at_largest(values: Array, weights: Array, axis: int) -> Array:

@@ -27,6 +27,7 @@ LONG_SUITES = (
     "extending/",
     "interop/",
     "kinds/",
+    "learning/test_optimum.py",
     "learning/test_published_models.py",
     "phylo/test_columns.py",
     "phylo/test_published.py",

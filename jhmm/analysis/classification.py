@@ -16,19 +16,15 @@ from jhmm.data.containers import Batch, observations_per_sequence
 from jhmm.data.indexes import by_id
 from jhmm.data.originals import originals
 from jhmm.engine import Packed, compiled, log_partitions, mapped
-from jhmm.learning.fitting import fit_packed, read_fit
+from jhmm.learning.fitting import read_fit
 from jhmm.learning.outcome import Fit
+from jhmm.learning.search import fit_packed
 from jhmm.learning.setup import require_possible
-from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
 from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import finite_max, is_traced, logsumexp, safe_log
 from jhmm.parameters.checks import read_probabilities, stored
-from jhmm.parameters.priors import NormalInverseGamma, NormalInverseWishart
-from jhmm.parameters.rules import within
 from jhmm.struct import Struct, static
-
-MOST_DEFICIT, MOST_DEFICIT_A_STEP = 10, 2  # nats; classes that merely overlap differ by far less
 
 
 class Classifier(Struct):
@@ -115,7 +111,6 @@ def fit_classifier(
             own = batch.packed.replace(weights=weights * np.isin(np.arange(len(batch)), group))
             require_possible(total, classifier.model_of(name), batch.replace(packed=own))
     _require_fine_precision(classifier, batch)
-    _refuse_takeover(classifier, batch.packed, [group[observations[group] > 0] for group in groups], observations)
     return classifier
 
 
@@ -126,37 +121,6 @@ def _require_fine_precision(classifier: Classifier, batch: Batch) -> None:
         for number in range(len(classifier.classes)):
             model = jax.tree.map(operator.itemgetter(number), stacked)
             require_fine_precision(model.observer, originals[batch], collapsed=True)
-
-
-def _advice(model: Model) -> str:
-    """Return a prior that the model's emission takes, and that keeps its spread from collapsing."""
-    fields = {path: field for path, field in model.fields() if within(path, model.observed) is not None}
-    kinds = {field.declared.kind.prior for field in fields.values()}
-    if NormalInverseGamma in kinds:
-        return f"{model.observed!r}: jhmm.priors.NormalInverseGamma(0, 0, 1, a typical variance)"
-    if NormalInverseWishart in kinds:
-        return f"{model.observed!r}: jhmm.priors.NormalInverseWishart(0, 0, 1, a typical covariance)"
-    return f"{list(fields)[-1]!r}: jhmm.priors.Normal(a typical logarithm, 0.1)"
-
-
-def _refuse_takeover(classifier: Classifier, packed: Packed, groups: list[np.ndarray], counts: np.ndarray) -> None:
-    """Refuse a model that far outscores another class's on most of that class's own training sequences.
-
-    One whose variance has shrunk to its floor does so wherever the repeated value occurs.
-    """
-    evenly = classifier.replace_unchecked(class_priors=np.full_like(classifier.class_priors, 1 / len(groups)))
-    log_posterior, winners = map(np.asarray, _classify(evenly, packed))
-    for own, group in enumerate(groups):
-        deficits = log_posterior[group].max(1) - log_posterior[group, own]
-        lost = group[deficits > MOST_DEFICIT + MOST_DEFICIT_A_STEP * counts[group]]
-        if 2 * len(lost) > len(group):
-            rival = classifier.classes[np.bincount(winners[lost]).argmax()]
-            raise ValueError(
-                f"{len(lost)} of the {len(group)} training sequences of class {classifier.classes[own]!r} are far "
-                f"likelier under another model, such as that of {rival!r}. A variance has collapsed onto a repeated "
-                "value, or outliers have blown one up. For the first, give a prior, such as "
-                f"prior={{{_advice(classifier.model_of(rival))}}}."
-            )
 
 
 @compiled

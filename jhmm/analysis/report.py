@@ -8,6 +8,7 @@ import numpy as np
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Spread, Uncertainty, count_coordinates, measure
 from jhmm.data.levels import Levels
 from jhmm.emissions.grams import BEFORE_START
+from jhmm.learning.convergence import SAME_OPTIMUM
 from jhmm.learning.criteria import Fitted, count_parameters, read_fitted
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import count_observations, total_log_likelihood
@@ -112,6 +113,8 @@ def summary(
         title = f"MarkovChain of order {model.order} over {model.num_symbols} symbols"
     if isinstance(fit, Fit):
         title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
+    if isinstance(fit, Fit) and len(restarts := np.asarray(fit.restarts)) > 1:
+        title += f"\n{np.sum(restarts >= restarts.max() - SAME_OPTIMUM)} of {len(restarts)} starts reached this optimum"
 
     heads, found, note = ["Parameter", "Estimate"], None, ""
     if data is not None and count_coordinates(fitted) > MAX_COORDINATES:

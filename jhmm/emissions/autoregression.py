@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jhmm import control
+from jhmm.clustering import moving_average
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
-from jhmm.emissions.base import Emission, blurred
+from jhmm.emissions.base import Emission, blurred, split_missing
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.glm import Given, regression_coordinates
 from jhmm.emissions.spread import Widths, deviations
@@ -113,7 +114,9 @@ class Autoregression(VectorRegression):
         return under(Norm(means, deviations(own.covariances)), x.y, False)
 
     def coordinates(self, key: Array, x: Given) -> Array:
-        return regression_coordinates(key, x.y, x.inputs)
+        points, seen = split_missing(regression_coordinates(x.y, x.inputs))
+        averages = moving_average(points, 1.0 * seen[:, 0], 3)  # as one step says little about its dynamics
+        return jnp.where(seen, averages, jnp.nan)
 
     def start(self, key: Array, x: Given, weights: Array) -> Self:
         flat = self.noise(self.intercepts).start(key, x.y, weights)

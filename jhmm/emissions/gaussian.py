@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import cho_solve
 
 from jhmm import control
 from jhmm.data.containers import Steps
@@ -27,6 +27,7 @@ from jhmm.numerics import (
     diagonal,
     eigh,
     einsum,
+    inverse_of_lower,
     is_traced,
     limits,
     namespace,
@@ -186,7 +187,7 @@ class Gaussian(Emission):
         # z is taken about constant copies of the parameters, so that their gradient needs no array [K, D, n] for it.
         fixed = jax.lax.stop_gradient(self)
         z, complete = fixed._complete(x)
-        inverses = 1 / factors if x.shape[1] == 1 else solve_triangular(factors, self._identity(), lower=True)
+        inverses = inverse_of_lower(factors)
         log_norms = _log_normalizer(factors, x.shape[1]) + jnp.log(scales).sum(1)
         shift = (inverses * ((fixed.means - self.means) / scales)[:, None]).sum(2)
         lengths = _squared_lengths(inverses * (fixed._in_units()[0] / scales)[:, None], shift, z)
@@ -276,6 +277,7 @@ class Gaussian(Emission):
             estimated &= pattern.is_by_state & ~pattern.frozen[:, 0, 0]
         lengths = safe_sqrt(diagonal(squares))
         correlations = safe_divide(safe_divide(squares, lengths[:, :, None]), lengths[:, None, :])
+        correlations = correlations.clip(-1, 1)  # which rounding can leave by far, where a regression fits exactly
         scales = jnp.where(estimated[:, None], units * safe_divide(lengths, safe_sqrt(count)), self._in_units()[0])
         return means, scales, jnp.where(self._identity() > 0, 1, correlations), estimated
 

@@ -33,6 +33,8 @@ from jhmm.parameters.tables import significant
 from jhmm.struct import static
 from jhmm.summaries import Frame, Rows
 
+MOST_PRODUCTS = 100  # of residuals and inputs, to cluster by
+
 
 class Given(NamedTuple):
     """Responses with what they are regressed on."""
@@ -42,19 +44,19 @@ class Given(NamedTuple):
     trials: Array | None = None  # [n], that successes are out of
 
 
-def regression_coordinates(key: Array, y: Array, inputs: Array) -> Array:
-    """Return positions for responses [n, D], each draw of which tells rows apart in another way.
+def regression_coordinates(y: Array, inputs: Array) -> Array:
+    """Return positions for responses [n, D]. Regimes may differ in level, in noise or in slope.
 
-    Regimes may differ in level, in slope or in noise, so it blends the inputs, and the residuals of one pooled
-    line with their size, at random.
+    The residuals of one pooled line show the first two, and their products with the inputs show the last. Each is
+    squeezed, as a long tail would take most of the clusters.
     """
     seen = ~any_by_row(jnp.isnan(y), jnp.isnan(inputs))
     y, inputs = standardize(y, 1.0 * seen), standardize(inputs, 1.0 * seen)
     slopes = regress(Scatter.of(jnp.concatenate([inputs, y], 1).T[None], 1.0 * seen[None]), inputs.shape[1]).slopes
-    residuals = standardize(y - einsum("np,dp->nd", inputs, slopes[0]), 1.0 * seen)
-    features = jnp.concatenate([residuals, abs(residuals), inputs / np.sqrt(inputs.shape[1])], 1)
-    blend = einsum("nf,fd->nd", features, jax.random.normal(key, (features.shape[1], y.shape[1])))
-    return jnp.where(seen[:, None], blend, jnp.nan)
+    residuals = jnp.arcsinh(standardize(y - einsum("np,dp->nd", inputs, slopes[0]), 1.0 * seen))
+    inputs = jnp.arcsinh(inputs[:, : max(MOST_PRODUCTS // y.shape[1], 1)])  # an autoregression's latest lags
+    products = (residuals[:, :, None] * inputs[:, None]).reshape(len(y), -1)
+    return jnp.where(seen[:, None], jnp.concatenate([residuals, products], 1), jnp.nan)
 
 
 class Response(OnCovariates, Emission):
@@ -85,7 +87,7 @@ class Response(OnCovariates, Emission):
         return safe_divide(jnp.where(seen, self.means(x.inputs), 0).sum(1, keepdims=True), seen.sum())
 
     def coordinates(self, key: Array, x: Given) -> Array:
-        return regression_coordinates(key, x.y[:, None], x.inputs)
+        return regression_coordinates(x.y[:, None], x.inputs)
 
 
 class LinearRegression(Linear, Response, LinearGaussian):

@@ -295,9 +295,8 @@ class Regression(Wrapper):
         return *form.glm(statistics), rules.renamed({f"weights.{path}": "weights" for path in self.weights})
 
     def coordinates(self, key: Array, x: Regressed) -> Array:
-        own_key, blend_key = jax.random.split(key)
         return regression_coordinates(
-            blend_key, self.base.coordinates(own_key, x.y), max(x.inputs.values(), key=lambda each: each.shape[1])
+            self.base.coordinates(key, x.y), max(x.inputs.values(), key=lambda each: each.shape[1])
         )
 
     def start(self, key: Array, x: Regressed, weights: Array) -> Self:

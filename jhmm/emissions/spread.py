@@ -7,12 +7,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jhmm.numerics import at_largest, diagonal, is_traced, limits, safe_divide
+from jhmm import control
+from jhmm.numerics import any_mapped, at_largest, diagonal, is_traced, limits, safe_divide
 from jhmm.parameters.checks import require
 from jhmm.parameters.tables import visited
 from jhmm.summaries import Centred, Frame
 
 MOST_ROUNDING = 0.05  # by which the working precision may move a value, as a share of its scale
+FEW_ROWS = 7
 
 
 class Moments(Centred):
@@ -96,18 +98,40 @@ def on_floor(count: Array, means: Array, scales: Array) -> Array:
     return jnp.any((count > 0) & (scales <= floor) & (overall > floor))
 
 
-def on_one_value(x: Array | None, means: Array, scales: Array) -> Array:
-    """Return whether all rows of x [n, D] near some state's mean repeat one value, in a feature that has others.
+def _is_spike(x: Array, means: Array, scales: Array, is_wider: Array) -> Array:
+    """Judge each state, [K, D], by rows x [1, D, n]. `is_wider` [K, K, D] marks the far wider states around it."""
+    z = (x - means[..., None]) / scales[..., None]
+    near = abs(z) < 3
+    low, high = jnp.where(near, z, 3).min(-1, keepdims=True), jnp.where(near, z, -3).max(-1, keepdims=True)
+    masks = near, (abs(z) > 6) & (abs(z) < 60), near[..., 1:] & near[..., :-1]
+    inside, around, successive = (mask.sum(-1, dtype=z.dtype) for mask in masks)
+    is_covered = jnp.any(is_wider & (inside[None] >= 25), 1)
 
-    On rounded data, a few stray neighbours can hold such a spike just above the floor.
+    # Rounded readings of a steady level repeat too, but have no crowd of other rows around them.
+    on_two_values = ~jnp.any(near & (z > low + 0.05) & (z < high - 0.05), -1)
+    is_alone = ((high - low)[..., 0] < 0.05) & (around == 0) & (scales.max(0, keepdims=True) > 1e3 * scales)
+    repeats = (inside > FEW_ROWS) & (is_alone | on_two_values & is_covered & (10 * around > inside))
+
+    # In one feature, a few rows lie close together somewhere by chance, though not one after another.
+    most = FEW_ROWS + jnp.where(3 * successive < inside, jnp.minimum(around / 4, 3 * FEW_ROWS), 0)
+    return repeats | (inside > 0) & (inside <= most) & is_covered & (means.shape[1] == 1)
+
+
+def on_one_value(x: Array | None, means: Array, scales: Array) -> Array:
+    """Return whether some state is a spike on one value of x [n, D], or on a chance cluster, though others occur.
+
+    Stray neighbours can hold such a spike just above the floor.
     """
     if x is None:
         return jnp.array(False)
-    x = x.reshape(len(x), -1)[: max(256, (1 << 21) // means.size)].T[None]
-    z = (x - means[..., None]) / scales[..., None]
-    near = abs(z) < 3
-    width = jnp.where(near, z, -3).max(-1) - jnp.where(near, z, 3).min(-1)
-    return jnp.any((near.sum(-1) >= 8) & (width < 0.05) & (jnp.nanmax(x, -1) > jnp.nanmin(x, -1)))
+    ratios = scales[None] / scales[:, None]
+    is_wider = (ratios > 5) & (abs(means[None] - means[:, None]) < 3 * scales[None])
+
+    def look() -> Array:
+        rows = x.reshape(len(x), -1)[: max(256, (1 << 21) // means.size)].T[None]
+        return jnp.any(_is_spike(rows, means, scales, is_wider) & (jnp.nanmax(rows, -1) > jnp.nanmin(rows, -1)))
+
+    return control.cond(any_mapped(jnp.any(is_wider | (ratios > 1e3))), look, lambda: jnp.array(False))
 
 
 def deviations(covariances: ArrayLike) -> np.ndarray:

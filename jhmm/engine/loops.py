@@ -91,17 +91,20 @@ def _as_it_returns(leaf: Tree) -> Tree:
     return np.asarray(leaf, dtype) if kind.weak_type or kind.dtype != dtype else leaf
 
 
-def repeat(step: Step[S], problem: Tree, state: S, report: Callable[[S], None] | None = None, **fixed: Hashable) -> S:
+def repeat(
+    step: Step[S], problem: Tree, state: S, report: Callable[[S], None] | None = None, taken: int = 0, **fixed: Hashable
+) -> S:
     """Return the state after the last `step(problem, state, **fixed)`. The result does not depend on the clock.
 
     Args:
         report: Is shown the state now and then, outside a transform.
+        taken: The steps of earlier loops of the same job, which count towards an optimised build.
     """
     if not is_outermost():
         return _run_traced(problem, state, step=step, fixed=tuple(fixed.items()))
     state = jax.tree.map(_as_it_returns, state)
     try:
-        return _in_stretches(step, problem, state, report, fixed)
+        return _in_stretches(step, problem, state, report, taken, fixed)
     except InLoopError:
         pass
     # A step is then so long that Python's share is small.
@@ -121,14 +124,14 @@ def _one_step(problem: Tree, state: S, *, step: Step[S], fixed: tuple[tuple[str,
 
 
 def _in_stretches(
-    step: Step[S], problem: Tree, state: S, report: Callable[[S], None] | None, fixed: dict[str, Hashable]
+    step: Step[S], problem: Tree, state: S, report: Callable[[S], None] | None, taken: int, fixed: dict[str, Hashable]
 ) -> S:
     leaves, structure = jax.tree.flatten((problem, state))
     start, form = jax.tree.flatten(state)
     given = leaves[: len(leaves) - len(start)]
     for optimistic in (True, False):
         loop = kept(_Loop, step, tuple(fixed.items()), structure, shapes_of(leaves), optimistic)
-        current, done, stride, going, proved = start, 0, 1, True, True
+        current, done, stride, going, proved = start, taken, 1, True, True
         while going and proved:
             with ignoring_padding():
                 build, count = loop.stretch(given, current, done, stride)

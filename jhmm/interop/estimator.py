@@ -16,7 +16,7 @@ from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.extras import import_extra
 from jhmm.inference.posterior import log_likelihood, smooth, viterbi
 from jhmm.inference.sampling import sample
-from jhmm.learning.fitting import NUM_RESTARTS, fit
+from jhmm.learning.fitting import fit
 from jhmm.learning.outcome import Status
 from jhmm.learning.setup import MAX_STEPS, TOL
 
@@ -83,7 +83,7 @@ class HMMEstimator(_base.DensityMixin, _base.BaseEstimator):  # type: ignore[nam
         family: Any = DiagonalGaussian,
         num_states: Any = 2,
         *,
-        num_restarts: int = NUM_RESTARTS,
+        num_restarts: int | None = None,
         max_steps: int = MAX_STEPS,
         tol: float = TOL,
         prior: Any = None,

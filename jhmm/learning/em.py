@@ -1,10 +1,11 @@
 """Expectation-maximisation (Baum-Welch)."""
 
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -13,8 +14,10 @@ from jhmm.data.containers import Batch, Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.wrapper import KeepingRows
 from jhmm.engine import Packed, Shards, best_path, compiled, expectations, summed
+from jhmm.learning.acceleration import extrapolated, leaves_a_boundary
+from jhmm.learning.floors import Floors, above_floors, with_moves_open
 from jhmm.learning.identification import require_distinct_covariates
-from jhmm.learning.loop import Evaluation, Run, train
+from jhmm.learning.loop import Evaluation, Leaps, Run, Stakes, train
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -33,7 +36,7 @@ from jhmm.learning.setup import (
 from jhmm.learning.troubles import divergence_test, has_collapsed
 from jhmm.models.base import Generative, Statistics, as_generative
 from jhmm.models.preparation import prepare_training
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, limits, namespace
 from jhmm.parameters.maximizing import in_closed_form, maximized
 from jhmm.parameters.part import Part
 from jhmm.parameters.reading import read_rules, read_ties
@@ -120,16 +123,68 @@ def evaluate(
     return found._replace(unbounded=found.unbounded()) if callable(found.unbounded) else found
 
 
-def _advance(plan: Plan, packed: Packed | Shards, model: Generative) -> tuple[Evaluation, Generative]:
-    statistics = expect(model, packed, hard=plan.hard, by_rows=needing_rows(model, plan.rules))
-    rough = plan.rules.replace_unchecked(rough=True)
-    return _evaluation(model, statistics, plan.rules, packed), maximize(model, statistics, rough)
+class Contest(NamedTuple):
+    """What a search asks of one round of runs."""
+
+    rival: Array  # the objective to beat
+    floors: Floors
+    is_floored: Array  # if so, collapse is no news, and steps may fall a little
 
 
-def run_em(model: Generative, packed: Packed | Shards, size: Array, plan: Plan, axes: tuple[str, ...] = ()) -> Run:
-    """Run EM on packed data with `size` observations. For `axes`, see `train`."""
-    advance = Partial(_advance, Plan(plan.rules, None, 0, plan.hard))  # so that other options do not compile anew
-    return train(advance, packed, model, size, plan.max_steps, plan.tol, axes=axes, progress=plan.progress)
+_Problem = tuple[Packed | Shards, Contest | None]
+
+
+def _advance(plan: Plan, problem: _Problem, model: Generative) -> tuple[Evaluation, Generative]:
+    (packed, contest), rules = problem, plan.rules
+    statistics = expect(model, packed, hard=plan.hard, by_rows=needing_rows(model, rules))
+    found, new = (
+        _evaluation(model, statistics, rules, packed),
+        maximize(model, statistics, rules.replace_unchecked(rough=True)),
+    )
+    found = found._replace(may_stop=~leaves_a_boundary(new, model, 100 * jnp.sqrt(jnp.maximum(plan.tol, TOL))))
+    if contest is None:
+        return found, new
+    new = above_floors(new if plan.hard else with_moves_open(new, model, rules), contest.floors, rules)
+    return found._replace(collapsed=found.collapsed & ~contest.is_floored), new
+
+
+def _beyond(rules: Rules, problem: _Problem, new: Generative, old: Generative, share: Array) -> Generative:
+    if (contest := problem[1]) is None:
+        return extrapolated(new, old, share, rules)
+    if _has_covariances(new):  # to which floors are added, so that must not happen twice
+        return extrapolated(new, old, jnp.where(contest.is_floored, 0, share), rules)
+    return above_floors(extrapolated(new, old, share, rules), contest.floors, rules)
+
+
+def _has_covariances(model: Generative) -> bool:
+    return any(field.declared.name == "covariance" for _, field in model.fields())
+
+
+def slack_of(model: Generative) -> float:
+    """Return by how much the objective may fall, for each observation, as parameters are rounded against a spread."""
+    has_scales = any(field.declared.name == "scale" for _, field in model.fields())
+    return 1e-2 if _has_covariances(model) else 3e-3 if has_scales else 100 * float(limits().eps)
+
+
+def run_em(
+    model: Generative,
+    packed: Packed | Shards,
+    size: Array,
+    plan: Plan,
+    axes: tuple[str, ...] = (),
+    contest: Contest | None = None,
+    taken: int = 0,
+) -> Run:
+    """Run EM on packed data with `size` observations. For `axes` and `taken`, see `train`."""
+    advance = Partial(_advance, Plan(plan.rules, plan.tol, 0, plan.hard))  # so that other options do not compile anew
+    leaps = None if plan.plain_steps is None else Leaps(Partial(_beyond, plan.rules), plan.plain_steps)
+    stakes = Stakes(size, slack_of(model))
+    if contest is not None:
+        stakes = Stakes(size, namespace(contest).where(contest.is_floored, np.inf, stakes.slack), contest.rival)
+    options = (plan.max_steps, plan.tol)
+    return train(
+        advance, (packed, contest), model, stakes, *options, axes=axes, leaps=leaps, taken=taken, progress=plan.progress
+    )
 
 
 def to_fit(run: Run, start: Generative, packed: Packed | Shards, size: Array, plan: Plan) -> Fit:
@@ -209,12 +264,14 @@ def fit_em(
     tie: Any = (),
     prior: Any = None,
     progress: bool = False,
+    accelerate: bool = True,
 ) -> Fit:
     """Run EM from a given model. A probability that is zero stays zero, and a state never visited keeps its values.
 
     Args:
         max_steps: The most steps to take.
-        tol: Stop when the objective gains less than this per observation and step. `-inf` never stops early.
+        tol: Stop when the objective gains less than this per observation and step, and has less than 100 times
+            as much left to gain. `-inf` never stops early.
         hard: Count along the best path (Viterbi EM). The objective is then that path's joint log-probability.
         freeze: Fields or entries to keep as they are, such as `("transition", "emission.means[0]")`.
         tie: Fields or entries that are the same in all states, such as `"emission.weights[:, 0]"`, and tuples of
@@ -223,10 +280,20 @@ def fit_em(
             for the emission, or a dict of such by path, as in `{"emission.weights": priors.Normal(0, 2)}`. The
             objective then includes its log density.
         progress: Show a progress bar, outside a transform. It needs the extra `progress`.
+        accelerate: After 20 steps, add momentum wherever that raises the objective. With `False`, or a `tol` that is
+            not positive, the steps are those of `em_step`.
     """
     batch = prepare_training(as_generative(model), data, is_start=True)
     plan = read_plan(
-        model, freeze=freeze, tie=tie, prior=prior, hard=hard, max_steps=max_steps, tol=tol, progress=progress
+        model,
+        freeze=freeze,
+        tie=tie,
+        prior=prior,
+        hard=hard,
+        max_steps=max_steps,
+        tol=tol,
+        progress=progress,
+        accelerate=accelerate,
     )
     require_observations(batch)
     require_distinct_covariates(model, batch, plan.rules)

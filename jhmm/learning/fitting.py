@@ -1,45 +1,36 @@
 """From raw data to the best model."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jhmm.data.containers import Batch, Steps, observations_per_sequence
+from jhmm.data.containers import Batch
 from jhmm.emissions.base import Emission
-from jhmm.engine import Packed, compiled, mapped, rehearse
-from jhmm.learning.em import run_em, to_fit
+from jhmm.engine import rehearse
 from jhmm.learning.identification import require_distinct_covariates
-from jhmm.learning.loop import RESTARTS, Run
-from jhmm.learning.outcome import Fit, Status, is_meaningless
+from jhmm.learning.outcome import Fit
+from jhmm.learning.search import fit_packed
 from jhmm.learning.setup import (
     EM_OPTIONS,
     MAX_STEPS,
     TOL,
     Plan,
-    count_observations,
     judged_by_precision,
     read_plan,
     require_observations,
     require_possible,
 )
-from jhmm.learning.starts import draw_start, read_blueprint
-from jhmm.models.base import Generative, Model, as_generative
+from jhmm.learning.starts import read_blueprint
+from jhmm.models.base import Model, as_generative
 from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.models.starts import Blueprint
-from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import refuse_unknown
 from jhmm.parameters.paths import fixed_entries
-from jhmm.parameters.rules import Rules, within
-from jhmm.parameters.space import log_prior
+from jhmm.parameters.rules import within
 
-NUM_RESTARTS = 10
 FIT_OPTIONS = (*EM_OPTIONS, "num_restarts")
 
 
@@ -58,67 +49,18 @@ def _with_rules(blueprint: Blueprint, plan: Plan, keeps_emission: bool) -> Bluep
     return blueprint.replace(rules=rules, kept=kept, exchangeable=blueprint.exchangeable and not singles_out)
 
 
+def _read_search(model: Model, options: dict[str, Any]) -> Plan:
+    plan = read_plan(model, **(options | {"num_restarts": options.get("num_restarts")}))
+    return plan if plan.plain_steps is None else plan.replace(plain_steps=1)
+
+
 def read_fit(family: Any, data: Any, num_states: Any, **options: Any) -> tuple[Blueprint, Batch, Plan]:
     """Check the arguments of `fit`."""
     training = {name: options.pop(name) for name in FIT_OPTIONS if name in options}
     blueprint, batch = read_blueprint(family, data, num_states, options, FIT_OPTIONS)
-    plan = read_plan(blueprint.model, **{"num_restarts": NUM_RESTARTS, **training})
+    plan = _read_search(blueprint.model, training)
     require_distinct_covariates(blueprint.model, batch, plan.rules)
     return _with_rules(blueprint, plan, "emission" not in blueprint.drawn), batch, plan
-
-
-def _in_order(model: Model, rules: Rules, steps: Steps) -> Model:
-    """Order states by the mean of the first feature in which they differ, unless the prior tells them apart."""
-    levels = model.observer.levels(model.observer.read(steps))
-    means = levels.reshape(-1, model.num_states, levels.shape[1]).mean(0)  # over the states before, if those matter
-    ordered = model.permute(jnp.argsort(means[:, jnp.argmax(jnp.ptp(means, 0) > 0)]))
-    if not rules.priors:
-        return ordered
-    same = jnp.isclose(log_prior(ordered, rules), log_prior(model, rules), rtol=64 * limits().eps, atol=1e-5)
-    return jax.tree.map(lambda new, old: jnp.where(same, new, old), ordered, model)
-
-
-def _each(function: Callable[..., Any], stacked: bool) -> Callable[..., Any]:
-    return mapped(function) if stacked else function
-
-
-@functools.partial(compiled, runs=1)
-def _draw_starts(key: Array, blueprint: Blueprint, packed: Packed, *, count: int, stacked: bool) -> Generative:
-    def draw(key: Array, packed: Packed) -> Generative:
-        return mapped(draw_start, (0, 0, None, None))(
-            jax.random.split(key, count), jnp.arange(count), blueprint, packed
-        )
-
-    return _each(draw, stacked)(key, packed)
-
-
-@functools.partial(compiled, runs=1)
-def _choose(runs: Run, blueprint: Blueprint, packed: Packed, size: Array, plan: Plan, *, stacked: bool) -> Fit:
-    """Return the best of the runs that neither failed nor collapsed."""
-
-    def choose(runs: Run, packed: Packed, size: Array) -> Fit:
-        trouble = jnp.where(is_meaningless(runs.status), runs.status, 0)
-        best = jnp.where(trouble == trouble.min(), runs.evaluation.objective, -jnp.inf).argmax()
-        run = jax.tree.map(
-            lambda values: lax.dynamic_index_in_dim(values, best, 0, False, allow_negative_indices=False), runs
-        )
-        # Too few observations could not be refused if traced.
-        most = size if packed.weights is None else jnp.maximum(size, observations_per_sequence(packed).sum())
-        too_few = most < max(jax.tree.leaves(run.point.view.sizes()))
-        run = run._replace(status=jnp.where(too_few, Status.FAILED.value, run.status))
-        if blueprint.exchangeable:
-            run = run._replace(point=_in_order(run.point, plan.rules, packed.some_rows()))
-        return to_fit(run, blueprint.model, packed, size, plan)
-
-    return _each(choose, stacked)(runs, packed, size)
-
-
-def fit_packed(key: Array, blueprint: Blueprint, packed: Packed, plan: Plan, stacked: bool = False) -> Fit:
-    """Run all restarts side by side, and keep the best. If `stacked`, keys and data have an axis of problems."""
-    starts = _draw_starts(key, blueprint, packed, count=plan.num_restarts, stacked=stacked)
-    size = count_observations(packed, stacked)
-    runs = run_em(starts, packed, size, plan, ("problems", RESTARTS) if stacked else (RESTARTS,))
-    return _choose(runs, blueprint, packed, size, plan.replace(progress=False), stacked=stacked)
 
 
 def rehearse_fit(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> None:
@@ -144,7 +86,7 @@ def fit(
     initial: Any = None,
     transition: Any = None,
     final: Any = None,
-    num_restarts: int = NUM_RESTARTS,
+    num_restarts: int | None = None,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     hard: bool = False,
@@ -208,7 +150,7 @@ def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
     """
     refuse_unknown(options, FIT_OPTIONS, "refit")
     batch = prepare_as_trained(as_generative(model), data, is_start=True)
-    plan = read_plan(model, **{"num_restarts": NUM_RESTARTS, **options})
+    plan = _read_search(model, options)
     require_observations(batch)
     require_distinct_covariates(model, batch, plan.rules)
     blueprint = Blueprint(model, frozenset({*vars(model), "emission"}), False)

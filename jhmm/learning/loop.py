@@ -1,4 +1,4 @@
-"""The one training loop, and its test of convergence."""
+"""The one training loop."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,8 +12,10 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.engine import compiled, mapped, repeat
 from jhmm.extras import import_extra
+from jhmm.learning.acceleration import momentum
+from jhmm.learning.convergence import cannot_win, has_converged, rounding
 from jhmm.learning.outcome import Status
-from jhmm.numerics import any_mapped, float_dtype, is_traced, limits, namespace, to_device
+from jhmm.numerics import Mask, any_mapped, float_dtype, is_traced, namespace, to_device
 from jhmm.struct import Tree
 
 RESTARTS = "restarts"
@@ -43,31 +45,27 @@ class Run(NamedTuple):
     status: Array
 
 
+class Leaps(NamedTuple):
+    """How a trainer's steps are accelerated."""
+
+    beyond: Callable[[Tree, Tree, Tree, Array], Tree]  # a `Partial` from (data, new, old, share of the move) to a point
+    plain_steps: Array | int  # that come first
+
+
+class Stakes(NamedTuple):
+    """What the runs on one problem are judged against."""
+
+    size: Array  # the number of observations
+    slack: Array | float = np.inf  # by how much for each, beyond rounding, the objective may lie below its peak
+    rival: Array | float = -np.inf  # the objective that restarts are to beat
+
+
 class _State(NamedTuple):
     run: Run
     proposal: Tree
-    going: Array
-
-
-def _has_converged(history: Array, step: Array, objective: Array, tol: Array, size: Array, monotone: bool) -> Array:
-    """Return whether recent steps gained less than `tol` per observation each.
-
-    Where that is below the objective's rounding, one step cannot show it, so the gain is taken over a
-    window: long enough to rise above the rounding, but short while progress has been quick.
-    """
-    least_gain, rounding = tol * size, 2 * limits().eps * jnp.maximum(abs(objective), size)
-    window = jnp.clip(jnp.ceil(rounding / abs(least_gain)), 1, 4 + (step >> 2)).astype(jnp.int32)
-    if monotone:
-        return (step >= window) & (objective - _entry(history, step - window) < window * least_gain)
-    window = jnp.maximum(window, 10)
-    recent = jnp.where(jnp.arange(len(history)) >= step - window, history, jnp.nan)
-    return (step >= window) & (
-        jnp.nanmax(recent) - jnp.nanmin(recent) < window * least_gain + (least_gain > 0) * rounding
-    )
-
-
-def _entry(history: Array, step: Array) -> Array:
-    return lax.dynamic_index_in_dim(history, step, keepdims=False, allow_negative_indices=False)
+    going: Mask
+    plain: Tree = None  # the next point without acceleration
+    streak: Tree = None  # the steps since the last leap that was rejected
 
 
 def _is_unfinished(run: Run) -> Array:
@@ -75,35 +73,31 @@ def _is_unfinished(run: Run) -> Array:
 
 
 def _record(
-    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, size: Array, *, monotone: bool
+    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, stakes: Stakes, *, monotone: bool
 ) -> _State:
     """Return the state once its proposal has been evaluated. A run that was not going stays as it is."""
-    before, count, objective = state.run, state.run.num_steps + 1, evaluation.objective
+    before, count, objective, size = state.run, state.run.num_steps + 1, evaluation.objective, stakes.size
     history = lax.dynamic_update_index_in_dim(before.history, objective, count, 0, allow_negative_indices=False)
-    converged = _has_converged(history, count, objective, tol, size, monotone) & evaluation.may_stop
-    finite = jnp.isfinite(objective) & (size > 0)
+    converged = has_converged(history, count, objective, tol, size, monotone) & (
+        evaluation.may_stop | evaluation.collapsed
+    )
+    noise, peak = 64 * rounding(objective, size), jnp.where(history > -jnp.inf, history, -jnp.inf).max()
+    is_checked = jnp.isfinite(stakes.slack) & ~before.evaluation.collapsed
+    converged &= ~(is_checked & (objective < before.evaluation.objective - noise))
+    has_fallen = is_checked & (objective < peak - noise - stakes.slack * size)
+    is_sound = jnp.isfinite(objective) & (size > 0) & ~has_fallen
     status = jnp.where(
-        finite, jnp.where(converged, Status.CONVERGED.value, Status.OUT_OF_STEPS.value), Status.FAILED.value
+        is_sound, jnp.where(converged, Status.CONVERGED.value, Status.OUT_OF_STEPS.value), Status.FAILED.value
     )
     run = _select(
-        state.going & (finite | (count == 0)), Run(state.proposal, evaluation, history, count, before.status), before
+        state.going & (is_sound | (count == 0)), Run(state.proposal, evaluation, history, count, before.status), before
     )
     run = run._replace(status=jnp.where(state.going, status.astype(jnp.int32), before.status))
-    return _State(run, _select(state.going, proposal, state.proposal), _is_unfinished(run))
+    return state._replace(run=run, proposal=_select(state.going, proposal, state.proposal), going=_is_unfinished(run))
 
 
 def _select(flag: Array, new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, old)
-
-
-def _is_abandoned(run: Run, size: Array) -> Array:
-    """Return whether a restart's recent rate of improvement is low, and could not reach the best objective in time."""
-    objective, step = run.evaluation.objective, run.num_steps
-    sound = (run.status != Status.FAILED.value) & ~run.evaluation.collapsed
-    best = lax.pmax(jnp.where(sound, objective, -jnp.inf), RESTARTS)
-    rounding = 16 * limits().eps * jnp.maximum(abs(objective), size)
-    rate = jnp.maximum(objective - _entry(run.history, step - 10), 0) / 10
-    return (step >= 10) & (rate < 1e-5 * size) & (objective + rate * (len(run.history) - step) < best - rounding)
 
 
 def _tested(run: Run, stops: Array, test: Callable[[], Array]) -> Run:
@@ -112,17 +106,35 @@ def _tested(run: Run, stops: Array, test: Callable[[], Array]) -> Run:
     return run._replace(evaluation=run.evaluation._replace(unbounded=run.evaluation.unbounded | found & stops))
 
 
-def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]) -> tuple[_State, Array]:
-    advance, tol, own = problem
+def _keeps_going(run: Run, stakes: Stakes) -> Array:
+    """Return whether a restart may yet be the best. One that was abandoned goes on if the leader then collapses."""
+    objective, collapsed = run.evaluation.objective, run.evaluation.collapsed
+    own = jnp.where((run.status != Status.FAILED.value) & ~collapsed, objective, -jnp.inf)
+    best = jnp.maximum(lax.pmax(own, RESTARTS), stakes.rival)
+    return ~cannot_win(run.history, run.num_steps, objective, best, stakes.size) & ~(collapsed & (run.num_steps >= 4))
 
-    def step(own: tuple[Tree, Array], state: _State) -> _State:
-        data, size = own
+
+def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]) -> tuple[_State, Array]:
+    advance, tol, leaps, own = problem
+
+    def step(own: tuple[Tree, Stakes], state: _State) -> _State:
+        data, stakes = own
         evaluation, proposal = advance(data, state.proposal)
         test = evaluation.unbounded if callable(evaluation.unbounded) else None
         evaluation = evaluation._replace(unbounded=np.False_) if test else evaluation
-        after = _record(state, evaluation, proposal, tol, size, monotone=monotone)
-        if RESTARTS in axes:  # an abandoned restart goes on if the leader then collapses
-            after = after._replace(going=after.going & ~_is_abandoned(after.run, size))
+        if leaps is None:
+            after = _record(state, evaluation, proposal, tol, stakes, monotone=monotone)
+        else:
+            least = state.run.evaluation.objective - rounding(evaluation.objective, stakes.size) / 2
+            accepted = state.going & ((state.streak <= 1) | (evaluation.objective >= least))
+            after = _record(state._replace(going=accepted), evaluation, proposal, tol, stakes, monotone=monotone)
+            streak = jnp.where(accepted & ~evaluation.collapsed, state.streak + 1, 0)
+            streak = jnp.where(after.run.num_steps < leaps.plain_steps, 0, streak)
+            plain = _select(accepted, proposal, state.plain)
+            further = leaps.beyond(data, plain, state.plain, momentum(streak))
+            after = after._replace(proposal=_select(streak > 1, further, plain), plain=plain, streak=streak)
+        if RESTARTS in axes:
+            after = after._replace(going=after.going & _keeps_going(after.run, stakes))
         return after._replace(run=_tested(after.run, state.going & ~after.going, test)) if test else after
 
     for axis in reversed(axes):
@@ -131,16 +143,29 @@ def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]
     return state, state.going.any()
 
 
-def _first_state(start: Tree, max_steps: int, num_axes: int) -> _State:
-    shape = jax.tree.leaves(start)[0].shape[:num_axes] if num_axes else ()
+def first_run(start: Tree, max_steps: int, shape: tuple[int, ...]) -> Run:
+    """Return runs, with leading axes of this shape, that have not yet looked at their start."""
 
     def full(value: float, dtype: Tree, *more: int) -> Tree:
         return np.full((*shape, *more), value, dtype)
 
     nan, false = full(np.nan, float_dtype()), full(False, bool)
     history, status = full(np.nan, float_dtype(), max_steps + 1), full(Status.OUT_OF_STEPS, np.int32)
-    return _State(
-        Run(start, Evaluation(nan, nan, false, false, false), history, full(-1, np.int32), status), start, ~false
+    return Run(start, Evaluation(nan, nan, false, false, false), history, full(-1, np.int32), status)
+
+
+def _first_state(start: Tree, max_steps: int, num_axes: int, leaps: bool = False) -> _State:
+    shape = jax.tree.leaves(start)[0].shape[:num_axes] if num_axes else ()
+    accelerated = (start, np.zeros(shape, np.int32)) if leaps else ()
+    return _State(first_run(start, max_steps, shape), start, np.ones(shape, bool), *accelerated)
+
+
+def _as_stakes(size: Array | Stakes) -> Stakes:
+    stakes = size if isinstance(size, Stakes) else Stakes(size)
+    shape = np.shape(stakes.size)
+    return Stakes(
+        stakes.size,
+        *(namespace(each).broadcast_to(namespace(each).asarray(each, float_dtype()), shape) for each in stakes[1:]),
     )
 
 
@@ -157,11 +182,11 @@ def _finished(run: Run) -> Run:
 
 
 @contextlib.contextmanager
-def _progress_bar(max_steps: int, shown: bool) -> Iterator[Callable[[_State], None] | None]:
+def _progress_bar(max_steps: int, shown: bool, stays: bool = True) -> Iterator[Callable[[_State], None] | None]:
     if not shown:
         yield None
         return
-    with import_extra("tqdm.auto", "progress").tqdm(total=max_steps, unit="step") as bar:
+    with import_extra("tqdm.auto", "progress").tqdm(total=max_steps, unit="step", leave=stays) as bar:
 
         def report(state: _State) -> None:
             steps, objectives = jax.device_get((state.run.num_steps, state.run.evaluation.objective))
@@ -175,25 +200,29 @@ def train(
     advance: Advance,
     data: Tree,
     start: Tree,
-    size: Array,
+    size: Array | Stakes,
     max_steps: int,
     tol: float | Array,
     *,
     monotone: bool = True,
     axes: tuple[str, ...] = (),
+    leaps: Leaps | None = None,
+    taken: int = 0,
     progress: bool = False,
 ) -> Run:
     """Repeat `advance` until the gain per observation is below `tol`.
 
     Args:
-        size: The number of observations.
+        size: The number of observations, or more to judge by.
         monotone: Whether a step never lowers the objective.
         axes: The names of leading axes of `start`. Along `RESTARTS`, those that cannot win do not keep the loop
             going. Along any other, `data` and `size` are mapped too.
+        taken: The steps that earlier runs of the same job have taken.
     """
-    problem, state = (advance, tol, (data, size)), _first_state(start, max_steps, len(axes))
-    with _progress_bar(max_steps, progress and not is_traced(problem, start)) as report:
-        return _finished(repeat(_step, problem, state, report, monotone=monotone, axes=axes).run)
+    problem = (advance, tol, leaps, (data, _as_stakes(size)))
+    state = _first_state(start, max_steps, len(axes), leaps is not None)
+    with _progress_bar(max_steps, progress and not is_traced(problem, start), not taken) as report:
+        return _finished(repeat(_step, problem, state, report, taken, monotone=monotone, axes=axes).run)
 
 
 _record_alone = compiled(_record)
@@ -202,7 +231,7 @@ _record_alone = compiled(_record)
 def train_on_host(
     advance: Callable[[Tree], tuple[Evaluation, Tree]],
     start: Tree,
-    size: Array,
+    size: Array | Stakes,
     max_steps: int,
     tol: float | Array,
     *,
@@ -213,7 +242,7 @@ def train_on_host(
     state = _first_state(start, max_steps, 0)
     with _progress_bar(max_steps, progress) as report:
         while state.going:
-            state = _record_alone(state, *advance(state.proposal), tol, size, monotone=monotone)
+            state = _record_alone(state, *advance(state.proposal), tol, _as_stakes(size), monotone=monotone)
             if report is not None:
                 report(state)
     return _finished(state.run)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, namespace, to_device
 from jhmm.struct import Struct, describe, static
 
 
@@ -68,6 +68,20 @@ class Fit(Outcome):
     tie: tuple[str | tuple[str, ...], ...] = static(default=())
     prior: dict[str, Any] | None = None  # by the path of each field
     zeros: dict[str, Array] | None = None  # by path, the entries that were on a boundary from the start
+    start_objectives: Array | None = None  # `restarts`, and NaN for the starts that were not needed
+
+    @property
+    def restarts(self) -> Array:
+        """The final objective of each start, or -inf if it collapsed or failed. A start's moves count towards it.
+
+        Under or after a transform, starts that were not needed are NaN.
+        """
+        if self.start_objectives is None:
+            return namespace(self).take_along_axis(self.history, self.num_steps[..., None], -1)
+        if is_traced(self.start_objectives) or self.start_objectives.ndim > 1:
+            return self.start_objectives
+        objectives = np.asarray(self.start_objectives)
+        return to_device(objectives[~np.isnan(objectives)])
 
     def __repr__(self) -> str:
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code

@@ -12,7 +12,7 @@ from jhmm.data.arrays import to_float
 from jhmm.engine import Packed
 from jhmm.learning.criteria import criterion_of
 from jhmm.learning.fitting import fit_checked, read_fit, rehearse_fit
-from jhmm.learning.outcome import Fit, is_meaningless
+from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import total_log_likelihood
 from jhmm.learning.starts import read_sizes
 from jhmm.numerics import to_device
@@ -28,7 +28,7 @@ class Selection(Struct):
 
     num_states: Any = static()  # a number, or for several chains a tuple
     candidates: tuple[Any, ...] = static()
-    scores: Array  # one for each candidate; lower is better, and a fit that collapsed or failed scores inf
+    scores: Array  # one for each candidate; lower is better, and a fit that failed scores inf
     fit: Fit  # the chosen model, on all the data
 
 
@@ -47,7 +47,9 @@ def _training_sets(key: Array, packed: Packed, num_folds: int) -> Iterator[Packe
         left = jax.tree.map(
             lambda values, blank, hidden=hidden: np.where(hidden, blank, values.T).T, rows, rows.blanks()
         )
-        yield packed.with_rows(left.replace(covariates=rows.covariates, lags=rows.lags))
+        yield packed.with_rows(
+            left.replace(covariates=rows.covariates, lags=rows.lags, times=rows.times, intervals=rows.intervals)
+        )
 
 
 def select(
@@ -85,7 +87,7 @@ def select(
         for training in _training_sets(key, batch.packed, num_folds):
             fit = fit_checked(key, blueprint, batch.replace(packed=training), plan)
             held_out = float(total_log_likelihood(fit.model, batch.packed)) - float(fit.log_likelihood)
-            total += np.inf if is_meaningless(fit.status) else -held_out
+            total += np.inf if fit.status == Status.FAILED else -held_out
         return total
 
     for job in jobs.values() if criterion != "cv" else ():
@@ -95,7 +97,7 @@ def select(
     def score(k: int) -> float:
         if criterion == "cv":
             return cross_validate(k)
-        return np.inf if is_meaningless(fits[k].status) else float(criterion_of(criterion, fits[k]))
+        return np.inf if fits[k].status == Status.FAILED else float(criterion_of(criterion, fits[k]))
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]

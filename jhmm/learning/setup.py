@@ -14,7 +14,7 @@ from jhmm.data.shards import local_parts
 from jhmm.engine import Packed, Shards, compiled, is_outermost, log_normalizers, summed
 from jhmm.inference.queries import log_probs
 from jhmm.learning.loop import Run
-from jhmm.learning.outcome import Fit, is_meaningless
+from jhmm.learning.outcome import Fit, Status
 from jhmm.models.base import Generative, Model
 from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import is_traced, namespace, to_device
@@ -27,6 +27,7 @@ from jhmm.struct import Struct, static
 M = TypeVar("M", bound=Model)
 
 EM_OPTIONS = ("max_steps", "tol", "hard", "freeze", "tie", "prior", "progress")
+PLAIN_STEPS = 20
 MAX_STEPS = 1000
 TOL = 1e-8
 
@@ -39,9 +40,10 @@ class Plan(Struct):
     max_steps: int = static()
     hard: bool = static()
     progress: bool = static(default=False)
-    num_restarts: int = static(default=1)
+    num_restarts: int | None = static(default=1)
     freeze: Names = static(default=())  # as the user named them
     tie: Ties = static(default=())
+    plain_steps: int | None = None  # before EM is accelerated, if it is
 
 
 def read_plan(
@@ -54,7 +56,8 @@ def read_plan(
     max_steps: int = MAX_STEPS,
     tol: Any = TOL,
     progress: bool = False,
-    num_restarts: int = 1,
+    accelerate: bool = True,
+    num_restarts: int | None = 1,
 ) -> Plan:
     """Check a trainer's options against the model."""
     freeze, tie = read_names(freeze, "freeze"), read_ties(tie)
@@ -63,8 +66,11 @@ def read_plan(
         if tol is None or np.ndim(tol) or np.isnan(tol):
             raise ValueError(f"tol is {tol!r}, but must be a number: the least gain per observation.")
         tol = float(tol)
-    sizes = read_count(max_steps, "max_steps", least=0), read_count(num_restarts, "num_restarts")
-    return Plan(rules, tol, sizes[0], bool(hard), bool(progress), sizes[1], freeze, tie)
+    max_steps = read_count(max_steps, "max_steps", least=0)
+    num_restarts = None if num_restarts is None else read_count(num_restarts, "num_restarts")
+    leaps = accelerate and not hard and (is_traced(tol) or tol > 0)
+    plain_steps = PLAIN_STEPS if leaps else None
+    return Plan(rules, tol, max_steps, bool(hard), bool(progress), num_restarts, freeze, tie, plain_steps)
 
 
 _conformed = compiled(conformed, runs=1)
@@ -143,7 +149,8 @@ def require_observations(data: Batch | Shards) -> None:
 def judged_by_precision(fit: Fit, data: Batch | Shards) -> Fit:
     """Return a fit, unless it is concrete, and so narrow that it is one of rounded values."""
     if not is_traced(fit.status):
-        require_fine_precision(fit.model.observer, originals.get(data), is_meaningless(fit.status))
+        collapsed = fit.status == Status.COLLAPSED or not np.isfinite(fit.log_likelihood)
+        require_fine_precision(fit.model.observer, originals.get(data), collapsed)
     return fit
 
 

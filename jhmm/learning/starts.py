@@ -5,9 +5,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jhmm import control
 from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
 from jhmm.data.reading import read
@@ -17,7 +19,7 @@ from jhmm.emissions.binomial import Bernoulli
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.independent import Channels, as_spec
 from jhmm.emissions.multinomial import Multinomial
-from jhmm.engine import Packed, compiled
+from jhmm.engine import Packed, compiled, filter_rows, in_log_space
 from jhmm.learning.setup import require_observations
 from jhmm.models.base import NO_EM, Generative, Model
 from jhmm.models.coupled import CoupledHMM
@@ -26,9 +28,10 @@ from jhmm.models.hmm import HMM
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
 from jhmm.models.mixture import Mixture
+from jhmm.models.moves import Guide
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.models.starts import Blueprint, Draw, excerpt, is_template
-from jhmm.numerics import is_traced
+from jhmm.models.starts import Blueprint, Draw, Excerpt, excerpt, is_template
+from jhmm.numerics import any_mapped, is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Part, Spec, refuse_unknown
 from jhmm.parameters.reading import read_rules
@@ -148,15 +151,56 @@ def _check_size(channels: list[Any], num_states: int, weights: Any, may_be_wide:
         raise ValueError(f"There are more states ({num_states}) than observations ({steps}); lower num_states.")
 
 
+def _excerpt_for(model: Generative, packed: Packed) -> Excerpt:
+    return excerpt(packed, max(jax.tree.leaves(model.view.sizes())))
+
+
+def can_move(blueprint: Blueprint) -> bool:
+    """Return whether the model has one hidden variable, with an emission for each state that starts are to draw."""
+    model = blueprint.model
+    return "emission" in blueprint.drawn and 1 < model.observer.num_states == model.view.sizes()
+
+
+def guide_by(model: Generative, packed: Packed, is_wanted: Array) -> Guide:
+    """Return how a model explains the rows that starts are drawn from. Filtering suffices, and is less to compile."""
+    rows = _excerpt_for(model, packed)
+
+    def explain() -> tuple[Array, Array]:
+        filtered = filter_rows(model.chain(packed.inputs).replace(log_final=None), in_log_space(packed))[1]
+        members = model.view.marginals(jnp.exp(filtered[rows.places]), rows.steps) * rows.weights[:, None]
+        scores = model.observer.log_density(model.observer.read(rows.steps))
+        return jnp.where(members > 0, members, 0), jnp.fmax(scores, -1e6)
+
+    blank = jnp.zeros((len(rows.weights), model.observer.num_states))
+    return Guide(is_wanted, *control.cond(any_mapped(is_wanted), explain, lambda: (blank, blank)))
+
+
 @functools.partial(compiled, runs=1)
 def draw_start(
-    key: Array, attempt: Array, blueprint: Blueprint, packed: Packed, *, labelled: bool = False
+    key: Array,
+    shared_key: Array,
+    attempt: Array,
+    blueprint: Blueprint,
+    packed: Packed,
+    guide: Guide | None = None,
+    *,
+    labelled: bool = False,
 ) -> Generative:
     """Return a starting model on packed data. `labelled` says that every state is known."""
     model = blueprint.model
-    rows = excerpt(packed, max(jax.tree.leaves(model.view.sizes())))
+    rows, own = _excerpt_for(model, packed), jax.random.fold_in(key, attempt)
     started = model.start(
-        Draw(key, attempt, rows, packed.lengths.max(), blueprint.drawn, labelled, blueprint.exchangeable)
+        Draw(
+            own,
+            shared_key,
+            attempt,
+            rows,
+            packed.lengths.max(),
+            blueprint.drawn,
+            labelled,
+            blueprint.exchangeable,
+            guide,
+        )
     )
     if blueprint.kept.frozen or any(pattern.frozen.any() for _, pattern in blueprint.kept.patterns):
         started = conformed(started, blueprint.kept, model)
@@ -166,4 +210,4 @@ def draw_start(
 def initialize(key: Array, family: Any, data: Any, num_states: Any = None, **options: Any) -> Any:
     """Return one starting model, as `fit` makes them, and with its arguments other than those of `fit_em`."""
     blueprint, batch = read_blueprint(family, data, num_states, options)
-    return draw_start(key, 0, blueprint, batch.packed).named_after(batch.packed.inputs)
+    return draw_start(key, key, 0, blueprint, batch.packed).named_after(batch.packed.inputs)

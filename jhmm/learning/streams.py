@@ -14,8 +14,8 @@ from jhmm.data.containers import Steps
 from jhmm.data.table import cast
 from jhmm.emissions.scoring import looks_back
 from jhmm.engine import compiled
-from jhmm.learning.em import evaluate, expect, maximize, needing_rows
-from jhmm.learning.loop import Evaluation, train_on_host
+from jhmm.learning.em import evaluate, expect, maximize, needing_rows, slack_of
+from jhmm.learning.loop import Evaluation, Stakes, train_on_host
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -97,7 +97,7 @@ def fit_em_batches(
 
     size = stored(np.array(sum(sizes)))
     model = with_ties_met(model, plan)
-    run = train_on_host(advance, model, size, plan.max_steps, plan.tol, progress=progress)
+    run = train_on_host(advance, model, Stakes(size, slack_of(model)), plan.max_steps, plan.tol, progress=progress)
     total = run.evaluation.log_likelihood
     if plan.hard:  # the run knows only the best paths' share
         parts = _each_batch(batches, lambda data: float(statistics_of(run.point, data, False).log_likelihood))

@@ -38,7 +38,8 @@ def _count_states(labels: np.ndarray, allowed: np.ndarray | None) -> int:
 def _count(blueprint: Blueprint, packed: Packed, plan: Plan) -> Fit:
     blueprint = blueprint.replace(drawn=blueprint.drawn & {"emission"}, rules=plan.rules.replace(priors={}))
     size = count_observations(packed)
-    run = run_em(draw_start(jax.random.key(0), 0, blueprint, packed, labelled=True), packed, size, plan)
+    key = jax.random.key(0)
+    run = run_em(draw_start(key, key, 0, blueprint, packed, labelled=True), packed, size, plan)
     return to_fit(run._replace(status=_unless_unlabelled(run.status, packed)), blueprint.model, packed, size, plan)
 
 

@@ -20,6 +20,7 @@ from jhmm.models.markovian import Markov, initial_of, is_left_to_right, moves_of
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, is_template
 from jhmm.parameters.checks import same_states
 from jhmm.parameters.part import Part, Problem
+from jhmm.parameters.tables import estimate_probabilities, rough_table
 from jhmm.struct import Tree
 from jhmm.transitions.base import Transition
 from jhmm.transitions.dense import Dense, as_transition
@@ -89,7 +90,10 @@ class HMM(Generative):
         stay, noise, uniforms = draw.uniforms(1, self.transition.noise_size, 2 + 2 * self.num_states)
         transition = self.transition.start(0.9 * stay[0], noise) if "transition" in draw.drawn else self.transition
         left_to_right = not draw.exchangeable and is_left_to_right(transition)  # a plain False is less to compile
-        emission = draw.emission(self.emission, uniforms, left_to_right=left_to_right)
+        emission, moves = draw.emission_and_moves(self.emission, uniforms, left_to_right=left_to_right)
+        if moves is not None and "transition" in draw.drawn and isinstance(transition, Dense):
+            table = rough_table(transition.table(), noise, 0.0, False, power=5)
+            transition = transition.with_table(estimate_probabilities(moves * (table > 0) + table, table))
         return self.replace_unchecked(transition=transition, emission=emission)
 
     @property

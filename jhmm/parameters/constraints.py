@@ -52,6 +52,14 @@ class Constraint(Struct, abc.ABC):
         """Return the entries on which a shift has any effect."""
         return self.estimated() & ~self.pinned()
 
+    def change_from(self, earlier: Array) -> Array:
+        """Return the unconstrained numbers that go on from `current` about as far as it lies from `earlier`."""
+        return self.linked(self.current) - self.linked(earlier)
+
+    def for_small_steps(self) -> "Constraint":
+        """Return the constraint that `change_from` serves."""
+        return self
+
     def pinned(self) -> Array:
         """Return the entries that lie on a boundary, which no trainer leaves."""
         return jnp.isinf(self.linked(self.current))
@@ -85,6 +93,9 @@ class Real(Constraint):
 
     def typical_shift(self) -> Array:
         return jnp.broadcast_to(self.unit, self.current.shape)
+
+    def change_from(self, earlier: Array) -> Array:
+        return (self.current - earlier) / self.unit
 
     def estimated(self) -> Array:
         return super().estimated() & ~self.pinned()
@@ -194,6 +205,9 @@ class Simplex(Probability):
         left = self.totals(own)
         return jnp.where(self.movable, left * self.softmax(jnp.where(left > 0, safe_log(own) + free, 0)), self.current)
 
+    def change_from(self, earlier: Array) -> Array:
+        return jnp.log(self.current / earlier)
+
     def count(self, shares: Array) -> Array:
         return shares.sum() - jnp.any(shares > 0, -1).sum()
 
@@ -241,6 +255,9 @@ class Covariance(Constraint):
     def independent(self) -> Array:
         return jnp.tril(self.estimated())
 
+    def for_small_steps(self) -> Constraint:
+        return _CovarianceNearby(self.current, movable=self.movable)
+
     def restricted(self, movable: np.ndarray | None, is_tied: bool) -> Constraint:
         in_part = movable is not None and np.any(movable != movable[..., :1, :1])
         return (_CovarianceByEntry if in_part or is_tied else Covariance)(self.current, movable=movable)
@@ -249,7 +266,24 @@ class Covariance(Constraint):
 class _CovarianceByEntry(Covariance):
     """Each entry moves by itself. A step that leaves the definite matrices gives NaN, and is not taken."""
 
+    def _units(self) -> Array:
+        scales = jnp.sqrt(diagonal(self.current))
+        return 0.3 * scales[..., None] * scales[..., None, :]
+
     def value(self, free: Array) -> Array:
-        scales, below = jnp.sqrt(diagonal(self.current)), jnp.tril(free, -1)
-        units = 0.3 * scales[..., None] * scales[..., None, :]
-        return jnp.where(self._on_diagonal(), self.current * jnp.exp(free), self.current + units * (below + below.mT))
+        below = jnp.tril(free, -1)
+        return jnp.where(
+            self._on_diagonal(), self.current * jnp.exp(free), self.current + self._units() * (below + below.mT)
+        )
+
+
+class _CovarianceNearby(_CovarianceByEntry):
+    """A step that would halve a variance, in any direction and any of the matrices, is not taken."""
+
+    def value(self, free: Array) -> Array:
+        moved = super().value(free)
+        return jnp.where(jnp.isnan(cholesky(moved - self.current / 2)).any(), self.current, moved)
+
+    def change_from(self, earlier: Array) -> Array:
+        change = self.current - earlier
+        return jnp.where(self._on_diagonal(), jnp.log1p(change / self.current), change / self._units())

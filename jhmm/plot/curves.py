@@ -37,7 +37,7 @@ def selection_scores(selection: Selection, *, ax: Any = None) -> Any:
     if failed.any():  # these have no score, so they go along the top
         top = np.full(failed.sum(), 0.96)
         marks += ax.plot(sizes[failed], top, "x", color="black", transform=ax.get_xaxis_transform())
-    style.add_legend(ax, marks, ["Chosen", "Collapsed or failed"][: len(marks)])
+    style.add_legend(ax, marks, ["Chosen", "Failed"][: len(marks)])
     ax.set(xlabel="Number of states", ylabel="Score (lower is better)")
     ax.margins(0.08)
     ax.ticklabel_format(axis="y", useOffset=False)

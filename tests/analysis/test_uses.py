@@ -44,11 +44,20 @@ def test_a_constant_feature_cannot_let_one_class_take_over_another():
     rng, classes = np.random.default_rng(0), ["low"] * 6 + ["high"] * 6
     xs = [rng.normal(3 * (name == "high"), size=(8, 2)) * [1, 0] + 7 for name in classes]
     xs[0][0, 1] = 8  # so only the other class's variance is zero
-    with pytest.raises(ValueError, match=r"5 of the 6 training sequences of class 'low'.*'high'.*prior"):
-        jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, xs, classes, 1)
-    prior = {"emission": jhmm.priors.NormalInverseGamma(0, 0, 1, 1)}
-    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, xs, classes, 1, prior=prior)
+    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, xs, classes, 1)
+    assert classifier.fits.status.tolist() == [jhmm.Status.COLLAPSED, jhmm.Status.CONVERGED]
     assert jhmm.classify(classifier, xs).classes.tolist() == classes
+
+
+def test_digits_as_rows_of_pixels_of_which_many_are_blank():
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    train, test, band = (
+        jhmm.batch(digits.images[::2]),
+        jhmm.batch(digits.images[1::2]),
+        transitions.Banded.left_to_right(8, 1),
+    )
+    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, train, digits.target[::2], transition=band)
+    assert np.mean(jhmm.classify(classifier, test).classes == digits.target[1::2]) > 0.85
 
 
 def test_left_to_right_speaker_models_survive_stretching_in_time(data_dir):

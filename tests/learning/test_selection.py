@@ -40,9 +40,9 @@ def test_cross_validation_scores_held_out_data(pieces):
     assert_log_close(chosen.scores[0], one_state)
 
 
-def test_a_collapsed_fit_is_never_chosen():
+def test_a_state_of_repeated_values_does_not_leave_one_state_to_be_chosen():
     chosen = jhmm.select(KEY, emissions.Normal, np.maximum(BASE, 2.5), [1, 2], "aic", num_restarts=2)
-    assert (chosen.num_states, chosen.scores[1]) == (1, np.inf)
+    assert (chosen.num_states, chosen.fit.status) == (2, jhmm.Status.COLLAPSED)
 
 
 def test_refusals():

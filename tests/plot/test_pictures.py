@@ -107,7 +107,7 @@ def test_curves():
     fit = jhmm.Fit(MODEL, -3.0, np.array([-9, -4, -3, np.nan]), 2, 0)
     assert plot.training_curve(fit, ax=panels()).lines[0].get_ydata().tolist() == [-9, -4, -3]
     ax = plot.selection_scores(jhmm.Selection(2, (3, 1, 2), np.array([np.inf, 9, 5]), fit), ax=panels())
-    assert legend_of(ax) == ["Chosen", "Collapsed or failed"]
+    assert legend_of(ax) == ["Chosen", "Failed"]
     np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[1, 9], [2, 5], [3, np.nan]])
     assert [line.get_xdata().tolist() for line in ax.lines[1:]] == [[2], [3]]
 

@@ -1,0 +1,90 @@
+"""A move out of a local optimum: free one state by merging it into another, and split a third with it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jhmm.clustering import moving_average, scrambled
+from jhmm.numerics import einsum, safe_divide
+
+
+class Guide(NamedTuple):
+    """How the best model so far explains n rows."""
+
+    is_wanted: Array  # whether to move from it, rather than start anew
+    members: Array  # [n, K], the probability of each state times the row's weight
+    scores: Array  # [n, K], log densities
+
+
+def _drawn(merits: Array, uniforms: Array, temperature: Array) -> Array:
+    """Return an index with a chance proportional to exp(merit / temperature), by the Gumbel trick."""
+    return jnp.argmax(merits - temperature * jnp.log(-jnp.log(uniforms)))
+
+
+def _merge(guide: Guide, uniforms: Array, temperature: Array) -> tuple[Array, Array]:
+    """Return a state that is small, or whose rows another explains about as well, and that other."""
+    sizes, others = guide.members.sum(0), ~jnp.eye(len(uniforms), dtype=bool)
+    overlaps = jnp.where(others, einsum("ni,nj->ij", guide.members, jax.nn.softmax(guide.scores)) + 1e-6, 0)
+    costs = 1 - sizes * jnp.log(jnp.minimum(2 * overlaps.sum(1) / (sizes + 1e-6), 1))
+    freed = _drawn(-jnp.log(costs), uniforms, temperature)
+    return freed, overlaps[freed].argmax()
+
+
+def _residuals(members: Array, features: Array) -> Array:
+    """Return features [n, F] in units of the mean and the spread of each row's likeliest state."""
+    own = jax.nn.one_hot(members.argmax(1), members.shape[1])
+    shares = own * members.sum(1, keepdims=True)
+    shares = safe_divide(shares, shares.sum(0, keepdims=True))
+
+    def state_means(values: Array) -> Array:
+        return einsum("nk,kf->nf", own, einsum("nk,nf->kf", shares, values))
+
+    centred = features - state_means(features)
+    return centred * jax.lax.rsqrt(state_means(centred**2) + 1e-12)
+
+
+def _signs_of_two(members: Array, residuals: Array, timed: bool) -> Array:
+    """Return a z-score, [K, F], of a state's rows being of two kinds: two modes, or alike in successive steps."""
+    sizes = members.sum(0)[:, None] + 1
+    skewness, kurtosis = (einsum("nk,nf->kf", members, residuals**power) / sizes for power in (3, 4))
+    two_modes = 2 * jnp.sqrt(sizes / 24) * (3 + skewness**2 - kurtosis).clip(-1, 2) / 2
+    if not timed:
+        return two_modes
+    pairs = jnp.minimum(members[1:], members[:-1])
+    alike = einsum("nk,nf->kf", pairs, residuals[1:] * residuals[:-1]) * jax.lax.rsqrt(pairs.sum(0)[:, None] + 1)
+    return jnp.maximum(alike, two_modes)
+
+
+def moved(seed: Array, guide: Guide, points: Array, timed: bool) -> Array:
+    """Return new memberships, [n, K], for rows at `points` [n, F], from one uniform number.
+
+    Some draws take the moves that the rows speak for most, and others choose more freely.
+    """
+    members, num_states = guide.members, guide.members.shape[1]
+    weights, uniforms = members.sum(1), scrambled(seed, 2, max(num_states, points.shape[1] + 2, 5))
+    extra = scrambled(uniforms[0, 0], 5 + num_states)
+    temperature = 2 * extra[0] ** 2
+    freed, heir = _merge(guide, uniforms[0, :num_states], temperature)
+
+    misfit = jnp.where(members > 0, members * guide.scores, 0).sum(1) / jnp.where(weights > 0, weights, 1)
+    features = jnp.concatenate([points, misfit[:, None], jnp.arange(len(points), dtype=points.dtype)[:, None]], 1)
+    residuals = _residuals(members, features)
+    signs = jnp.log(jnp.maximum(_signs_of_two(members, residuals, timed), 1)).at[:, -1].set(0.7)
+    split = _drawn(signs.max(1), extra[5:], temperature / 2)
+    side = residuals[:, _drawn(signs[split], uniforms[1, : features.shape[1]], temperature / 2)]
+    own = members[:, split] + jnp.where(split == heir, members[:, freed], 0)
+    if timed:
+        reach = jnp.where(extra[1] < 0.5, 0, 16 ** (2 * extra[1] - 1)).astype(jnp.int32)
+        side = moving_average((side * safe_divide(own, weights))[:, None], weights, reach)[:, 0]
+    side *= jax.lax.rsqrt(jnp.sum(own * side**2) / (own.sum() + 1e-12) + 1e-12)
+    offset = 2 * extra[2] - 1
+    taken = jnp.where((side - 2 * offset**3) * offset > 0, own, 0)
+
+    is_freed, is_heir, is_split = (jax.nn.one_hot(state, num_states)[None] for state in (freed, heir, split))
+    members = members + members[:, freed, None] * (is_heir - is_freed)
+    taken = jnp.where(split == freed, 0, taken)
+    members = jnp.maximum(members + taken[:, None] * (is_freed - is_split), 0)
+    members = jnp.where(extra[3] < 0.1, guide.members, members)  # which leaves only the transitions to start anew
+    return jnp.where(members.sum(0, keepdims=True) > 1e-3 * weights.max(), members, weights[:, None])
