@@ -50,7 +50,8 @@ def _with_rules(blueprint: Blueprint, plan: Plan, keeps_emission: bool) -> Bluep
 
 
 def _read_search(model: Model, options: dict[str, Any]) -> Plan:
-    plan = read_plan(model, **(options | {"num_restarts": options.get("num_restarts")}))
+    options.setdefault("num_restarts", None)
+    plan = read_plan(model, **options)
     return plan if plan.plain_steps is None else plan.replace(plain_steps=1)
 
 

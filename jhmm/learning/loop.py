@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jhmm.extras import import_extra
 from jhmm.learning.acceleration import momentum
 from jhmm.learning.convergence import cannot_win, has_converged, rounding
 from jhmm.learning.outcome import Status
-from jhmm.numerics import Mask, any_mapped, float_dtype, is_traced, namespace, to_device
+from jhmm.numerics import any_mapped, float_dtype, is_traced, namespace, to_device
 from jhmm.struct import Tree
 
 RESTARTS = "restarts"
@@ -63,7 +63,7 @@ class Stakes(NamedTuple):
 class _State(NamedTuple):
     run: Run
     proposal: Tree
-    going: Mask
+    going: Array
     plain: Tree = None  # the next point without acceleration
     streak: Tree = None  # the steps since the last leap that was rejected
 
@@ -157,7 +157,7 @@ def first_run(start: Tree, max_steps: int, shape: tuple[int, ...]) -> Run:
 def _first_state(start: Tree, max_steps: int, num_axes: int, leaps: bool = False) -> _State:
     shape = jax.tree.leaves(start)[0].shape[:num_axes] if num_axes else ()
     accelerated = (start, np.zeros(shape, np.int32)) if leaps else ()
-    return _State(first_run(start, max_steps, shape), start, np.ones(shape, bool), *accelerated)
+    return _State(first_run(start, max_steps, shape), start, cast(Array, np.ones(shape, bool)), *accelerated)
 
 
 def _as_stakes(size: Array | Stakes) -> Stakes:
