@@ -69,6 +69,25 @@ def _parameter_rows(model: Model, spreads: dict[str, Spread] | None, max_rows: i
     return rows
 
 
+def _scale_rows(fitted: Fitted, found: Uncertainty | None) -> list[list[str]]:
+    """Return the rows of any random effects' scales."""
+    rows, fields = [], dict(fitted.model.fields())
+    for path, scales in ({} if fitted.population is None else fitted.population.scales).items():
+        spread = None if found is None else Spread._make(map(np.asarray, found.scales[path]))
+        for index in map(tuple, np.argwhere(np.asarray(scales) > 0).tolist()):
+            name, cells = _entry_name(fitted.model, path, fields[path], index), [f"{np.asarray(scales)[index]:.5g}"]
+            rows.append([f"scale of {name}", *cells, *([] if found is None else _uncertainty_cells(spread, index))])
+    return rows
+
+
+def _agreement(restarts: np.ndarray) -> str:
+    """Return a further line that says how sure a search is, if there was one."""
+    if len(restarts) < 2 or not np.isfinite(best := restarts.max()):
+        return ""
+    agreeing = np.sum(restarts > best - SAME_OPTIMUM - 8 * np.spacing(abs(best)))
+    return f"\n{agreeing} of {len(restarts)} starts reached this optimum"
+
+
 def _facts(fit: Fit | Model, fitted: Fitted, data: Any, found: Uncertainty | None) -> list[list[str]]:
     """Return the rows that judge the model as a whole."""
     model, count, size = fitted.model, count_parameters(fitted), None
@@ -113,8 +132,7 @@ def summary(
         title = f"MarkovChain of order {model.order} over {model.num_symbols} symbols"
     if isinstance(fit, Fit):
         title += f": {fit.status.name} after {fit.num_steps} step{'s' * (int(fit.num_steps) != 1)}"
-    if isinstance(fit, Fit) and len(restarts := np.asarray(fit.restarts)) > 1:
-        title += f"\n{np.sum(restarts >= restarts.max() - SAME_OPTIMUM)} of {len(restarts)} starts reached this optimum"
+        title += _agreement(np.asarray(fit.restarts))
 
     heads, found, note = ["Parameter", "Estimate"], None, ""
     if data is not None and count_coordinates(fitted) > MAX_COORDINATES:
@@ -129,7 +147,13 @@ def summary(
     blocks = (
         [title],
         _aligned(_facts(fit, fitted, data, found)),
-        _aligned([heads, *_parameter_rows(model, None if found is None else found.spreads, max_rows)]),
+        _aligned(
+            [
+                heads,
+                *_parameter_rows(model, None if found is None else found.spreads, max_rows),
+                *_scale_rows(fitted, found),
+            ]
+        ),
         [note],
     )
     return _Text("\n\n".join(map("\n".join, blocks)).rstrip())

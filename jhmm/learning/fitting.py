@@ -97,7 +97,7 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> Fit:
-    """Fit an HMM to data: draw starts from the data, run EM from all of them at once, and keep the best.
+    """Fit an HMM to data: run EM from many starts, and from moves of the best so far, and keep the best.
 
     States come in ascending order of the mean of the first feature, unless labels, a structure or given
     values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `tie`, `prior` and `progress`, see `fit_em`.
@@ -113,9 +113,9 @@ def fit(
         transition: A structure to learn (`Dense`, the default, `Switch`, `Logistic` or `HigherOrder`, or a
             `.spec(...)` of one), or an instance to start from.
         final: Fixed weights on the last state, [K].
-        num_restarts: The number of starts. Time and memory grow with it.
+        num_restarts: The number of starts. By default it goes on until they agree, as far as the data's size affords.
         options: The family's own, such as `num_symbols=` or `tied=`, and the model's: `longest=` and `durations=`
-            for an `HSMM`, `num_clusters=` and `shared_emission=` for an `HMMMixture`, and
+            for an `HSMM`, `num_clusters=`, `weights=` and `shared_emission=` for an `HMMMixture`, and
             `parents=` for a `CoupledHMM`.
 
     >>> import jax, jhmm

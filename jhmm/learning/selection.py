@@ -60,6 +60,7 @@ def select(
     criterion: str = "bic",
     *,
     num_folds: int = 5,
+    count: str = "steps",
     **options: Any,
 ) -> Selection:
     """Fit each candidate number of states, and choose one. It takes the options of `fit`.
@@ -69,9 +70,12 @@ def select(
             rest, summed over folds. A fold is a set of sequences, or a contiguous block of a single one.
             Without a `prior`, folds are fitted with a pseudo-count of 0.01.
         num_folds: The number of folds, at most one a sequence.
+        count: What the BIC counts, `"steps"` or `"sequences"`.
     """
     if criterion not in ("cv", "aic", "bic"):
         raise ValueError(f"criterion is {criterion!r}, but must be 'cv', 'aic' or 'bic'.")
+    if count not in ("steps", "sequences"):
+        raise ValueError(f"count is {count!r}, but must be 'steps' or 'sequences'.")
     candidates = tuple(map(read_sizes, num_states)) if isinstance(num_states, Iterable) else ()
     if not candidates:
         raise ValueError(f"num_states is {num_states!r}, but must list the candidates, as range(1, 6) does.")
@@ -97,7 +101,10 @@ def select(
     def score(k: int) -> float:
         if criterion == "cv":
             return cross_validate(k)
-        return np.inf if fits[k].status == Status.FAILED else float(criterion_of(criterion, fits[k]))
+        counted = None if count == "steps" else jobs[k][1]
+        return (
+            np.inf if fits[k].status == Status.FAILED else float(criterion_of(criterion, fits[k], counted, count=count))
+        )
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]

@@ -83,7 +83,7 @@ def fit_supervised(
             num_states = jax.tree.map(_count_states, labels, like_labels(steps.allowed, labels))
             num_states = num_states.get("state") if isinstance(num_states, dict) else num_states
     blueprint, batch = read_blueprint(family, data, num_states, options, ("freeze", "tie", "prior"))
-    plan = read_plan(blueprint.model, freeze=freeze, tie=tie, prior=prior, tol=1e-10)
+    plan = read_plan(blueprint.model, freeze=freeze, tie=tie, prior=prior, tol=1e-10, accelerate=False)
     require_distinct_covariates(blueprint.model, batch, plan.rules)
     # One EM step gives the counts. More matter where the first only finds the means to centre on, and where
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.

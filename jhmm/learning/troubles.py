@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jhmm.data.containers import Steps
+from jhmm.emissions.regression import Regression
 from jhmm.emissions.walking import rows_by_path
 from jhmm.models.base import Generative, Statistics
 from jhmm.parameters.constraints import Real
@@ -80,11 +81,12 @@ def has_collapsed(model: Generative, statistics: Statistics, rules: Rules, steps
 
 def divergence_test(model: Generative, statistics: Statistics, rules: Rules) -> Callable[[], Array] | None:
     """Return a test of whether weights run to infinity, which costs about an E-step, or None if none can."""
-    judges = [each for each in _judges(model, statistics, "unbounded") if "weights" not in rules.of(each[0]).frozen]
+    direct = [(part, own, rules.of(path)) for path, part, own in _judges(model, statistics, "unbounded")]
+    regressions = _judges(model, statistics, "as_glm")
+    glms = [cast(Regression, part).as_glm(own, rules.of(path)) for path, part, own in regressions]
+    judges = [each for each in (*direct, *glms) if each is not None and each[2].trains("weights")]
 
     def test() -> Array:
-        return functools.reduce(
-            jnp.logical_or, (_is_unbounded(part, own, rules.of(path)) for path, part, own in judges)
-        )
+        return functools.reduce(jnp.logical_or, (_is_unbounded(*each) for each in judges))
 
     return test if judges else None

@@ -70,6 +70,7 @@ def test_a_population_is_saved_and_loaded(visits, tmp_path):
     assert jax.tree.structure(loaded) == jax.tree.structure(fit)
     jax.tree.map(np.testing.assert_array_equal, loaded, fit)
     assert jhmm.summary(loaded, data) == jhmm.summary(fit, data)
+    assert "scale of emission." in jhmm.summary(fit)
 
 
 def test_constraints_and_a_prior_hold_for_the_population(visits):

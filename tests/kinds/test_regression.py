@@ -178,6 +178,13 @@ def test_a_state_whose_curve_passes_through_its_rows_has_collapsed():
     assert jhmm.fit_em(start, jhmm.sequence(x, covariates=COVARIATES[:, 0])).status == jhmm.Status.COLLAPSED
 
 
+def test_separated_choices_are_unbounded_unless_a_prior_holds_them():
+    data = jhmm.sequence(1 * (COVARIATES[:, 0] > 0), covariates=COVARIATES)
+    start = jhmm.Mixture([1], Regression(e.Categorical([[0.5, 0.5]]), {"probs": np.zeros((1, 2, 2))}))
+    assert jhmm.fit_em(start, data).status == jhmm.Status.UNBOUNDED
+    assert jhmm.fit_em(start, data, prior={"emission.weights": priors.Normal(0, 5)}).converged
+
+
 def test_logits_stay_exact_where_probabilities_would_round():
     binary = Regression(e.Bernoulli([0.5]), {"probs": [[1]]})
     assert_log_close(binary.log_prob([0, 1], [200, -200])[:, 0], [-200, -200])

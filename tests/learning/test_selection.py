@@ -45,6 +45,12 @@ def test_a_state_of_repeated_values_does_not_leave_one_state_to_be_chosen():
     assert (chosen.num_states, chosen.fit.status) == (2, jhmm.Status.COLLAPSED)
 
 
+def test_select_can_count_sequences():
+    data = jhmm.batch(BASE.reshape(4, 50))
+    chosen = jhmm.select(KEY, emissions.Normal, data, [2], count="sequences", num_restarts=2)
+    assert_log_close(chosen.scores[0], 7 * np.log(4) - 2 * chosen.fit.log_likelihood)
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="criterion"):
         jhmm.select(KEY, emissions.Normal, BASE, [1], "BIC")
