@@ -50,6 +50,12 @@ class Beta(Density):
         flat = spread.on_floor(self._counts(statistics), 1 + abs(logits), of_logits / 64)
         return (flat | spike) & all(map(rules.trains, self.declared))
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        means = one.mean()
+        factors = jnp.fmin(jnp.maximum(means * (1 - means) / least**2, 1) / (one.alphas + one.betas), 1)
+        return self.with_columns(alphas=factors * one.alphas, betas=factors * one.betas)
+
     def draw(self, key: Array) -> Array:
         return jax.random.beta(key, self.alphas, self.betas).clip(limits().tiny, 1 - limits().epsneg)
 

@@ -85,6 +85,10 @@ class Gamma(Density):
         )
         return flat & rules.trains("shapes")
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        return self.with_columns(shapes=jnp.minimum(one.shapes, (one.means / least) ** 2))
+
     def state_widths(self) -> Widths:
         return Widths(self._on_host("means"), self._on_host("means") / np.sqrt(self._on_host("shapes")))
 

@@ -64,6 +64,10 @@ class LogNormal(Density):
     def collapsed(self, statistics: Moments, rules: Rules, x: Any) -> Array:
         return self._normal().collapsed(statistics, _renamed(rules), None if x is None else _logs(x))
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        return self.with_columns(log_scales=jnp.fmax(one.log_scales, jnp.minimum(least / jnp.exp(one.log_means), 1)))
+
     def state_widths(self) -> Widths:
         medians = np.exp(self._on_host("log_means").clip(max=700))
         return Widths(medians, medians * self._on_host("log_scales"))

@@ -125,6 +125,10 @@ class VonMises(Density):
         )
         return (flat | spike) & rules.trains("concentrations")
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        return self.with_columns(concentrations=jnp.minimum(one.concentrations, least**-2))
+
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.stack([jnp.cos(x), jnp.sin(x)], -1).reshape(len(x), -1)
 

@@ -46,6 +46,10 @@ class Weibull(Density):
             spread.on_floor(self._counts(statistics), 1 + abs(jnp.log(one.scales)), 1 / (64 * one.shapes)) | spike
         ) & rules.trains("shapes")
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        return self.with_columns(shapes=jnp.minimum(one.shapes, one.scales / least))
+
     def state_widths(self) -> Widths:
         return Widths(self._on_host("scales"), self._on_host("scales") / self._on_host("shapes"))
 

@@ -54,6 +54,10 @@ class WrappedCauchy(Density):
         spike = spread.on_one_value(wrapped(x) if spiky else None, one.means, widths)  # type: ignore[arg-type]
         return (jnp.any(widths < 64 * limits().eps) | spike) & rules.trains("concentrations")
 
+    def widened(self, least: Array) -> Self:
+        one = self.by_feature()
+        return self.with_columns(concentrations=jnp.minimum(one.concentrations, jnp.exp(-least)))
+
     def coordinates(self, key: Array, x: Array) -> Array:
         return jnp.stack([jnp.cos(x), jnp.sin(x)], -1).reshape(len(x), -1)
 

@@ -139,7 +139,7 @@ def _advance(plan: Plan, problem: _Problem, model: Generative) -> tuple[Evaluati
     statistics = expect(model, packed, hard=plan.hard, by_rows=needing_rows(model, rules))
     found, new = (
         _evaluation(model, statistics, rules, packed),
-        maximize(model, statistics, rules.replace_unchecked(rough=True)),
+        maximize(model, statistics, rules),
     )
     found = found._replace(may_stop=~leaves_a_boundary(new, model, 100 * jnp.sqrt(jnp.maximum(plan.tol, TOL))))
     if contest is None:
@@ -176,7 +176,8 @@ def run_em(
     taken: int = 0,
 ) -> Run:
     """Run EM on packed data with `size` observations. For `axes` and `taken`, see `train`."""
-    advance = Partial(_advance, Plan(plan.rules, plan.tol, 0, plan.hard))  # so that other options do not compile anew
+    rules = plan.rules.replace_unchecked(rough=plan.plain_steps is not None)
+    advance = Partial(_advance, Plan(rules, plan.tol, 0, plan.hard))  # so that other options do not compile anew
     leaps = None if plan.plain_steps is None else Leaps(Partial(_beyond, plan.rules), plan.plain_steps)
     stakes = Stakes(size, slack_of(model))
     if contest is not None:

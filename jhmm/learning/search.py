@@ -33,6 +33,7 @@ class _Search(NamedTuple):
     num_steps: Array  # of the longest run of each round, summed
     floors: Floors
     is_floored: Array  # whether it has begun anew, as it first ended in collapse
+    has_collapsed: Array  # whether this problem was a cause of that
 
 
 def _first_search(blueprint: Blueprint, plan: Plan, budget: Budget, shape: tuple[int, ...]) -> _Search:
@@ -41,8 +42,8 @@ def _first_search(blueprint: Blueprint, plan: Plan, budget: Budget, shape: tuple
         dtype = float_dtype() if jnp.issubdtype(value.dtype, jnp.floating) else value.dtype
         return xp.broadcast_to(value.astype(dtype), shape + value.shape)
 
-    standings, floors = Standings.first(blueprint, plan.max_steps, budget), no_floors(blueprint.model, plan.rules)
-    return _Search(*jax.tree.map(for_all, (standings, np.int32(0), np.int32(0), floors, False)))
+    standings, floors = Standings.first(blueprint, plan.max_steps, budget), no_floors(blueprint.model)
+    return _Search(*jax.tree.map(for_all, (standings, np.int32(0), np.int32(0), floors, False, False)))
 
 
 def _each(function: Callable[..., Tree], stacked: bool) -> Callable[..., Tree]:
@@ -85,7 +86,7 @@ def _to_fit(search: _Search, blueprint: Blueprint, packed: Packed, size: Array, 
     # Too few observations could not be refused if traced.
     most = size if packed.weights is None else jnp.maximum(size, observations_per_sequence(packed).sum())
     has_failed = (most < max(jax.tree.leaves(run.point.view.sizes()))) | (run.status == Status.FAILED.value)
-    status = jnp.where(search.is_floored, Status.COLLAPSED.value, run.status)
+    status = jnp.where(search.has_collapsed, Status.COLLAPSED.value, run.status)
     run = run._replace(status=jnp.where(has_failed, Status.FAILED.value, status))
     if blueprint.exchangeable:
         run = run._replace(point=_in_order(run.point, plan.rules, packed.some_rows()))
@@ -94,15 +95,15 @@ def _to_fit(search: _Search, blueprint: Blueprint, packed: Packed, size: Array, 
     )
 
 
-def _floors_if(is_needed: Array, blueprint: Blueprint, packed: Packed, rules: Rules, stacked: bool) -> Floors:
+def _floors_if(is_needed: Array, blueprint: Blueprint, packed: Packed, stacked: bool) -> Floors:
     """Return floors from the rows of all problems, so that their models compare."""
 
     def find() -> Floors:
         rows = _each(Packed.some_rows, stacked)(packed)
         rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), rows) if stacked else rows
-        return floors_for(blueprint.model, rules, rows)
+        return floors_for(blueprint.model, rows)
 
-    zeros = jax.tree.map(jnp.asarray, no_floors(blueprint.model, rules))
+    zeros = jax.tree.map(jnp.asarray, no_floors(blueprint.model))
     return control.cond(any_mapped(is_needed), find, lambda: zeros) if zeros else {}
 
 
@@ -118,24 +119,26 @@ def _judge(
     budget: Budget,
     stacked: bool,
 ) -> tuple[_Search, Fit]:
-    """Return the search after a round, and its result so far. One that ends collapsed begins anew, with floors."""
-    standings = _each(functools.partial(Standings.after, budget=budget), stacked)(search.standings, runs, size)
-    ends = search.standings.going & ~standings.going & ~search.is_floored
-    collapsed = standings.best.status == Status.COLLAPSED.value
-    # A feature may be constant in one problem alone, and only the floors show that.
-    floors = _floors_if(jnp.any(ends & (collapsed | stacked)), blueprint, packed, plan.rules, stacked)
+    """Return the search after a round, and its result so far.
 
-    def conclude(search: _Search, ends: Array, runs: Run, packed: Packed, size: Array) -> tuple[_Search, Fit]:
-        best = search.standings.best
-        again = ends & ((best.status == Status.COLLAPSED.value) | (stacked and is_far_below(best.point, floors)))
+    If any problem ends collapsed, all begin anew with floors, so that their models compare.
+    """
+    standings = _each(functools.partial(Standings.after, budget=budget), stacked)(search.standings, runs, size)
+    ends, collapsed = ~jnp.any(standings.going | search.is_floored), standings.best.status == Status.COLLAPSED.value
+    floors = _floors_if(ends & (collapsed.any() | stacked), blueprint, packed, stacked)
+    if stacked:  # a feature may be constant in one problem alone, and only the floors show that
+        collapsed |= jax.vmap(is_far_below, (0, None, None))(standings.best.point, floors, blueprint.rules)
+    again = ends & collapsed.any()
+
+    def conclude(search: _Search, collapsed: Array, runs: Run, packed: Packed, size: Array) -> tuple[_Search, Fit]:
         search = search._replace(num_rounds=search.num_rounds + 1, num_steps=search.num_steps + runs.num_steps.max())
         first = Standings.first(blueprint, plan.max_steps, budget)
-        first = first._replace(best=best._replace(status=first.best.status))
-        anew = search._replace(standings=first, floors=floors, is_floored=again)
+        first = first._replace(best=search.standings.best._replace(status=first.best.status))
+        anew = search._replace(standings=first, floors=floors, is_floored=again, has_collapsed=collapsed)
         search = jax.tree.map(lambda new, old: old if new is old else jnp.where(again, new, old), anew, search)
         return search, _to_fit(search, blueprint, packed, size, plan)
 
-    return _each(conclude, stacked)(search._replace(standings=standings), ends, runs, packed, size)
+    return _each(conclude, stacked)(search._replace(standings=standings), collapsed, runs, packed, size)
 
 
 def fit_packed(key: Array, blueprint: Blueprint, packed: Packed, plan: Plan, stacked: bool = False) -> Fit:

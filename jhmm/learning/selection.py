@@ -12,6 +12,7 @@ from jhmm.data.arrays import to_float
 from jhmm.engine import Packed
 from jhmm.learning.criteria import criterion_of
 from jhmm.learning.fitting import fit_checked, read_fit, rehearse_fit
+from jhmm.learning.floors import no_floors
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import total_log_likelihood
 from jhmm.learning.starts import read_sizes
@@ -50,6 +51,11 @@ def _training_sets(key: Array, packed: Packed, num_folds: int) -> Iterator[Packe
         yield packed.with_rows(
             left.replace(covariates=rows.covariates, lags=rows.lags, times=rows.times, intervals=rows.intervals)
         )
+
+
+def _compares(fit: Fit) -> bool:
+    """Return whether its likelihood means something: it did not fail, or collapse in a family that has no floor."""
+    return fit.status != Status.FAILED and (fit.status != Status.COLLAPSED or bool(no_floors(fit.model)))
 
 
 def select(
@@ -91,7 +97,7 @@ def select(
         for training in _training_sets(key, batch.packed, num_folds):
             fit = fit_checked(key, blueprint, batch.replace(packed=training), plan)
             held_out = float(total_log_likelihood(fit.model, batch.packed)) - float(fit.log_likelihood)
-            total += np.inf if fit.status == Status.FAILED else -held_out
+            total += -held_out if _compares(fit) else np.inf
         return total
 
     for job in jobs.values() if criterion != "cv" else ():
@@ -102,9 +108,7 @@ def select(
         if criterion == "cv":
             return cross_validate(k)
         counted = None if count == "steps" else jobs[k][1]
-        return (
-            np.inf if fits[k].status == Status.FAILED else float(criterion_of(criterion, fits[k], counted, count=count))
-        )
+        return float(criterion_of(criterion, fits[k], counted, count=count)) if _compares(fits[k]) else np.inf
 
     scores = np.array([score(k) for k in candidates])
     best = min(zip(scores, candidates, strict=True))[1]

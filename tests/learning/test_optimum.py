@@ -134,6 +134,24 @@ def test_exact_zeros_give_a_state_that_can_be_used():
     assert_log_close(fit.log_likelihood, jhmm.log_likelihood(fit.model, x))
 
 
+@pytest.mark.parametrize("family", [emissions.Normal, emissions.Gamma, emissions.LogNormal])
+def test_rounded_noise_gets_no_state_for_each_level(family):
+    x = np.round(np.random.default_rng(0).normal(20, 0.6, 200))
+    assert jhmm.select(KEY, family, x, [1, 2], num_restarts=4).num_states == 1
+
+
+def test_a_floor_leaves_wider_states_alone_and_holds_for_all_classes():
+    rng, classes = np.random.default_rng(0), np.arange(20) % 2
+    xs = np.round(rng.normal(10, 1, (20, 20, 4)) + 10 * (np.arange(20) >= 10)[:, None])
+    xs[classes == 1, :, 0] += 2
+    xs[classes == 0, :10, 3] = 10
+    classifier = jhmm.fit_classifier(KEY, emissions.DiagonalGaussian, jhmm.batch(xs), classes, 2, num_restarts=2)
+    assert classifier.fits.status.tolist() == [Status.COLLAPSED, Status.CONVERGED]
+    assert np.array_equal(jhmm.classify(classifier, jhmm.batch(xs)).classes, classes)
+    expected = np.maximum(xs[classes == 0, :10].std((0, 1)), 0.5)
+    assert_log_close(classifier.model_of(0).emission.scales[0], expected, rtol=1e-3)
+
+
 def test_a_regression_with_too_few_frames_leaves_the_other_states_alone():
     rng, size = np.random.default_rng(0), 10
     x = np.cumsum(rng.normal(size=(400, size)), 0)
