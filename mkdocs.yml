@@ -19,6 +19,7 @@ nav:
       - training.md
       - constraints.md
       - random_effects.md
+      - bayesian.md
       - checking.md
       - uses.md
       - saving.md

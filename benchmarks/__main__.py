@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    bayesian,
     cold,
     continuous,
     cores,
@@ -34,6 +35,7 @@ SELF_CONTAINED = {
     "cold": cold.run,
     "relatives": relatives.run,
     "random": random_effects.run,
+    "bayesian": bayesian.run,
     "cores": cores.run,
     "neighbours": neighbours.run,
     "smoothers": smoothers.run,

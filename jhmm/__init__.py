@@ -32,6 +32,7 @@ from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
 from jhmm.learning.criteria import aic, bic, num_parameters
 from jhmm.learning.em import e_step, em_step, fit_em, m_step
 from jhmm.learning.fitting import fit, fit_mixture, refit
+from jhmm.learning.gibbs import gibbs_step, sample_parameters
 from jhmm.learning.gradients import fit_gradient, unconstrain
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit, Status
@@ -39,8 +40,9 @@ from jhmm.learning.random_effects import fit_random_effects
 from jhmm.learning.selection import Selection, select
 from jhmm.learning.starts import initialize
 from jhmm.learning.streams import OnlineEM, fit_em_batches, online_em_start, online_em_step
+from jhmm.learning.structured_mean_field import MeanField, fit_mean_field, mean_field
 from jhmm.learning.supervised import fit_supervised
-from jhmm.learning.variational import MeanField, fit_mean_field, mean_field
+from jhmm.learning.variational import VariationalFit, fit_variational
 from jhmm.models.base import Generative, Model, Statistics
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.crf import CRF
@@ -106,6 +108,7 @@ __all__ = [
     "Stationary",
     "Statistics",
     "Status",
+    "VariationalFit",
     "aic",
     "anomaly_score",
     "anomaly_threshold",
@@ -139,11 +142,13 @@ __all__ = [
     "fit_noisy_or",
     "fit_random_effects",
     "fit_supervised",
+    "fit_variational",
     "fixed_lag_marginals",
     "forecast",
     "forward",
     "from_begin_inside",
     "from_segments",
+    "gibbs_step",
     "initialize",
     "interop",
     "load",
@@ -167,6 +172,7 @@ __all__ = [
     "refit",
     "register_type",
     "sample",
+    "sample_parameters",
     "sample_posterior",
     "save",
     "scale_intervals",

@@ -18,6 +18,7 @@ gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and cached prog
 LONG_SUITES = (
     "analysis/test_residuals.py",
     "analysis/test_uses.py",
+    "bayes/",
     "chain/test_associative.py",
     "chain/test_long.py",
     "chain/test_tiles.py",

@@ -131,6 +131,18 @@ def test_life_courses(run, data_dir):
     assert number_after("married", output) > 5 * number_after("single", output)
 
 
+def test_behaviour(run):
+    assert number_after("Frames matched:", run("behaviour")) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
+def test_gibbs_chains(run, data_dir):
+    """The rates of the maximum likelihood are 15.4 and 26.0."""
+    output = run("gibbs_chains", data_dir / "earthquakes" / "earthquakes.csv")
+    assert [number_after("Rates:", output), number_after("and", output)] == pytest.approx([15.4, 26], abs=0.6)
+    assert number_after("R-hat", output) < 1.02
+
+
 def test_sprinkler(run):
     output = run("sprinkler")
     assert [number_after("clear", output), number_after("cloudy", output)] == pytest.approx([0.5, 0.1], abs=0.04)

@@ -3,8 +3,8 @@
     delta_t(j) = max_i delta_{t-1}(i) a_ij b_j(x_t)        which is `forward.step` in the semiring `MAX`
     z_t        = argmax_i delta_t(i) a_{i, z_{t+1}}        or argmax_i delta_t(i) at a last step
 
-The second line is the step here. With alpha in place of delta, and Gumbel noise added to the logarithms, its
-argmax is a draw of z_t given z_{t+1}, so the same step also samples paths from the posterior.
+The second line is the step here. With alpha in place of delta, and a draw in place of the argmax, the same pass
+samples paths from the posterior.
 """
 
 import jax.numpy as jnp

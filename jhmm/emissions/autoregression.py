@@ -22,7 +22,7 @@ from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.checks import read_count, read_real
 from jhmm.parameters.constraints import Constraint, Real, Scaling, Slopes
 from jhmm.parameters.fields import parameter
-from jhmm.parameters.priors import NormalInverseWishart
+from jhmm.parameters.normal_priors import NormalInverseWishart
 from jhmm.parameters.rules import Rules, whole_field, whole_states
 from jhmm.struct import Tree, static
 

@@ -111,13 +111,15 @@ class Categorical(Symbolic, Frequencies):
         """Return symbols as integers, with V for a missing one."""
         return jnp.where(jnp.isnan(x), self.num_symbols, x).astype(jnp.int32).clip(0, self.num_symbols)
 
+    def log_table(self) -> Array:
+        """Return each symbol's score, [K, V]."""
+        return log_probabilities(self.probs)
+
     def _look_up(self, codes: Array) -> Array:
         """Return the scores of some codes, of which V gives 0 and V + 1 gives NaN."""
         beyond = np.repeat(np.array([[0], [np.nan]], self.probs.dtype), self.num_states, 1)
         # The codes would otherwise be worked out again for each state.
-        return jnp.concatenate([log_probabilities(self.probs).T, beyond])[
-            materialized(codes) if len(codes) > 4096 else codes
-        ]
+        return jnp.concatenate([self.log_table().T, beyond])[materialized(codes) if len(codes) > 4096 else codes]
 
     def log_density(self, x: Array) -> Array:
         return self._look_up(self._codes(x))

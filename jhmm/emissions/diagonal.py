@@ -19,8 +19,8 @@ from jhmm.engine import sums_over_rows
 from jhmm.numerics import any_mapped, einsum, safe_divide, safe_sqrt
 from jhmm.parameters.checks import same_shape
 from jhmm.parameters.fields import parameter
+from jhmm.parameters.normal_priors import NormalInverseGamma
 from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import NormalInverseGamma
 from jhmm.parameters.rules import Rules, any_entries, frozen_entries
 from jhmm.parameters.tables import visited
 from jhmm.struct import static

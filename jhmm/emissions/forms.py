@@ -25,8 +25,8 @@ from jhmm.emissions.walking import rows_by_path
 from jhmm.initials.softmax import Softmax
 from jhmm.numerics import einsum, limits, safe_log
 from jhmm.parameters.field_weights import FieldWeights
+from jhmm.parameters.normal_priors import Conjugate
 from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import Conjugate
 from jhmm.parameters.rules import Rules
 from jhmm.struct import Tree
 from jhmm.summaries import Rows

@@ -37,8 +37,8 @@ from jhmm.numerics import (
 )
 from jhmm.parameters.constraints import Constraint, Real
 from jhmm.parameters.fields import parameter
+from jhmm.parameters.normal_priors import NormalInverseWishart
 from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import NormalInverseWishart
 from jhmm.parameters.rules import Rules, frozen_states, whole_states
 from jhmm.parameters.tables import visited
 from jhmm.struct import Tree, static

@@ -26,8 +26,8 @@ from jhmm.parameters.constraints import Scaling
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.linear import Linear, OnCovariates, runs_to_infinity, sum_of_changes, sum_of_squared_changes
 from jhmm.parameters.maximizing import numerically
+from jhmm.parameters.normal_priors import NormalInverseGamma
 from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import NormalInverseGamma
 from jhmm.parameters.rules import Rules, whole_field, whole_states
 from jhmm.parameters.tables import significant
 from jhmm.struct import static

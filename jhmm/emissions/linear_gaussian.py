@@ -13,8 +13,8 @@ from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Residuals, Scatter, magnitudes, regress, too_few_rows
 from jhmm.emissions.spread import Moments
 from jhmm.numerics import einsum, safe_divide
+from jhmm.parameters.normal_priors import Conjugate
 from jhmm.parameters.part import Terms
-from jhmm.parameters.priors import Conjugate
 from jhmm.parameters.rules import Rules
 from jhmm.struct import Tree
 from jhmm.summaries import Frame, add
@@ -52,19 +52,18 @@ class LinearGaussian(Emission):
         terms = self.noise(zeros).objective(moments)
         return terms.reshaped(len(zeros), 1)._replace(scalings={"weights": statistics.scaling()})
 
-    def _with_prior(self, statistics: Residuals, prior: Tree) -> tuple[Scatter, Array]:
+    def _with_prior(self, statistics: Residuals, prior: Conjugate) -> tuple[Scatter, Array]:
         """Return the scatter with a row for each coefficient's prior, and how many weights have one, [K]."""
-        (slopes, intercepts, scales), shape = statistics.frame.values, vars(self)["weights"].shape
-        counts, means = (self.as_slopes(jnp.broadcast_to(each, shape)) for each in (prior.weight_count, prior.weights))
-        identity = jnp.broadcast_to(jnp.eye(slopes.shape[2]), (len(slopes), *2 * slopes.shape[2:]))
-        rows = jnp.concatenate([identity, (means - slopes) / scales[..., None]], 1)
-        at_zero = (prior.mean.reshape(len(prior.mean), -1) - intercepts) / scales
+        (slopes, intercepts, scales), line = statistics.frame.values, prior.line(vars(self)["weights"].shape)
+        identity = jnp.broadcast_to(jnp.eye(slopes.shape[2]), line.precision.shape)
+        rows = jnp.concatenate([identity, (line.slopes - slopes) / scales[..., None]], 1)
+        at_centre = (line.mean - intercepts - einsum("kdp,kp->kd", slopes, line.centre)) / scales
         extra = Scatter(
-            jnp.broadcast_to(prior.mean_count, (1, len(slopes))[1:])[None],
-            jnp.pad(at_zero, ((0, 0), (slopes.shape[2], 0)))[None],
-            einsum("kip,kjp->kij", rows * counts[:, :1], rows)[None],
+            line.mean_count[None],
+            jnp.concatenate([line.centre, at_centre], 1)[None],
+            einsum("kip,kpq,kjq->kij", rows, line.precision, rows)[None],
         )
-        return add(statistics.scatter, extra), (counts[:, 0] > 0).sum(1)
+        return add(statistics.scatter, extra), line.num_terms()
 
     def _estimate(
         self, statistics: Residuals, rules: Rules

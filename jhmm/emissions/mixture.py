@@ -96,7 +96,11 @@ class Mixture(Wrapper):
         return jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights.T[None]
 
     def statistics(self, x: Any, weights: Array) -> dict[str, Any]:
-        shares = self.responsibilities(x, weights * self.observed(x)[:, None])
+        return self.statistics_of(x, self.responsibilities(x, weights))
+
+    def statistics_of(self, x: Any, shares: Array) -> dict[str, Any]:
+        """Return the statistics, given the joint weights of component and state, [M, K, n]."""
+        shares *= self.observed(x)[None, None]
         return {"weights": shares.sum(2).T, "components": self.components.statistics(x, self.by_component(shares))}
 
     def start(self, key: Array, x: Any, weights: Array) -> Self:

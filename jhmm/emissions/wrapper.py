@@ -64,8 +64,8 @@ class Wrapper(Emission):
         return as_observations(self.expected(jnp.eye(self.num_states), Steps(None)))
 
 
-class KeepingRows(Wrapper):
-    """A stand-in for a family in an E-step, where Newton's method needs the rows and not the family's own sums."""
+class StandIn(Wrapper):
+    """What takes a family's place in an E-step, and does as it does unless a subclass says otherwise."""
 
     family: Emission
     wrapped = "family"
@@ -79,6 +79,13 @@ class KeepingRows(Wrapper):
 
     def log_density(self, x: Any) -> Array:
         return self.family.log_density(x)
+
+    def statistics(self, x: Any, weights: Array) -> Any:
+        return self.family.statistics(x, weights)
+
+
+class KeepingRows(StandIn):
+    """For where Newton's method needs the rows and not the family's own sums."""
 
     def statistics(self, x: Any, weights: Array) -> KeptRows:
         return KeptRows(x, weights)

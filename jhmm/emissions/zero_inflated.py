@@ -91,10 +91,17 @@ class ZeroInflated(Wrapper):
     def log_density(self, x: _Zeros) -> Array:
         return jnp.where(self.observed(x)[:, None], LOG.sum(self._joint(x)), 0)
 
-    def statistics(self, x: _Zeros, weights: Array) -> dict[str, Any]:
+    def responsibilities(self, x: _Zeros, weights: Array) -> Array:
+        """Return the joint posterior of the base or an extra zero, and of the state, [2, K, n]."""
         joint = self._joint(x)
-        shares = jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights[None]
-        return {"zero_probs": shares.sum(1).T, "base": self.base.statistics(x.rest, shares[0])}
+        return (jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights[None]).mT
+
+    def statistics(self, x: _Zeros, weights: Array) -> dict[str, Any]:
+        return self.statistics_of(x, self.responsibilities(x, weights))
+
+    def statistics_of(self, x: _Zeros, shares: Array) -> dict[str, Any]:
+        """Return the statistics, given weights in the form of `responsibilities`."""
+        return {"zero_probs": shares.sum(2).T, "base": self.base.statistics(x.rest, shares[0].T)}
 
     def inner_rows(self, x: _Zeros) -> Any:
         return x.rest

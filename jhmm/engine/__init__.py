@@ -7,6 +7,7 @@ are laid out, which arithmetic runs, and what the compiler is told are all decid
 from jhmm.engine.arithmetic import sums_over_rows
 from jhmm.engine.beta import log_beta
 from jhmm.engine.calls import compiled, rehearse
+from jhmm.engine.draws import drawn_statistics
 from jhmm.engine.exact import filter_rows, for_derivatives, in_log_space, log_normalizers
 from jhmm.engine.layout import shared_size
 from jhmm.engine.loops import repeat
@@ -26,6 +27,7 @@ __all__ = [
     "compiled",
     "distribute",
     "draw_paths",
+    "drawn_statistics",
     "expectations",
     "filter_rows",
     "for_derivatives",

@@ -220,4 +220,10 @@ class Build:
 
 def stand_ins(results: Tree) -> Tree:
     """Return zeros of these shapes, which take no memory."""
-    return jax.tree.map(lambda result: np.broadcast_to(np.zeros((), result.dtype), result.shape), results)
+
+    def zeros(result: jax.ShapeDtypeStruct) -> Array | np.ndarray:
+        if jnp.issubdtype(result.dtype, jax.dtypes.prng_key):  # which NumPy cannot hold
+            return jnp.zeros(result.shape, result.dtype)
+        return np.broadcast_to(np.zeros((), result.dtype), result.shape)
+
+    return jax.tree.map(zeros, results)

@@ -10,6 +10,7 @@ from jhmm import control
 from jhmm.chain.definition import Chain
 from jhmm.chain.operators import Operator, Varying
 from jhmm.chain.semirings import MAX
+from jhmm.chain.simulation import draw_state
 from jhmm.chain.simulation import step as simulation_step
 from jhmm.chain.viterbi import argmax
 from jhmm.chain.viterbi import step as viterbi_step
@@ -22,30 +23,35 @@ from jhmm.engine.mapping import as_lanes_if_mapped
 from jhmm.engine.packing import Packed, block_marks, unjoined
 from jhmm.engine.program import own_program
 from jhmm.engine.tiles import Results, by_tile
-from jhmm.numerics import any_mapped, with_derivatives_of
+from jhmm.numerics import any_mapped, finite_max, with_derivatives_of
 from jhmm.struct import Tree
 
 
-def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) -> tuple[Array, Array, Tree]:
-    """Return the path by row, the state before each lane, and whether the lanes' paths meet. With a key, draw it."""
-    how = filter_.strategy
+def trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) -> tuple[Array, Array, Tree]:
+    """Return the path by block, the state before each lane, and whether the lanes' paths meet. With a key, draw it."""
+    how, semiring = filter_.strategy, filter_.strategy.semiring
 
-    def log_weights(values: Array, number: Array | int) -> Array:
-        logs = how.semiring.to_log(values)
-        return logs if key is None else logs + jax.random.gumbel(jax.random.fold_in(key, number), values.shape)
+    def uniforms(number: Array | int, shape: tuple[int, ...]) -> Array | None:
+        return None if key is None else jax.random.uniform(jax.random.fold_in(key, number), shape)
 
-    def step(moves: Operator, states: Array, values: tuple[Array, Array, Tree]) -> tuple[Array, Array]:
-        is_last, log_delta, inputs = values
-        return viterbi_step(log_delta, moves.columns(states, inputs), is_last, how.in_steps(MAX)), states
+    def choose(alpha: Array, log_entering: Array, is_last: Array, uniform: Array | None) -> Array:
+        if uniform is None:
+            return viterbi_step(alpha, log_entering, is_last, semiring)
+        weights = semiring.times(alpha, semiring.from_log(jnp.where(is_last[None], 0, log_entering)))
+        return draw_state(weights if how.can_underflow else jnp.exp(weights - finite_max(weights, 0)), uniform)
+
+    def step(moves: Operator, states: Array, values: tuple[Array, Array, Array | None, Tree]) -> tuple[Array, Array]:
+        is_last, alpha, uniform, inputs = values
+        return choose(alpha, moves.columns(states, inputs), is_last, uniform), states
 
     def visit(states: Array, block: Block, stored: Tree) -> tuple[Array, None, Array]:
-        previous, marks = log_weights(filter_.previous(chain, block, stored), block.number), block.marks
+        previous, marks = filter_.previous(chain, block, stored), block.marks
         own, inputs = block_moves(how, chain, block)
-        back = functools.partial(step, own.transition)
-        states, path = how.scan(States(len(previous)), back, states, (marks.starts, previous, inputs), reverse=True)
+        values = (marks.starts, previous, uniforms(block.number, marks.starts.shape), inputs)
+        states, path = how.scan(States(len(previous)), functools.partial(step, own.transition), states, values, True)
         return states, None, jnp.where(marks.spread(filter_.log_partitions > -jnp.inf) > 0, path, -1)
 
-    last = argmax(log_weights(filter_.last, data.shape[0]))
+    last = choose(filter_.last, jnp.zeros((1, 1)), jnp.ones(1, bool), uniforms(data.shape[0], data.shape[1:]))
     join = Join(
         lambda blocks: argmax(filter_.after(blocks)),
         lambda earliest: from_next_lane(data, earliest, last),
@@ -54,7 +60,7 @@ def _trace_back(filter_: Filter, chain: Chain, data: Packed, key: Array | None) 
     )
     stored = (filter_.checkpoints, filter_.kept)
     earliest, _, path, agreed = walk(visit, last, data, how.block_steps, stored, True, join)
-    return blocks_to_rows(path), earliest, agreed
+    return path, earliest, agreed
 
 
 def _best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
@@ -62,7 +68,8 @@ def _best_path(chain: Chain, data: Packed) -> tuple[Array, Array]:
     if program is not None and not program.optimistic:
         data = unjoined(data)
     filter_ = run_filter(MAX, chain, data, "previous")
-    path, earliest, agreed = _trace_back(filter_, chain, data, None)
+    path, earliest, agreed = trace_back(filter_, chain, data, None)
+    path = blocks_to_rows(path)
     if not data.joined:
         return path, filter_.log_partitions
     # The guessed boundary scores are upper bounds, so the path is optimal if the ones that it uses are exact.
@@ -96,7 +103,7 @@ def draw_paths(chain: Chain, data: Packed, keys: Array) -> Array:
     """Return one path from the posterior for each key, [R, number of keys]."""
 
     def draw(filter_: Filter, chain: Chain, data: Packed) -> Array:
-        return jax.vmap(lambda key: _trace_back(filter_, chain, data, key)[0], out_axes=1)(keys)
+        return jax.vmap(lambda key: blocks_to_rows(trace_back(filter_, chain, data, key)[0]), out_axes=1)(keys)
 
     return (exactly_at_once if own_program() else guarded)(draw, "previous", *lax.stop_gradient((chain, data)))
 

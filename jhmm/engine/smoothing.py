@@ -83,6 +83,12 @@ class Posterior(NamedTuple):
         rows = to_rows(to_columns((self.previous, self._entering(), self.block.inputs)))
         return jax.vmap(jax.grad(move), (None, 0))(operator.log_weights, rows)
 
+    def expected(self, chain: Chain) -> Expected:
+        """Return what the parts of a model take their statistics from."""
+        block, by_row = self.block, functools.partial(self.counts_by_row, chain)
+        rows = *self.rows(block.inputs), to_columns(block.marks.starts & block.marks.real)
+        return Expected(*rows, self.counts(chain.transition), by_row)
+
     def pairs(self, chain: Chain) -> Tree:
         """Return xi for the shown states, [K, K, B, L], which is 0 at a first step."""
         starts, log_previous = self.block.marks.starts, self.how.semiring.to_log(self.previous)
@@ -143,9 +149,7 @@ def _normalized(marginals: Array) -> Array:
 
 def _summaries(filter_: Filter, chain: Chain, data: Packed, summarize: Summarize) -> tuple[Array, Tree]:
     def collect(posterior: Posterior) -> tuple[Tree, None]:
-        block, by_row = posterior.block, functools.partial(posterior.counts_by_row, chain)
-        rows = *posterior.rows(block.inputs), to_columns(block.marks.starts & block.marks.real)
-        return summarize(Expected(*rows, posterior.counts(chain.transition), by_row)), None
+        return summarize(posterior.expected(chain)), None
 
     return filter_.log_partitions, sweep(filter_, chain, data, data.weights, collect)[0]
 

@@ -35,6 +35,12 @@ class Results(NamedTuple):
     sums: Tree = None  # statistics
 
 
+class Seed(NamedTuple):
+    """A random key among the arguments of a pass. Each tile gets one of its own."""
+
+    key: Array
+
+
 Pass = Callable[..., Results]
 """Maps (chain, data, more arguments) to results."""
 
@@ -77,7 +83,8 @@ def _tile(data: Packed, width: int, number: Array) -> tuple[Packed, Array]:
 
 def _run_tile(run: Pass, width: int, number: Array, chain: Chain, data: Packed, *args: Tree) -> Results:
     tile, own = _tile(data, width, number)
-    results = run(chain, tile, *args)
+    seeded = (Seed(jax.random.fold_in(each.key, number)) if isinstance(each, Seed) else each for each in args)
+    results = run(chain, tile, *seeded)
     return results._replace(
         by_sequence=jax.tree.map(lambda each: jnp.where(own, each.T, 0).T, results.by_sequence),
         sums=separate(results.sums, number == 0),

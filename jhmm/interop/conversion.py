@@ -53,8 +53,8 @@ def _probabilities(model: Any, name: str) -> np.ndarray:
     return rounded_inward(values) if model.monitor_.iter else values
 
 
-def _emission_from(model: Any, hmm: Any) -> Emission:
-    if isinstance(model, hmm.CategoricalHMM):
+def _emission_from(model: Any, hmm: Any, variational: Any) -> Emission:
+    if isinstance(model, hmm.CategoricalHMM | variational.VariationalCategoricalHMM):
         return emissions.Categorical(_probabilities(model, "emissionprob_"))
     if isinstance(model, hmm.MultinomialHMM):  # a total that varies by step is taken as given
         totals = np.unique(model.n_trials).tolist()
@@ -80,12 +80,17 @@ def from_hmmlearn(model: Any) -> HMM:
 
     A Poisson model of several features gives an `Independent` emission, whose data are `tuple(X.T)`. In float32, a
     probability that training left below 1e-45 is raised to that, and one below 1e-38 that was set by hand is refused.
+    A variational model gives the point estimate that its own `score` and `predict` use.
     """
-    hmm = import_extra("hmmlearn.hmm", "hmmlearn")
-    kinds = hmm.GaussianHMM, hmm.GMMHMM, hmm.CategoricalHMM, hmm.MultinomialHMM, hmm.PoissonHMM
+    hmm, variational = (import_extra(f"hmmlearn.{name}", "hmmlearn") for name in ("hmm", "vhmm"))
+    kinds = (
+        *(hmm.GaussianHMM, hmm.GMMHMM, hmm.CategoricalHMM, hmm.MultinomialHMM, hmm.PoissonHMM),
+        *(variational.VariationalGaussianHMM, variational.VariationalCategoricalHMM),
+    )
     if not isinstance(model, kinds):
         raise ValueError(f"model is a {type(model).__name__}, but must be one of {[kind.__name__ for kind in kinds]}.")
-    return HMM(_probabilities(model, "startprob_"), _probabilities(model, "transmat_"), _emission_from(model, hmm))
+    moves = _probabilities(model, "startprob_"), _probabilities(model, "transmat_")
+    return HMM(*moves, _emission_from(model, hmm, variational))
 
 
 def _distributions(probs: Any) -> np.ndarray:

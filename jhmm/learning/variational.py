@@ -1,201 +1,193 @@
-"""Structured mean-field for factorial HMMs with more chains than exact inference can hold.
+"""Variational Bayes: the posterior as q(paths) q(parameters), each of which is improved in turn (Beal 2003).
 
-The posterior is taken to be a product of one Markov chain for each chain, as by Ghahramani and Jordan. Each in turn
-is smoothed exactly, on what the others leave unexplained, which never lowers a bound on the log-likelihood.
+q(z)     is proportional to exp E log p(x, z | theta)        by smoothing a chain whose weights sum to less than 1
+q(theta) is proportional to p(theta) exp E log p(x, z | theta)        the conjugate update with expected statistics
+bound    = log(the total weight of that chain) - KL(q(theta) || p(theta))
 """
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.tree_util import Partial
 
-from jhmm import control
 from jhmm.chain.definition import Chain
-from jhmm.chain.operators import Matrix
-from jhmm.chain.views import View, label_scores, like_labels
-from jhmm.data.containers import Batch, Steps
-from jhmm.emissions.additive import AdditiveGaussian, Products
-from jhmm.emissions.base import split_missing
-from jhmm.engine import Packed, compiled, marginals
-from jhmm.learning.em import maximize
+from jhmm.chain.expectations import Expected
+from jhmm.chain.operators import Redraw
+from jhmm.data.containers import Steps
+from jhmm.emissions.base import Emission
+from jhmm.emissions.categorical import Categorical
+from jhmm.emissions.wrapper import StandIn
+from jhmm.engine import Packed, Shards, compiled, expectations, summed
+from jhmm.learning.conjugate.base import Excess, PerCount
+from jhmm.learning.conjugate.model import Conjugates, Priors, read_proper_priors, with_parts, with_stand_ins
+from jhmm.learning.em import expect
 from jhmm.learning.loop import Evaluation, train
 from jhmm.learning.outcome import Outcome
-from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations, with_ties_met
-from jhmm.models.base import Statistics
-from jhmm.models.factorial import FactorialHMM
-from jhmm.models.preparation import prepare
-from jhmm.numerics import einsum, finite_max, safe_log
-from jhmm.parameters.part import Part
-from jhmm.parameters.rules import Rules
-from jhmm.parameters.space import log_prior
-from jhmm.transitions.dense import Dense
+from jhmm.learning.setup import (
+    MAX_STEPS,
+    TOL,
+    count_observations,
+    read_plan,
+    require_observations,
+    require_possible,
+    with_ties_met,
+)
+from jhmm.models.base import Generative, Statistics, as_generative
+from jhmm.models.preparation import prepare_training
+from jhmm.parameters.priors import Prior
+from jhmm.parameters.rules import Rules, joined, within
+from jhmm.struct import Tree
 
-TOL = 1e-6
 
+class VariationalFit(Outcome):
+    """An approximate posterior of a model's parameters, from `fit_variational`."""
 
-class MeanField(Outcome):
-    """An approximate posterior, and for `fit_mean_field` the model that it belongs to."""
-
-    model: FactorialHMM
-    marginals: Any  # a tuple with [T, K_m] for each chain
-    lower_bound: Array  # on the log-likelihood, which it is not: a scalar, or [N] for many sequences
-    history: Array  # [max_steps + 1], the total bound after each sweep, then NaN
+    model: Generative  # the posterior's mean
+    posterior: dict[str, Prior]  # by the path of each part that is not frozen; it can be given as a `prior=`
+    prior: dict[str, Prior]  # likewise, with the defaults filled in
+    lower_bound: Array  # on the log evidence, summed over sequences by their weights
+    history: Array  # [max_steps + 1], the bound after the first update and after each step, then NaN
     num_steps: Array
     status_code: Array
 
 
-class _Sweep(NamedTuple):
-    """All chains are padded to the same K."""
+class _Averaged(StandIn):
+    """Scores by the expected log density, of which the family is the anchor."""
 
-    marginals: Array  # [M, R, K]
-    counts: Array  # [M, K, K]
-    residuals: Array  # [R, D], standardised, under the expected states
-    bounds: Array  # [N]
+    excesses: dict[str, Excess]  # of its own fields, under "", or of a table that it holds, such as a mixture's weights
 
+    def log_density(self, x: Tree) -> Array:
+        def statistics(name: str, weights: Array) -> Tree:
+            own = self.family.statistics(x, weights)
+            return own[name] if name else own
 
-def _stacked(arrays: Any, axes: int, size: int) -> Array:
-    """Stack arrays whose first `axes` axes run over states, padded with zeros."""
-    return jnp.stack([jnp.pad(each, [(0, size - len(each))] * axes + [(0, 0)] * (each.ndim - axes)) for each in arrays])
-
-
-def _effects(model: Any) -> Array:
-    """Return the standardised weights, [M, K, D]."""
-    return _stacked(model.emission.weights, 1, max(model.chain_sizes)) / model.emission.scales()[None, None]
+        scores = self.family.log_density(x)
+        for name, excess in self.excesses.items():
+            scores += excess.by_row(x, functools.partial(statistics, name), jnp.ones_like(scores))
+        return scores
 
 
-def _label_scores(steps: Steps, sizes: tuple[int, ...]) -> Array:
-    """Return what each chain's labels rule out, [M, R, K]."""
-    scores = map(label_scores, steps.labels, sizes, like_labels(steps.allowed, steps.labels))
-    return _stacked([each.T for each in scores], 1, max(sizes)).mT
+class _AveragedSymbols(Categorical):
+    """As `_Averaged`, with the excess added once to the table that steps look up."""
+
+    excess: PerCount
+
+    def log_table(self) -> Array:
+        return super().log_table() + self.excess.values
 
 
-def _as_they_are(scores: Array) -> Array:
-    return scores
+def _averaged(excesses: dict[str, Excess], path: str, family: Emission) -> Emission:
+    if type(family) is Categorical and path in excesses:
+        return _AveragedSymbols.unchecked(**vars(family), excess=excesses[path])
+    tables = [name for name, member in family.members().items() if not isinstance(member, Emission)]
+    own = {name: excesses[joined(path, name)] for name in ("", *tables) if joined(path, name) in excesses}
+    return _Averaged.unchecked(family=family, excesses=own) if own else family
+
+
+def _of_moves(model: Generative, excesses: dict[str, PerCount], steps: Steps, size: int, moves: Tree) -> Tree:
+    """Return the excess of starting in each inner state at some steps, [n, S], and of each of the operator's weights.
+
+    The tables' counts are linear in those events, so the derivative of their total excess gives each event's.
+    """
+
+    def total(starts: Array, moves: Tree) -> Array:
+        by_step = functools.partial(jax.tree.map, lambda counts: counts[None], moves)
+        expected = Expected(steps, starts, jnp.ones(len(starts), bool), moves, by_step)
+        problems = model.problems_of_moves(*model.summarize_moves(expected))
+        return sum((excess.total(problems[path].statistics) for path, excess in excesses.items()), jnp.zeros(()))
+
+    return jax.grad(total, (0, 1))(jnp.zeros((steps.num_rows, size)), jax.tree.map(jnp.zeros_like, moves))
+
+
+def _of_each_start(model: Generative, excesses: dict[str, PerCount], columns: Steps) -> Array:
+    steps = jax.tree.map(lambda values: jnp.moveaxis(values, -1, 0), columns)
+    return _of_moves(model, excesses, steps, model.num_states, None)[0].T
+
+
+def _expected_chain(model: Generative, excesses: dict[str, PerCount], packed: Packed) -> Chain:
+    """Return the chain with the expected log weights, from the anchors and the excesses of its tables of moves."""
+    chain = model.chain(packed.inputs)
+    if not excesses:
+        return chain
+    if isinstance(chain.transition, Redraw):  # where a step of which nothing is known is not counted
+        return chain.replace(opening=Partial(_of_each_start, model, excesses))
+    weights = chain.transition.log_weights
+    starts, moves = _of_moves(model, excesses, packed.take(jnp.zeros(1, np.int32)), chain.num_states, weights)
+    operator = chain.transition.replace(log_weights=jax.tree.map(jnp.add, weights, moves))
+    return chain.replace(log_initial=chain.log_initial + starts[0], transition=operator)
+
+
+def _expect(packed: Packed, model: Generative, excesses: dict[str, PerCount]) -> Statistics:
+    chain = _expected_chain(model, excesses, packed)
+    totals, statistics = expectations(chain, packed, Partial(type(model).summarize, model))
+    return statistics.replace(log_likelihood=packed.weighted_total(totals))
+
+
+def _advance(
+    model: Generative, rules: Rules, prior: Priors, packed: Packed | Shards, posterior: Priors
+) -> tuple[Evaluation, Priors]:
+    conjugates, anchors, excesses = Conjugates.of(model, rules), {}, {}
+    for path, each in conjugates.parts.items():
+        anchors[path], excesses[path] = each.expected_log_density(posterior[path])
+    averaged = with_stand_ins(with_parts(model, anchors), functools.partial(_averaged, excesses))
+    of_moves = {path: excess for path, excess in excesses.items() if within(path, model.observed) is None}
+    statistics = summed(_expect, packed, averaged, of_moves)
+    divergences = (each.divergence(posterior[path], prior[path]) for path, each in conjugates.parts.items())
+    bound = statistics.log_likelihood - sum(divergences)
+    return Evaluation(bound, bound, jnp.array(False), jnp.array(True)), conjugates.posterior(prior, statistics)
 
 
 @compiled
-def _sweep(model: Any, packed: Packed, before: Array) -> _Sweep:
-    """Update each chain's posterior once."""
-    steps, totals, size = packed.rows(), packed.totals, max(model.chain_sizes)
-    emission, effects = model.emission, _effects(model)
-    x, seen = split_missing(emission.read(steps))
-    whiteners, log_normalizers = emission.whiteners(seen)
-
-    def squares(residuals: Array) -> Array:
-        white = einsum("nij,nkj->nki", whiteners, residuals)
-        return einsum("nki,nki->nk", white, white)
-
-    def update(residuals: Array, own: Any) -> tuple[Array, Any]:
-        effect, initial, matrix, ruled_out, old = own
-        left = residuals + einsum("nk,kd->nd", old, effect)
-        scores = -0.5 * squares(left[:, None] - effect[None])
-        scores -= finite_max(scores, 1)
-        allowed = scores if ruled_out is None else scores + ruled_out
-        chain = Chain(safe_log(initial), Matrix(safe_log(matrix)), Partial(_as_they_are), View((size,)))
-        log_totals, counts, new = marginals(chain, packed.with_rows(allowed))
-        mean = einsum("nk,kd->nd", new, effect)
-        # Minus the chain's divergence from its prior, less what its uncertainty adds to the squares.
-        bound = log_totals - totals(jnp.sum(new * (scores + 0.5 * squares(effect[None] - mean[:, None])), 1))
-        return left - mean, (new, counts, bound)
-
-    chains = (
-        effects,
-        _stacked(model.initials, 1, size),
-        _stacked([transition.as_matrix() for transition in model.transitions], 2, size),
-        None if steps.labels is None else _label_scores(steps, model.chain_sizes),
-        before,
-    )
-    explained = einsum("mnk,mkd->nd", before, effects)
-    residuals, (after, counts, bounds) = control.scan(update, x / emission.scales()[None] - explained, chains)
-    return _Sweep(
-        after, counts, residuals, bounds.sum(0) - totals(0.5 * squares(residuals[:, None])[:, 0] + log_normalizers)
-    )
+def _first(model: Generative, packed: Packed | Shards, rules: Rules, given: Priors) -> tuple[Priors, Priors, Array]:
+    """Return the prior, the posterior under the start's distribution of paths, and the start's log-likelihood."""
+    conjugates = Conjugates.of(model, rules)
+    prior, statistics = conjugates.prior(given, packed), expect(model, packed)
+    return prior, conjugates.posterior(prior, statistics), statistics.log_likelihood
 
 
-def _statistics(model: Any, packed: Packed, sweep: _Sweep) -> Statistics:
-    marks, sizes, effects = packed.marks(), model.chain_sizes, _effects(model)
-    x = model.emission.read(packed.rows())
-    weights = marks.spread(packed.weights)
-    starts = einsum("mnk,n->mk", sweep.marginals, weights * marks.starts)
-    weights *= model.emission.observed(x)
-
-    fillers, left = model.emission.completion(~jnp.isnan(x))
-    means, weighted = einsum("mnk,mkd->mnd", sweep.marginals, effects), sweep.marginals * weights[None, :, None]
-    residuals = einsum("nij,nj->ni", fillers, sweep.residuals)
-    departures = einsum("nij,mnkj->mnki", fillers, effects[:, None] - means[:, :, None])
-    mixed = einsum("mnk,mnkd->dmk", weighted, residuals[None, :, None] - departures)
-    squares = einsum("mnki,mnkj->ij", weighted[..., None] * departures, departures)
-    squares += einsum("n,nij->ij", weights, left + residuals[:, None] * residuals[..., None])
-
-    real = np.flatnonzero(np.arange(max(sizes)) < np.array(sizes)[:, None])
-    same_chain = (real // max(sizes))[:, None] == real // max(sizes)
-    hot, heavy = (lax.collapse(each.swapaxes(0, 1), 1, 3)[:, real] for each in (sweep.marginals, weighted))
-    states = jnp.where(same_chain, jnp.diag(heavy.sum(0)), einsum("nf,ng->fg", heavy, hot))
-    return Statistics(
-        tuple(starts[m, :size] for m, size in enumerate(sizes)),
-        tuple(sweep.counts[m, :size, :size] for m, size in enumerate(sizes)),
-        Products(model.emission.frame(), states, lax.collapse(mixed, 1, 3)[:, real], squares),
-    )
+@functools.partial(compiled, runs=1)
+def _mean(model: Generative, rules: Rules, posterior: Priors) -> Generative:
+    parts = Conjugates.of(model, rules).parts
+    return with_parts(model, {path: each.mean(posterior[path]) for path, each in parts.items()})
 
 
-def _advance(rules: Rules, packed: Packed, point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
-    model, before = point
-    sweep = _sweep(model, packed, before)
-    bound = packed.weighted_total(sweep.bounds)
-    evaluation = Evaluation(bound + log_prior(model, rules), bound, jnp.array(False), jnp.array(True))
-    if rules.frozen != dict(model.fields()).keys():
-        model = maximize(model, _statistics(model, packed, sweep), rules)
-    return evaluation, (model, sweep.marginals)
-
-
-def _run(model: Any, batch: Batch, plan: Plan) -> MeanField:
-    packed, sizes = batch.packed, model.chain_sizes
-    even = _stacked([jnp.full((size, packed.num_rows), 1 / size) for size in sizes], 1, max(sizes)).mT
-    size = jnp.maximum(count_observations(packed), 1)
-    run = train(
-        Partial(_advance, plan.rules), packed, (model, even), size, plan.max_steps, plan.tol, progress=plan.progress
-    )
-    model, last = run.point[0].named_after(packed.inputs), _sweep(run.point[0], packed, run.point[1])
-    gamma = batch.per_step(tuple(last.marginals[m, :, :size] for m, size in enumerate(sizes)))
-    return MeanField(model, gamma, batch.per_sequence(last.bounds), run.history, run.num_steps, run.status)
-
-
-def _require_additive(model: Any) -> None:
-    if not isinstance(model, FactorialHMM) or not isinstance(model.emission, AdditiveGaussian):
-        raise ValueError("Mean-field takes a FactorialHMM with an AdditiveGaussian emission.")
-    if any(isinstance(initial, Part) for initial in model.initials):
-        raise ValueError("Mean-field takes initials that are probabilities.")
-
-
-def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: float = TOL) -> MeanField:
-    """Approximate the posterior of a `FactorialHMM` with an `AdditiveGaussian`, in time linear in the number of chains.
-
-    It returns each chain's `.marginals`, and a `.lower_bound` on the log-likelihood, from sweeps over the chains
-    that stop when the bound gains less than `tol` per observation.
-    """
-    _require_additive(model)
-    batch = prepare(model, data)
-    return _run(model, batch, read_plan(model, freeze=tuple(model.members()), max_steps=max_steps, tol=tol))
-
-
-def fit_mean_field(
-    model: FactorialHMM,
+def fit_variational(
+    model: Generative,
     data: Any,
     *,
-    max_steps: int = MAX_STEPS,
-    tol: float = TOL,
+    prior: Any = None,
     freeze: Any = (),
     tie: Any = (),
-    prior: Any = None,
+    max_steps: int = MAX_STEPS,
+    tol: float = TOL,
     progress: bool = False,
-) -> MeanField:
-    """Raise that bound by variational EM from a model, with an M-step after each sweep. Options as for `fit_em`."""
-    _require_additive(model)
-    if not all(isinstance(transition, Dense) for transition in model.transitions):
-        raise ValueError("fit_mean_field learns Dense transitions only; pass each structure's .matrix.")
-    batch = prepare(model, data)
+) -> VariationalFit:
+    """Approximate the posterior of the parameters by variational Bayes, from the paths that `model` finds likely.
+
+    Each step raises `.lower_bound`, which is E_q log p(x, z, theta) - E_q log q(z) q(theta), and at most log p(x).
+    It can be compared across numbers of states. `.posterior` is a dict of priors by path, and `.model` its mean.
+
+    Args:
+        prior: Conjugate priors, in the forms that `fit_em` takes. A part without one gets a weak one that is scaled
+            to the data. The other options are as for `fit_em` too.
+
+    >>> import jhmm
+    >>> start = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1]))
+    >>> rates = jhmm.fit_variational(start, [2, 4], prior=jhmm.priors.Gamma(1, 1)).posterior["emission"]
+    >>> print(f"{rates.shape[0]:.3f} {rates.rate[0]:.3f}")
+    7.000 3.000
+    """
+    batch = prepare_training(as_generative(model), data, is_start=True)
+    plan = read_plan(model, freeze=freeze, tie=tie, max_steps=max_steps, tol=tol, progress=progress)
     require_observations(batch)
-    plan = read_plan(model, freeze=freeze, tie=tie, prior=prior, max_steps=max_steps, tol=tol, progress=progress)
-    return _run(with_ties_met(model, plan), batch, plan)
+    model, packed = with_ties_met(model, plan), batch.packed
+    prior, start, total = _first(model, packed, plan.rules, read_proper_priors(model, prior))
+    require_possible(total, model, batch)
+    advance, size = Partial(_advance, model, plan.rules, prior), count_observations(packed)
+    run = train(advance, packed, start, size, plan.max_steps, plan.tol, progress=plan.progress)
+    mean = _mean(model, plan.rules, run.point).named_after(packed.inputs)
+    return VariationalFit(mean, run.point, prior, run.evaluation.objective, run.history, run.num_steps, run.status)

@@ -9,7 +9,8 @@ import numpy as np
 from jhmm.data.levels import Numbers
 from jhmm.parameters import checks
 from jhmm.parameters.constraints import Constraint, Covariance, Positive, Probability, Real, Simplex
-from jhmm.parameters.priors import NormalInverseGamma, Prior, PseudoCounts
+from jhmm.parameters.normal_priors import NormalInverseGamma
+from jhmm.parameters.priors import Prior, PseudoCounts
 
 
 class Kind(NamedTuple):

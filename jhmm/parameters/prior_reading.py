@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+import jax.numpy as jnp
+
 from jhmm.parameters.checks import read_nonnegative
 from jhmm.parameters.constraints import Probability, Real
 from jhmm.parameters.part import Field, Part, by_name
@@ -20,11 +22,14 @@ def _split_priors(prior: object, path: str, name: str) -> Iterator[tuple[str, st
 
 
 def _as_prior(prior: object, name: str) -> Prior:
-    if isinstance(prior, Dirichlet):
-        return prior.as_counts()
     if isinstance(prior, type):
         raise ValueError(f"{name} is the class {prior.__name__}, but must be an instance, with its numbers.")
     return prior if isinstance(prior, Prior) else PseudoCounts(read_nonnegative(prior, name, None))
+
+
+def _kind_of(prior: Prior) -> type[Prior]:
+    """Return the class that a field declares if it takes this prior."""
+    return PseudoCounts if isinstance(prior, Dirichlet) else type(prior)
 
 
 def takes_pseudo_counts(model: Part) -> bool:
@@ -47,7 +52,7 @@ def _attach(prior: Prior, name: str, fields: Fields, is_field: bool) -> Iterator
         if isinstance(prior, Normal):
             if is_field or issubclass(constraint, Real):
                 yield path, prior.fitted_to(name, shape)
-        elif type(prior) is field.declared.kind.prior:
+        elif _kind_of(prior) is field.declared.kind.prior:
             names = conjugate_fields(field)
             kinds = [field.owner.declared[each].name for each in names]
             if constraint is Probability:
@@ -56,12 +61,30 @@ def _attach(prior: Prior, name: str, fields: Fields, is_field: bool) -> Iterator
                 yield path, prior.fitted_to(name, *(getattr(field.owner, each).shape for each in names))
 
 
-def read_priors(model: Part, prior: object, usual: str = "") -> dict[str, Prior]:
+def _with_stickiness(attached: dict[str, Prior], name: str, fields: Fields) -> dict[str, Prior]:
+    """Add any stickiness to the entries that stay in a state, which a table of transitions knows by its `moves`."""
+    sticky = {path: own for path, own in attached.items() if isinstance(own, Dirichlet) and own.stickiness is not None}
+    found, owners = dict(attached), {path: fields[path].owner for path in sticky}
+    if sticky and not any(hasattr(owner, "moves") for owner in owners.values()):
+        raise ValueError(
+            f"{name} has a stickiness, but {list(sticky)} is no table from jhmm.transitions. Give it concentrations "
+            "alone, in an array with larger values where you want them."
+        )
+    for path, prior in sticky.items():
+        owner, field = owners[path], fields[path]
+        found[path] = prior.replace_unchecked(stickiness=None)
+        if hasattr(owner, "moves") and hasattr(owner, "table"):
+            shape = (2,) if field.declared.kind.constraint is Probability else field.value.shape
+            found[path] = prior.staying_at(jnp.broadcast_to(owner.moves() == 0, owner.table().shape).reshape(shape))
+    return found
+
+
+def place_priors(model: Part, prior: object, usual: str = "") -> dict[str, Prior]:
     """Return each prior by the path of its field. One that is given for a whole model goes on the part `usual`."""
     fields, found = dict(model.fields()), dict[str, Prior]()
     for path, name, given in sorted(_split_priors(prior, "", "prior"), key=lambda each: len(each[0])):
         own = _as_prior(given, name)
-        path = path or ("" if isinstance(own, PseudoCounts) else usual)
+        path = path or ("" if _kind_of(own) is PseudoCounts else usual)
         if path not in fields and path.endswith("]"):
             raise ValueError(f"{name} has an index. Give the prior arrays instead, with a scale of inf for no prior.")
         covered = {each: fields[each] for each in (fields_named(model, fields, path, "prior") if path else fields)}
@@ -73,7 +96,12 @@ def read_priors(model: Part, prior: object, usual: str = "") -> dict[str, Prior]
             whose = type(next(iter(covered.values())).owner if covered and path else model).__name__
             what = "a number" if isinstance(own, PseudoCounts) else f"a {type(own).__name__}"
             raise ValueError(f"{name} is {what}, but {whose} takes {takes if covered else 'no prior'}.")
-        if clash := [each for each in attached if each in found and type(found[each]) is not type(attached[each])]:
+        if clash := [each for each in attached if each in found and _kind_of(found[each]) is not _kind_of(own)]:
             raise ValueError(f"{name} is a second prior on {clash[0]!r}; give each field one.")
-        found |= attached
+        found |= _with_stickiness(attached, name, fields)
     return found
+
+
+def read_priors(model: Part, prior: object, usual: str = "") -> dict[str, Prior]:
+    """As `place_priors`, for a trainer that finds the posterior's maximum."""
+    return {path: each.for_maximum() for path, each in place_priors(model, prior, usual).items()}

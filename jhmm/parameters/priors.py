@@ -1,16 +1,17 @@
-"""The classes of `jhmm.priors`, with their densities."""
+"""The classes of `jhmm.priors`, with their densities. Those of Gaussians are in `normal_priors`."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import cho_solve
 
 from jhmm.data.arrays import to_array
-from jhmm.numerics import cholesky, diagonal, einsum, namespace, safe_log
-from jhmm.parameters.checks import read_covariances, read_nonnegative, read_positive, read_real, require, stored
+from jhmm.data.levels import Numbers
+from jhmm.numerics import Mask, namespace, safe_log
+from jhmm.parameters.checks import read_nonnegative, read_positive, read_real, require, stored
 from jhmm.struct import Struct
 
 Shape = tuple[int, ...]
@@ -20,6 +21,17 @@ def _weighted_log(weights: Array, values: Array) -> Array:
     """Return weights times log(values), and 0 at a zero, which stays what it is."""
     logs = safe_log(values)
     return weights * jnp.where(logs > -jnp.inf, logs, 0)
+
+
+def if_given(read: Callable[[Any, str, None], Numbers], value: object, name: str) -> Array | None:
+    """Check and store an optional field."""
+    return None if value is None else stored(read(value, name, None))
+
+
+def _at_least_one(values: Array, name: str) -> Numbers:
+    cause = "but must be at least 1, or the posterior has no maximum; fit_variational and sample_parameters take it"
+    known = namespace(values).asarray(values)
+    return require(known, known >= 1, name, cause)
 
 
 class Prior(Struct, abc.ABC):
@@ -32,6 +44,26 @@ class Prior(Struct, abc.ABC):
     def fitted_to(self, name: str, *shapes: Shape) -> Self:
         """Return the prior with as many axes as fields of these shapes have."""
         return self._with_shapes(name, **dict.fromkeys(vars(self), shapes[-1]))
+
+    def for_maximum(self) -> "Prior":
+        """Return the prior as the trainers take it that find a maximum, or refuse it if there is none."""
+        return self
+
+    def for_posterior(self, name: str) -> "Prior":
+        """Return the prior as the Bayesian trainers take it, or refuse it unless it is conjugate and proper."""
+        raise ValueError(
+            f"{name} is a {type(self).__name__}, which is not conjugate. Give a Dirichlet, a Gamma, a "
+            "NormalInverseGamma or a NormalInverseWishart, or sample with BlackJAX, as examples/bayesian.py does."
+        )
+
+    def _above(self, name: str, **bounds: int) -> Self:
+        """Refuse fields that are too small for the density to have a finite integral."""
+        fields = {}
+        for field, bound in bounds.items():
+            values = namespace(getattr(self, field)).asarray(getattr(self, field))
+            cause = f"but must be above {bound}, or the prior is improper"
+            fields[field] = stored(require(values, values > bound, f"{field} of {name}", cause))
+        return self.replace_unchecked(**fields)
 
     def _with_shapes(self, name: str, **shapes: Shape) -> Self:
         fields = {}
@@ -84,156 +116,72 @@ class PseudoCounts(Prior):
     def log_density(self, *fields: Array) -> Array:
         return _weighted_log(self.counts, *fields)
 
+    def for_posterior(self, name: str) -> Prior:
+        return Dirichlet.unchecked(concentrations=stored(namespace(self).asarray(self.counts) + 1))
 
-class Dirichlet(Struct):
-    """For a table of probabilities: as the pseudo-counts `concentrations - 1`, which trainers refuse if negative."""
+
+class Dirichlet(Prior):
+    """For a table of probabilities. Chances have a last axis for failures and successes, which makes it a beta prior.
+
+    `stickiness` is added to the concentration of staying in a state, in the transitions, and so favours long stays.
+    The [Bayesian trainers](bayesian.md) take any positive concentrations. The others take the pseudo-counts
+    `concentrations - 1`, and refuse negative ones.
+
+    >>> import jhmm
+    >>> model = jhmm.HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], jhmm.emissions.Poisson([1, 9]))
+    >>> fit = jhmm.fit_variational(model, [0, 12], prior={"transition": jhmm.priors.Dirichlet(0.5, stickiness=8)})
+    >>> fit.prior["transition"].concentrations.tolist()
+    [[8.5, 0.5], [0.5, 8.5]]
+    """
 
     concentrations: Array
+    stickiness: Array | None = None
 
-    def __init__(self, concentrations: Any) -> None:
-        self._assign(concentrations=stored(read_positive(concentrations, "concentrations", None)))
+    def __init__(self, concentrations: Any, stickiness: Any = None) -> None:
+        self._assign(
+            concentrations=stored(read_positive(concentrations, "concentrations", None)),
+            stickiness=if_given(read_nonnegative, stickiness, "stickiness"),
+        )
 
-    def as_counts(self) -> PseudoCounts:
-        """Return the pseudo-counts that give the posterior's maximum."""
-        values = namespace(self.concentrations).asarray(self.concentrations)
-        cause = "but must be at least 1, or the posterior has no maximum"
-        return PseudoCounts(require(values, values >= 1, "concentrations", cause) - 1)
+    def fitted_to(self, name: str, *shapes: Shape) -> Self:
+        return self._with_shapes(name, **{key: shapes[-1] for key, value in vars(self).items() if value is not None})
+
+    def staying_at(self, stays: Mask) -> Self:
+        """Return the prior with its stickiness added to the entries marked."""
+        xp = namespace(self, stays)
+        extra = xp.where(stays, xp.asarray(self.stickiness), 0)
+        return self.unchecked(concentrations=stored(xp.asarray(self.concentrations) + extra))
+
+    def log_density(self, *fields: Array) -> Array:
+        return _weighted_log(self.concentrations - 1, *fields)
+
+    def for_maximum(self) -> Prior:
+        return PseudoCounts(_at_least_one(self.concentrations, "concentrations") - 1)
+
+    def for_posterior(self, name: str) -> Prior:
+        return self
 
 
 class Gamma(Prior):
-    """For `Poisson` rates: as if each state had seen `shape - 1` events in `rate` more steps."""
+    """For `Poisson` rates: as if each state had seen `shape - 1` events in `rate` more steps.
+
+    A shape below 1 serves only the [Bayesian trainers](bayesian.md).
+    """
 
     shape: Array
     rate: Array
 
     def __init__(self, shape: Any, rate: Any) -> None:
-        shape = read_real(shape, "shape", None)
-        shape = require(shape, shape >= 1, "shape", "but must be at least 1, or the posterior has no maximum")
-        self._assign(shape=stored(shape), rate=stored(read_nonnegative(rate, "rate", None)))
+        self._assign(
+            shape=stored(read_positive(shape, "shape", None)), rate=stored(read_nonnegative(rate, "rate", None))
+        )
 
     def log_density(self, *fields: Array) -> Array:
         (rates,) = fields
         return _weighted_log(self.shape - 1, rates) - self.rate * rates
 
+    def for_maximum(self) -> Prior:
+        return self.replace_unchecked(shape=stored(_at_least_one(self.shape, "shape")))
 
-def _read_coefficients(mean: Any, mean_count: Any, weights: Any, weight_count: Any) -> dict[str, Array | None]:
-    return {
-        "mean": stored(read_real(mean, "mean", None)),
-        "mean_count": stored(read_nonnegative(mean_count, "mean_count", None)),
-        "weights": None if weights is None else stored(read_real(weights, "weights", None)),
-        "weight_count": None if weight_count is None else stored(read_nonnegative(weight_count, "weight_count", None)),
-    }
-
-
-class Conjugate(Prior):
-    """A prior on a normal distribution's spread, and given that on its mean, or on a regression's coefficients."""
-
-    mean: Array
-    mean_count: Array
-
-    def with_weights(self, name: str, weights: Shape | None, counts: Shape) -> Self:
-        """Return the prior for a regression, with the defaults filled in, or check that it needs none."""
-        given = {field: vars(self)[field] for field in ("weights", "weight_count")}
-        if weights is None:
-            if any(value is not None for value in given.values()):
-                raise ValueError(f"{name} has weights or a weight_count, but the family is no regression.")
-            return self
-        count = namespace(self.mean_count).asarray(self.mean_count).reshape((-1,) + (1,) * (len(counts) - 1))
-        defaults = {"weights": stored(np.zeros(())), "weight_count": count}
-        filled = self.replace_unchecked(**{key: defaults[key] for key, value in given.items() if value is None})
-        return filled._with_shapes(name, weights=weights, weight_count=counts)
-
-    @abc.abstractmethod
-    def on_spread(self, num_weights: Array) -> Self:
-        """Return what is left for the spread once the coefficients' part has been added to the data as rows."""
-
-
-class NormalInverseGamma(Conjugate):
-    """For a location and a scale, as `Normal` and `DiagonalGaussian` have, and for `LinearRegression`.
-
-    A variance v is InverseGamma(`shape`, `scale`), and the mean or the intercept is Normal(`mean`, v / `mean_count`).
-    Each weight of a regression is Normal(`weights`, v / `weight_count`), which by default are 0 and `mean_count`.
-    With counts of 0 the prior is on the variance alone.
-    """
-
-    shape: Array
-    scale: Array
-    weights: Array | None = None
-    weight_count: Array | None = None
-
-    def __init__(
-        self, mean: Any, mean_count: Any, shape: Any, scale: Any, weights: Any = None, weight_count: Any = None
-    ) -> None:
-        self._assign(
-            **_read_coefficients(mean, mean_count, weights, weight_count),
-            shape=stored(read_positive(shape, "shape", None)),
-            scale=stored(read_positive(scale, "scale", None)),
-        )
-
-    def fitted_to(self, name: str, *shapes: Shape) -> Self:
-        own = self._with_shapes(name, **dict.fromkeys(("mean", "mean_count", "shape", "scale"), shapes[-1]))
-        return own.with_weights(name, shapes[0] if len(shapes) == 3 else None, shapes[0])
-
-    def power(self) -> Array:
-        """Return the power of 1 / scale in the density, but for a regression's weights."""
-        return 2 * self.shape + 2 + (self.mean_count > 0)
-
-    def on_spread(self, num_weights: Array) -> Self:
-        shape = self.shape + (num_weights + (self.mean_count > 0)) / 2
-        return self.unchecked(mean=self.mean, mean_count=jnp.zeros(1), shape=shape, scale=self.scale)
-
-    def log_density(self, *fields: Array) -> Array:
-        *weights, means, scales = fields
-        power, squares = self.power(), self.mean_count * ((means - self.mean) / scales) ** 2
-        if self.weights is not None and self.weight_count is not None:
-            power += jnp.broadcast_to(self.weight_count > 0, weights[0].shape).sum(1)
-            squares += (self.weight_count * ((weights[0] - self.weights) / scales[:, None]) ** 2).sum(1)
-        return -(power * jnp.log(scales) + self.scale / scales / scales + 0.5 * squares)
-
-
-class NormalInverseWishart(Conjugate):
-    """For `Gaussian` and `Autoregression`.
-
-    A covariance S is InverseWishart(`degrees`, `scale` [D, D]), and the mean or the intercept is
-    Normal(`mean`, S / `mean_count`). The weights on each earlier value are Normal(`weights`, S / `weight_count`),
-    which by default are 0 and `mean_count`. With counts of 0 the prior is on the covariance alone.
-    """
-
-    degrees: Array
-    scale: Array
-    weights: Array | None = None
-    weight_count: Array | None = None  # [K, p, 1, D]
-
-    def __init__(
-        self, mean: Any, mean_count: Any, degrees: Any, scale: Any, weights: Any = None, weight_count: Any = None
-    ) -> None:
-        self._assign(
-            **_read_coefficients(mean, mean_count, weights, weight_count),
-            degrees=stored(read_positive(degrees, "degrees", None)),
-            scale=stored(read_covariances(scale, "scale", None)),
-        )
-
-    def fitted_to(self, name: str, *shapes: Shape) -> Self:
-        *weights, means, covariances = shapes
-        if self.scale.shape[-2:] != covariances[-2:]:
-            raise ValueError(f"scale of {name} has shape {self.scale.shape}, which does not fit {covariances}.")
-        own = self._with_shapes(name, mean=means, mean_count=means[:1], degrees=means[:1], scale=covariances)
-        return own.with_weights(name, weights[0] if weights else None, (*shapes[0][:2], 1, means[1]))
-
-    def power(self) -> Array:
-        """Return the power of 1 / sqrt(det S) in the density, but for a regression's weights."""
-        return self.degrees + self.scale.shape[-1] + 1 + (self.mean_count > 0)
-
-    def on_spread(self, num_weights: Array) -> Self:
-        degrees = self.degrees + num_weights + (self.mean_count > 0)
-        return self.unchecked(mean=self.mean, mean_count=jnp.zeros(1), degrees=degrees, scale=self.scale)
-
-    def log_density(self, *fields: Array) -> Array:
-        *weights, means, covariances = fields
-        factors, offsets, power = cholesky(covariances), means - self.mean, self.power()
-        squares = self.scale + (self.mean_count[:, None] * offsets)[:, :, None] * offsets[:, None]
-        if self.weights is not None and self.weight_count is not None:
-            offsets = weights[0] - self.weights
-            power += jnp.broadcast_to(self.weight_count > 0, offsets.shape)[:, :, 0].sum((1, 2))
-            squares += einsum("kpij,kplj->kil", self.weight_count * offsets, offsets)
-        return -(power * jnp.log(diagonal(factors)).sum(1) + 0.5 * diagonal(cho_solve((factors, True), squares)).sum(1))
+    def for_posterior(self, name: str) -> Prior:
+        return self._above(name, rate=0)

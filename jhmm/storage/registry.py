@@ -15,6 +15,7 @@ from jhmm.initials.stationary import Stationary
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit
 from jhmm.learning.selection import Selection
+from jhmm.learning.variational import VariationalFit
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.crf import CRF
 from jhmm.models.dbn import DBN
@@ -65,6 +66,7 @@ TYPES: dict[str, type[Node]] = {
     "learning.Fit": Fit,
     "learning.RandomEffectsFit": RandomEffectsFit,
     "learning.Selection": Selection,
+    "learning.VariationalFit": VariationalFit,
     "models.CRF": CRF,
     "models.CoupledHMM": CoupledHMM,
     "models.DBN": DBN,

@@ -11,9 +11,11 @@ from jhmm.analysis.classification import Classifier
 from jhmm.emissions.grams import BEFORE_START, Grams
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit, Status
+from jhmm.learning.variational import VariationalFit
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
 from jhmm.parameters.checks import SUM_TOLERANCE, read_count, read_nonnegative, read_probabilities
+from jhmm.parameters.priors import Prior
 from jhmm.struct import Node
 
 
@@ -57,6 +59,14 @@ def _check_population(fit: RandomEffectsFit) -> None:
     _require(fit.memberships is None or np.isin(fit.memberships, range(count)), "a sequence is in no group")
 
 
+def _check_variational(fit: VariationalFit) -> None:
+    _require(isinstance(fit.model, Model), "a VariationalFit must hold a model")
+    _require(np.isin(fit.status_code, list(Status)), "a VariationalFit has an unknown status")
+    paths, priors = dict(fit.model.walk()).keys(), [*fit.prior.values(), *fit.posterior.values()]
+    _require(fit.prior.keys() == fit.posterior.keys() <= paths, "the prior and the posterior must name the same parts")
+    _require([isinstance(each, Prior) for each in priors], "a posterior must be one of jhmm.priors")
+
+
 def _check_classifier(classifier: Classifier) -> None:
     priors, classes = read_probabilities(classifier.class_priors, "class_priors", "C"), classifier.classes
     counts = {priors.shape, classifier.fits.status_code.shape, (len(classes),), (len(set(classes)),)}
@@ -68,6 +78,7 @@ _CHECKS: dict[type, Any] = {
     MarkovChain: _check_chain,
     Fit: _check_fit,
     RandomEffectsFit: _check_population,
+    VariationalFit: _check_variational,
     Classifier: _check_classifier,
 }
 

@@ -104,6 +104,7 @@ QUERIES = {
     "constrained_fit": lambda fit: [of_fit(fit), jhmm.num_parameters(fit), fit.freeze, fit.tie],
     "regression": lambda model: jhmm.log_likelihood(model, jhmm.sequence(REAL, covariates=BY_SITE)),
     "random_effects": lambda fit: [fit.log_likelihood, jhmm.num_parameters(fit), fit.scales, fit.model_of("b")],
+    "variational": lambda fit: [on(COUNTS)(fit.model), fit.lower_bound, fit.status.name, fit.posterior, fit.prior],
     "prior_dirichlet": of_prior("concentrations"),
     "prior_gamma": of_prior("shape", "rate"),
     "prior_normal_inverse_gamma": of_prior("mean", "mean_count", "shape", "scale"),

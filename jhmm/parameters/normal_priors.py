@@ -1,0 +1,214 @@
+"""The conjugate priors of Gaussians and of linear regressions."""
+
+import abc
+import math
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jhmm.numerics import cholesky, diagonal, einsum, namespace
+from jhmm.parameters.checks import read_covariances, read_nonnegative, read_positive, read_real, stored
+from jhmm.parameters.priors import Prior, Shape, if_given
+
+
+def _read_coefficients(
+    mean: Any, mean_count: Any, weights: Any, weight_count: Any, centre: Any, weight_precision: Any
+) -> dict[str, Array | None]:
+    return {
+        "mean": stored(read_real(mean, "mean", None)),
+        "mean_count": stored(read_nonnegative(mean_count, "mean_count", None)),
+        "weights": if_given(read_real, weights, "weights"),
+        "weight_count": if_given(read_nonnegative, weight_count, "weight_count"),
+        "centre": if_given(read_real, centre, "centre"),
+        "weight_precision": if_given(read_covariances, weight_precision, "weight_precision"),
+    }
+
+
+def as_slopes(weights: Array) -> Array:
+    """Return the weights of a regression, [K, P], or of an autoregression, [K, p, D, D], as [K, D, P]."""
+    return weights[:, None] if weights.ndim == 2 else lax.collapse(weights.swapaxes(1, 2), 2, 4)
+
+
+class Line(NamedTuple):
+    """A prior on a regression's coefficients given its covariance S, as a matrix normal distribution."""
+
+    mean_count: Array  # [K]
+    centre: Array  # [K, P]
+    mean: Array  # [K, D]; the prediction at the centre has the covariance S / mean_count
+    slopes: Array  # [K, D, P]
+    precision: Array  # [K, P, P]
+
+    def num_terms(self) -> Array:
+        """Return how many inputs have a prior on their weights, [K]."""
+        return (diagonal(self.precision) > 0).sum(1)
+
+    def squares(self, slopes: Array, intercepts: Array) -> Array:
+        """Return the weighted squares, [K, D, D], by which some coefficients depart from it."""
+        offsets, turns = intercepts + einsum("kdp,kp->kd", slopes, self.centre) - self.mean, slopes - self.slopes
+        of_slopes = einsum("kip,kpq,kjq->kij", turns, self.precision, turns)
+        return of_slopes + (self.mean_count[:, None] * offsets)[:, :, None] * offsets[:, None]
+
+
+class Conjugate(Prior):
+    """A prior on a normal distribution's spread, and given that on its mean, or on a regression's coefficients."""
+
+    mean: Array
+    mean_count: Array
+
+    def with_weights(self, name: str, weights: Shape | None, counts: Shape) -> Self:
+        """Return the prior for a regression, with the defaults filled in, or check that it needs none."""
+        given = {field: vars(self)[field] for field in ("weights", "weight_count", "centre", "weight_precision")}
+        if weights is None:
+            if named := [field for field, value in given.items() if value is not None]:
+                raise ValueError(f"{name} has {' and '.join(named)}, but the family is no regression.")
+            return self
+        count = namespace(self.mean_count).asarray(self.mean_count).reshape((-1,) + (1,) * (len(counts) - 1))
+        zero, size = stored(np.zeros(())), math.prod(counts[1:])
+        defaults = {"weights": zero, "weight_count": count if given["weight_precision"] is None else zero}
+        filled = self.replace_unchecked(**{key: value for key, value in defaults.items() if given[key] is None})
+        more = {"centre": (weights[0], size), "weight_precision": (weights[0], size, size)}
+        more = {field: shape for field, shape in more.items() if given[field] is not None}
+        return filled._with_shapes(name, weights=weights, weight_count=counts, **more)
+
+    def line(self, shape: Shape) -> Line:
+        """Return the part that is on the coefficients, once fitted to a regression whose weights have this shape."""
+        own = vars(self)
+        slopes, counts = (as_slopes(jnp.broadcast_to(own[field], shape)) for field in ("weights", "weight_count"))
+        precision = counts[:, :1] * jnp.eye(slopes.shape[2])[None]
+        return Line(
+            jnp.broadcast_to(self.mean_count, shape[:1]),
+            jnp.broadcast_to(0.0 if own["centre"] is None else own["centre"], precision.shape[:2]),
+            jnp.broadcast_to(self.mean.reshape(len(self.mean), -1), slopes.shape[:2]),
+            slopes,
+            precision if own["weight_precision"] is None else precision + own["weight_precision"],
+        )
+
+    def for_posterior(self, name: str) -> Prior:
+        by_count = vars(self)["weights"] is not None and vars(self)["weight_precision"] is None
+        return self._above(name, mean_count=0, **{"weight_count": 0} if by_count else {})
+
+    @abc.abstractmethod
+    def on_spread(self, num_weights: Array) -> Self:
+        """Return what is left for the spread once the coefficients' part has been added to the data as rows."""
+
+
+class NormalInverseGamma(Conjugate):
+    """For a location and a scale, as `Normal` and `DiagonalGaussian` have, and for `LinearRegression`.
+
+    A variance v is InverseGamma(`shape`, `scale`), and the mean or the intercept is Normal(`mean`, v / `mean_count`).
+    Each weight of a regression is Normal(`weights`, v / `weight_count`), which by default are 0 and `mean_count`.
+    With counts of 0 the prior is on the variance alone.
+
+    With a `centre`, [P], `mean` is that of the prediction at those covariates, and not of the intercept. A
+    `weight_precision`, [P, P], takes the place of `weight_count` for weights that are correlated.
+    """
+
+    shape: Array
+    scale: Array
+    weights: Array | None = None
+    weight_count: Array | None = None
+    centre: Array | None = None  # [K, P]
+    weight_precision: Array | None = None  # [K, P, P]
+
+    def __init__(
+        self,
+        mean: Any,
+        mean_count: Any,
+        shape: Any,
+        scale: Any,
+        weights: Any = None,
+        weight_count: Any = None,
+        centre: Any = None,
+        weight_precision: Any = None,
+    ) -> None:
+        self._assign(
+            **_read_coefficients(mean, mean_count, weights, weight_count, centre, weight_precision),
+            shape=stored(read_positive(shape, "shape", None)),
+            scale=stored(read_positive(scale, "scale", None)),
+        )
+
+    def fitted_to(self, name: str, *shapes: Shape) -> Self:
+        own = self._with_shapes(name, **dict.fromkeys(("mean", "mean_count", "shape", "scale"), shapes[-1]))
+        return own.with_weights(name, shapes[0] if len(shapes) == 3 else None, shapes[0])
+
+    def power(self) -> Array:
+        """Return the power of 1 / scale in the density, but for a regression's weights."""
+        return 2 * self.shape + 2 + (self.mean_count > 0)
+
+    def on_spread(self, num_weights: Array) -> Self:
+        shape = self.shape + (num_weights + (self.mean_count > 0)) / 2
+        return self.unchecked(mean=self.mean, mean_count=jnp.zeros(1), shape=shape, scale=self.scale)
+
+    def log_density(self, *fields: Array) -> Array:
+        *weights, means, scales = fields
+        power, squares = self.power(), self.mean_count * ((means - self.mean) / scales) ** 2
+        if weights:
+            line = self.line(weights[0].shape)
+            power += line.num_terms()
+            squares = line.squares(as_slopes(weights[0]), means[:, None])[:, 0, 0] / scales / scales
+        return -(power * jnp.log(scales) + self.scale / scales / scales + 0.5 * squares)
+
+
+class NormalInverseWishart(Conjugate):
+    """For `Gaussian` and `Autoregression`.
+
+    A covariance S is InverseWishart(`degrees`, `scale` [D, D]), and the mean or the intercept is
+    Normal(`mean`, S / `mean_count`). The weights on each earlier value are Normal(`weights`, S / `weight_count`),
+    which by default are 0 and `mean_count`. With counts of 0 the prior is on the covariance alone.
+
+    `centre` and `weight_precision` are as for `NormalInverseGamma`, over the p D earlier values, latest step first.
+    """
+
+    degrees: Array
+    scale: Array
+    weights: Array | None = None
+    weight_count: Array | None = None  # [K, p, 1, D]
+    centre: Array | None = None  # [K, p D]
+    weight_precision: Array | None = None  # [K, p D, p D]
+
+    def __init__(
+        self,
+        mean: Any,
+        mean_count: Any,
+        degrees: Any,
+        scale: Any,
+        weights: Any = None,
+        weight_count: Any = None,
+        centre: Any = None,
+        weight_precision: Any = None,
+    ) -> None:
+        self._assign(
+            **_read_coefficients(mean, mean_count, weights, weight_count, centre, weight_precision),
+            degrees=stored(read_positive(degrees, "degrees", None)),
+            scale=stored(read_covariances(scale, "scale", None)),
+        )
+
+    def fitted_to(self, name: str, *shapes: Shape) -> Self:
+        *weights, means, covariances = shapes
+        if self.scale.shape[-2:] != covariances[-2:]:
+            raise ValueError(f"scale of {name} has shape {self.scale.shape}, which does not fit {covariances}.")
+        own = self._with_shapes(name, mean=means, mean_count=means[:1], degrees=means[:1], scale=covariances)
+        return own.with_weights(name, weights[0] if weights else None, (*shapes[0][:2], 1, means[1]))
+
+    def for_posterior(self, name: str) -> Prior:
+        return Conjugate.for_posterior(self._above(name, degrees=self.scale.shape[-1] - 1), name)
+
+    def power(self) -> Array:
+        """Return the power of 1 / sqrt(det S) in the density, but for a regression's weights."""
+        return self.degrees + self.scale.shape[-1] + 1 + (self.mean_count > 0)
+
+    def on_spread(self, num_weights: Array) -> Self:
+        degrees = self.degrees + num_weights + (self.mean_count > 0)
+        return self.unchecked(mean=self.mean, mean_count=jnp.zeros(1), degrees=degrees, scale=self.scale)
+
+    def log_density(self, *fields: Array) -> Array:
+        *weights, means, covariances = fields
+        factors, offsets, power = cholesky(covariances), means - self.mean, self.power()
+        squares = self.scale + (self.mean_count[:, None] * offsets)[:, :, None] * offsets[:, None]
+        if weights:
+            line = self.line(weights[0].shape)
+            power, squares = power + line.num_terms(), self.scale + line.squares(as_slopes(weights[0]), means)
+        return -(power * jnp.log(diagonal(factors)).sum(1) + 0.5 * diagonal(cho_solve((factors, True), squares)).sum(1))
