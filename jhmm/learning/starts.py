@@ -157,8 +157,8 @@ def _excerpt_for(model: Generative, packed: Packed) -> Excerpt:
 
 def can_move(blueprint: Blueprint) -> bool:
     """Return whether the model has one hidden variable, with an emission for each state that starts are to draw."""
-    model = blueprint.model
-    return "emission" in blueprint.drawn and 1 < model.observer.num_states == model.view.sizes()
+    model, size = blueprint.model, blueprint.model.view.sizes()
+    return "emission" in blueprint.drawn and isinstance(size, int) and model.observer.num_states == size
 
 
 def guide_by(model: Generative, packed: Packed, is_wanted: Array) -> Guide:

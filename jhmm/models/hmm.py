@@ -92,7 +92,8 @@ class HMM(Generative):
         left_to_right = not draw.exchangeable and is_left_to_right(transition)  # a plain False is less to compile
         emission, moves = draw.emission_and_moves(self.emission, uniforms, left_to_right=left_to_right)
         if moves is not None and "transition" in draw.drawn and isinstance(transition, Dense):
-            table = rough_table(transition.table(), noise, 0.0, False, power=5)
+            # With few states, some optima need very uneven moves. With many, those lead to poor ones.
+            table = rough_table(transition.table(), noise, 0.0, False, power=5 * (self.num_states <= 6))
             transition = transition.with_table(estimate_probabilities(moves * (table > 0) + table, table))
         return self.replace_unchecked(transition=transition, emission=emission)
 

@@ -23,11 +23,16 @@ def _drawn(merits: Array, uniforms: Array, temperature: Array) -> Array:
     return jnp.argmax(merits - temperature * jnp.log(-jnp.log(uniforms)))
 
 
-def _merge(guide: Guide, uniforms: Array, temperature: Array) -> tuple[Array, Array]:
-    """Return a state that is small, or whose rows another explains about as well, and that other."""
-    sizes, others = guide.members.sum(0), ~jnp.eye(len(uniforms), dtype=bool)
-    overlaps = jnp.where(others, einsum("ni,nj->ij", guide.members, jax.nn.softmax(guide.scores)) + 1e-6, 0)
-    costs = 1 - sizes * jnp.log(jnp.minimum(2 * overlaps.sum(1) / (sizes + 1e-6), 1))
+def _merge(guide: Guide, by_moves: Array | bool, uniforms: Array, temperature: Array) -> tuple[Array, Array]:
+    """Return a state that is small, or whose rows another explains about as well, and that other.
+
+    `by_moves` also counts how often they follow each other, as two halves of one lasting regime do.
+    """
+    members, sizes = guide.members, guide.members.sum(0)
+    following = safe_divide(members, members.sum(1, keepdims=True))
+    rivals = jax.nn.softmax(guide.scores) + by_moves * jnp.roll(following, -1, 0)
+    overlaps = jnp.where(jnp.eye(len(uniforms), dtype=bool), 0, einsum("ni,nj->ij", members, rivals) + 1e-6)
+    costs = 3 - sizes * jnp.log(jnp.minimum(2 * overlaps.max(1) / (sizes + 1e-6), 1))
     freed = _drawn(-jnp.log(costs), uniforms, temperature)
     return freed, overlaps[freed].argmax()
 
@@ -65,14 +70,14 @@ def moved(seed: Array, guide: Guide, points: Array, timed: bool) -> Array:
     members, num_states = guide.members, guide.members.shape[1]
     weights, uniforms = members.sum(1), scrambled(seed, 2, max(num_states, points.shape[1] + 2, 5))
     extra = scrambled(uniforms[0, 0], 5 + num_states)
-    temperature = 2 * extra[0] ** 2
-    freed, heir = _merge(guide, uniforms[0, :num_states], temperature)
+    temperature = 2 * extra[0] ** 2 * min(1, (5 / num_states) ** 0.5)  # more states give more chances to go wrong
+    freed, heir = _merge(guide, timed & (extra[3] < 0.7), uniforms[0, :num_states], temperature)
 
     misfit = jnp.where(members > 0, members * guide.scores, 0).sum(1) / jnp.where(weights > 0, weights, 1)
     features = jnp.concatenate([points, misfit[:, None], jnp.arange(len(points), dtype=points.dtype)[:, None]], 1)
     residuals = _residuals(members, features)
     signs = jnp.log(jnp.maximum(_signs_of_two(members, residuals, timed), 1)).at[:, -1].set(0.7)
-    split = _drawn(signs.max(1), extra[5:], temperature / 2)
+    split = _drawn(jnp.where(jnp.arange(num_states) == freed, -jnp.inf, signs.max(1)), extra[5:], temperature / 2)
     side = residuals[:, _drawn(signs[split], uniforms[1, : features.shape[1]], temperature / 2)]
     own = members[:, split] + jnp.where(split == heir, members[:, freed], 0)
     if timed:
@@ -84,7 +89,5 @@ def moved(seed: Array, guide: Guide, points: Array, timed: bool) -> Array:
 
     is_freed, is_heir, is_split = (jax.nn.one_hot(state, num_states)[None] for state in (freed, heir, split))
     members = members + members[:, freed, None] * (is_heir - is_freed)
-    taken = jnp.where(split == freed, 0, taken)
     members = jnp.maximum(members + taken[:, None] * (is_freed - is_split), 0)
-    members = jnp.where(extra[3] < 0.1, guide.members, members)  # which leaves only the transitions to start anew
     return jnp.where(members.sum(0, keepdims=True) > 1e-3 * weights.max(), members, weights[:, None])

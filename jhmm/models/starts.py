@@ -140,6 +140,9 @@ class Draw(NamedTuple):
     def _kind(self) -> tuple[Array, ...]:
         return jnp.unstack(jnp.asarray(KINDS)[self.attempt % len(KINDS)])
 
+    def _keeps_states(self) -> Array:
+        return self.attempt % 8 == 6
+
     def _clusters(self, uniforms: Array, coordinates: Array, labels: Any, timed: bool) -> Array:
         """Return each row's cluster, or -1, in the way of this attempt's kind."""
         num_states, weights = len(uniforms) // 2 - 1, self.rows.weights
@@ -179,9 +182,15 @@ class Draw(NamedTuple):
 
         if (guide := self.guide) is None:
             return anew()
+
+        def move() -> Array:
+            # Some keep the states, and let only their transitions start anew.
+            changed = moved(uniforms[0], guide, standardize(coordinates, weights), timed)
+            return jnp.where(self._keeps_states(), guide.members, changed)
+
         members = control.cond(
             guide.is_wanted & jnp.logical_not(left_to_right),
-            lambda: moved(uniforms[0], guide, standardize(coordinates, weights), timed),
+            move,
             anew,
         )
         return (
@@ -209,7 +218,9 @@ class Draw(NamedTuple):
             return emission, None
         x = emission.read(self.rows.steps)
         members = self.assign(uniforms, emission.coordinates(self.shared_key, x), self.rows.steps.labels, **options)
-        continues = (self.rows.owners[1:] == self.rows.owners[:-1]) & (self._kind()[-1] > 0)
+        counts = self._kind()[-1] > 0
+        counts = counts if self.guide is None else jnp.where(self.guide.is_wanted, ~self._keeps_states(), counts)
+        continues = (self.rows.owners[1:] == self.rows.owners[:-1]) & counts
         moves = einsum(
             "ni,nj->ij", members[:-1] * safe_divide(1.0 * continues, self.rows.weights[1:])[:, None], members[1:]
         )
