@@ -96,6 +96,21 @@ def _record(
     return state._replace(run=run, proposal=_select(state.going, proposal, state.proposal), going=_is_unfinished(run))
 
 
+def _record_and_leap(
+    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, own: tuple[Tree, Stakes], leaps: Leaps
+) -> _State:
+    """As `_record`, with a next proposal beyond the plain one. A leap that lost is not recorded, and is no step."""
+    data, stakes = own
+    least = state.run.evaluation.objective - rounding(evaluation.objective, stakes.size) / 2
+    accepted = state.going & ((state.streak <= 1) | (evaluation.objective >= least))
+    after = _record(state._replace(going=accepted), evaluation, proposal, tol, stakes, monotone=True)
+    streak = jnp.where(accepted & ~evaluation.collapsed, state.streak + 1, 0)
+    streak = jnp.where(after.run.num_steps < leaps.plain_steps, 0, streak)
+    plain = _select(accepted, proposal, state.plain)
+    further = leaps.beyond(data, plain, state.plain, momentum(streak))
+    return after._replace(proposal=_select(streak > 1, further, plain), plain=plain, streak=streak)
+
+
 def _select(flag: Array, new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda new, old: jnp.where(flag, new, old), new, old)
 
@@ -125,14 +140,7 @@ def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]
         if leaps is None:
             after = _record(state, evaluation, proposal, tol, stakes, monotone=monotone)
         else:
-            least = state.run.evaluation.objective - rounding(evaluation.objective, stakes.size) / 2
-            accepted = state.going & ((state.streak <= 1) | (evaluation.objective >= least))
-            after = _record(state._replace(going=accepted), evaluation, proposal, tol, stakes, monotone=monotone)
-            streak = jnp.where(accepted & ~evaluation.collapsed, state.streak + 1, 0)
-            streak = jnp.where(after.run.num_steps < leaps.plain_steps, 0, streak)
-            plain = _select(accepted, proposal, state.plain)
-            further = leaps.beyond(data, plain, state.plain, momentum(streak))
-            after = after._replace(proposal=_select(streak > 1, further, plain), plain=plain, streak=streak)
+            after = _record_and_leap(state, evaluation, proposal, tol, own, leaps)
         if RESTARTS in axes:
             after = after._replace(going=after.going & _keeps_going(after.run, stakes))
         return after._replace(run=_tested(after.run, state.going & ~after.going, test)) if test else after

@@ -30,7 +30,8 @@ from jhmm.models.hsmm import HSMM
 from jhmm.models.mixture import Mixture
 from jhmm.models.moves import Guide
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.models.starts import Blueprint, Draw, Excerpt, excerpt, is_template
+from jhmm.models.start_kinds import Excerpt, excerpt
+from jhmm.models.starts import Blueprint, Draw, is_template
 from jhmm.numerics import any_mapped, is_traced
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Part, Spec, refuse_unknown
@@ -190,17 +191,7 @@ def draw_start(
     model = blueprint.model
     rows, own = _excerpt_for(model, packed), jax.random.fold_in(key, attempt)
     started = model.start(
-        Draw(
-            own,
-            shared_key,
-            attempt,
-            rows,
-            packed.lengths.max(),
-            blueprint.drawn,
-            labelled,
-            blueprint.exchangeable,
-            guide,
-        )
+        Draw(own, shared_key, attempt, rows, blueprint.drawn, labelled, blueprint.exchangeable, guide)
     )
     if blueprint.kept.frozen or any(pattern.frozen.any() for _, pattern in blueprint.kept.patterns):
         started = conformed(started, blueprint.kept, model)

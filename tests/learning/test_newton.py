@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from scipy import special
 
 from jhmm import emissions, transitions
-from jhmm.emissions.regression import Given
+from jhmm.emissions.glm import Given
 from jhmm.emissions.special import log_half_step, stirling_error
 from jhmm.parameters.newton import ascend
 from jhmm.summaries import Rows
