@@ -1,4 +1,4 @@
-"""The conformance checks that the built-in families, transitions and models pass, for you to run on yours."""
+"""Tests for your own families, transitions and models. The built-in ones pass the same tests."""
 
 import contextlib
 import itertools
@@ -94,15 +94,20 @@ def _check_total(emission: Density, x: np.ndarray) -> None:
 
 
 def check_family(emission: Emission, x: Any = None, *, covariates: Any = None) -> None:
-    """Raise an `AssertionError` that says what is wrong, unless a family will serve every query and trainer.
+    """Test an emission family, and raise an `AssertionError` that describes the first fault found.
 
-    It checks the density's total, gaps, derivatives, that draws follow the density, that statistics add, that the
-    M-step climbs to an optimum and leaves an unvisited state alone, `permute`, and `vmap`.
+    The checks are that:
+
+    - the density sums or integrates to 1, and samples follow it;
+    - missing observations score 0, and derivatives are finite;
+    - the statistics of two sets of rows add up to those of their union;
+    - the M-step raises its objective, converges to a zero gradient, and leaves unvisited states unchanged;
+    - `permute` reorders the states, and `vmap` gives the same scores.
 
     Args:
         emission: An instance with at least two states that differ.
-        x: Some hundred observations that all its states could emit. By default they are drawn from it.
-        covariates: Theirs, for a regression.
+        x: A few hundred observations that every state could emit. By default they are sampled from `emission`.
+        covariates: The covariates of those observations, for a regression.
     """
     size, rng = emission.num_states, np.random.default_rng(0)
     count = next((len(values) for values in jax.tree.leaves((x, covariates))), NUM_DRAWS)
@@ -181,15 +186,19 @@ def _draw(seed: int, model: Generative, covariates: Native, times: Native) -> Se
 
 
 def check_model(model: Generative, *, covariates: Any = None, times: Native = None) -> None:
-    """Raise an `AssertionError` that says what is wrong, unless a model will serve every query and trainer.
+    """Test a generative model, and raise an `AssertionError` that describes the first fault found.
 
-    It checks that its probabilities add up to 1, that its operator means the same in every semiring and direction,
-    derivatives, that EM climbs and stops only where the gradient is 0, and `vmap`.
+    The checks are that:
+
+    - the initial and transition probabilities sum to 1;
+    - the transition operator applies the same matrix in every semiring, forwards and backwards;
+    - derivatives are finite, and `vmap` gives the same likelihoods;
+    - EM never lowers the likelihood, and converges only where the gradient is 0.
 
     Args:
-        model: An instance of at most a few hundred inner states, which can be sampled.
-        covariates: Some hundred rows of them, if it reads any.
-        times: Likewise, for a model in continuous time.
+        model: An instance that can be sampled, and whose chain has at most a few hundred states.
+        covariates: A few hundred rows of covariates, if the model uses any.
+        times: A few hundred times, for a model in continuous time.
     """
     given = read_given(as_generative(model), covariates, times)
     first, (matrix, *others) = _as_matrices(without_exact(model), given)
@@ -221,7 +230,7 @@ def check_model(model: Generative, *, covariates: Any = None, times: Native = No
 
 
 def check_transition(transition: Transition, *, covariates: Any = None, times: Native = None) -> None:
-    """As `check_model`, for an HMM with this structure. It checks `permute` too."""
+    """Run `check_model` on an HMM with this transition structure, and test its `permute`."""
     size, runs = transition.num_states, transition.inner.emitting.sizes()
     model = HMM(np.full(size, 1 / size), transition, Normal(3.0 * np.arange(runs), np.ones(runs)))
     check_model(model, covariates=covariates, times=times)

@@ -1,4 +1,4 @@
-"""Models to and from hmmlearn, and an estimator for scikit-learn. Each library is loaded only when it is used."""
+"""Conversion to and from hmmlearn, and a scikit-learn estimator. Each library is imported only when it is used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -76,11 +76,12 @@ def _emission_from(model: Any, hmm: Any, variational: Any) -> Emission:
 
 
 def from_hmmlearn(model: Any) -> HMM:
-    """Return the `HMM` with the likelihood of a Gaussian, GMM, categorical, multinomial or Poisson hmmlearn model.
+    """Convert a Gaussian, GMM, categorical, multinomial or Poisson hmmlearn model to an `HMM` of the same likelihood.
 
-    A Poisson model of several features gives an `Independent` emission, whose data are `tuple(X.T)`. In float32, a
-    probability that training left below 1e-45 is raised to that, and one below 1e-38 that was set by hand is refused.
-    A variational model gives the point estimate that its own `score` and `predict` use.
+    - A Poisson model with several features gets an `Independent` emission. Pass its data as `tuple(X.T)`.
+    - A variational model gives the point estimate that its own `score` and `predict` use.
+    - hmmlearn's probabilities can be too small for float32. In a trained model, those below 1e-45 are raised to that
+      value. In a model whose parameters were set by hand, one below 1e-38 raises a `ValueError`.
     """
     hmm, variational = (import_extra(f"hmmlearn.{name}", "hmmlearn") for name in ("hmm", "vhmm"))
     kinds = (
@@ -146,14 +147,15 @@ def _emission_to(emission: Emission, kind: str | None, hmm: Any) -> tuple[Any, d
 
 
 def to_hmmlearn(model: Model, covariance_type: str | None = None) -> Any:
-    """Return the hmmlearn model with the same likelihood. Its `fit` goes on from these values.
+    """Convert a model to the hmmlearn model of the same likelihood, whose `fit` starts from these parameters.
 
-    A `Multinomial` without `num_trials` can be scored at once; to fit it there, first set `n_trials = None`.
+    A converted `Multinomial` without `num_trials` can be scored as it is. To fit it in hmmlearn, first set
+    `n_trials = None`.
 
     Args:
         model: An `HMM` with one constant transition matrix, or a `Mixture`.
-        covariance_type: For Gaussians, hmmlearn's name of a form that the covariances have. By default it is
-            `"diag"`, `"full"` or `"tied"`, by the family.
+        covariance_type: For Gaussians, the `covariance_type` of the result. The covariances must already have that
+            form. The default is `"diag"`, `"full"` or `"tied"`, according to the family.
     """
     hmm = import_extra("hmmlearn.hmm", "hmmlearn")
     require_model(model)

@@ -61,16 +61,19 @@ def _by_sequence(
 
 
 class HMMEstimator(_base.DensityMixin, _base.BaseEstimator):  # type: ignore[name-defined]
-    """`jhmm.fit` with scikit-learn's interface. `X` has a row a step, and NaN marks a missing value.
+    """`jhmm.fit` as a scikit-learn estimator. `X` has R rows, one per step, and NaN marks a missing value.
 
-    Either `lengths`, [N], cuts `X` into sequences, or `groups`, [R], gives each row's sequence. Under metadata
-    routing, both and `covariates` arrive unasked. `sample_weight`, [R], must be constant within a sequence.
-    After `fit`, `model_` is the model and `fit_` the whole `jhmm.Fit`.
+    For several sequences, pass either their `lengths`, [N], or `groups`, [R], which names each row's sequence. With
+    metadata routing enabled, `lengths`, `groups` and `covariates` are requested by default. `sample_weight`, [R], must
+    be constant within each sequence.
+
+    After `fit`, `model_` is the fitted model and `fit_` is the whole `jhmm.Fit`.
 
     Args:
-        family: As for `jhmm.fit`, like the arguments up to `prior`. A dict of families takes a DataFrame.
-        options: A dict of any other options of `jhmm.fit`, such as `{"tied": True}`.
-        random_state: A seed, a `numpy.random.RandomState`, or None for NumPy's global one.
+        family: As for `jhmm.fit`, as are `num_states`, `num_restarts`, `max_steps`, `tol` and `prior`. With a dict of
+            families, `X` must be a DataFrame.
+        options: A dict of any other keywords of `jhmm.fit`, such as `{"tied": True}`.
+        random_state: A seed, a `numpy.random.RandomState`, or None for NumPy's global generator.
     """
 
     __metadata_request__fit: ClassVar = _REQUESTED
@@ -145,7 +148,7 @@ class HMMEstimator(_base.DensityMixin, _base.BaseEstimator):  # type: ignore[nam
         covariates: Any = None,
         sample_weight: ArrayLike | None = None,
     ) -> Self:
-        """Fit the model to rows [R, D], with a `ConvergenceWarning` unless it converges. `y` is ignored."""
+        """Fit the model to `X`, [R, D]. Issues a `ConvergenceWarning` if the fit does not converge. `y` is ignored."""
         options = {name: getattr(self, name) for name in ("num_restarts", "max_steps", "tol", "prior")}
         data = self._read(X, y, lengths, groups, covariates, sample_weight, fitting=True)
         self.fit_ = fit(_key(self.random_state), self.family, data, self.num_states, **options | (self.options or {}))
@@ -193,14 +196,14 @@ class HMMEstimator(_base.DensityMixin, _base.BaseEstimator):  # type: ignore[nam
         covariates: Any = None,
         sample_weight: ArrayLike | None = None,
     ) -> float:
-        """Return the log-likelihood, summed over sequences by their weights. `y` is ignored."""
+        """Return the sum of the sequences' log-likelihoods, each multiplied by its weight. `y` is ignored."""
         data = self._read(X, y, lengths, groups, covariates, sample_weight)
         totals = np.asarray(log_likelihood(self.model_, data), float)
         weights = np.ones(len(data)) if data.weights is None else np.asarray(data.weights)
         return float(totals[weights > 0] @ weights[weights > 0])
 
     def sample(self, n_samples: int = 1, random_state: Any = None, *, covariates: Any = None) -> tuple[Any, Any]:
-        """Draw one sequence, by default with the estimator's own `random_state`. Return its rows and its states."""
+        """Draw one sequence, and return `(X, states)`. `random_state` defaults to the estimator's own."""
         _validation.check_is_fitted(self)
         key = _key(self.random_state if random_state is None else random_state)
         drawn = jax.tree.map(np.array, sample(key, self.model_, n_samples, covariates=covariates))

@@ -19,7 +19,7 @@ from jhmm.phylo.trees import read_names
 from jhmm.struct import static
 
 CODES = "ACGTRYSWKMBDHV"
-"""The letter that each code stands for, in arrays. A gap or an unknown base is NaN."""
+"""The IUPAC letters. In an array, a base is its index in this string, and a gap or an unknown base is NaN."""
 
 GAP = len(CODES)
 GAP_LETTERS = "-N?*X"
@@ -99,9 +99,11 @@ def require_same_species(found: Iterable[str], expected: Iterable[str]) -> None:
 
 
 class Alignment(arrays.Columns):
-    """T columns of N named species, as one sequence, from `read_alignment`, `from_sequences` or `from_codes`.
+    """An alignment of N named species over T columns, which queries and trainers take as one sequence of T steps.
 
-    It has a length, takes slices, masks and arrays of column numbers, and `np.asarray` gives its codes, [T, N].
+    Build one with `read_alignment`, `from_sequences` or `from_codes`. `len` gives T. Indexing by a slice, a mask or an
+    array of column numbers gives another alignment, and `np.asarray` gives the codes, [T, N]. Identical columns share
+    a site pattern, which is scored only once.
 
     >>> from jhmm import phylo
     >>> alignment = phylo.Alignment.from_sequences({"cat": "AACu", "dog": "AA-R"})
@@ -116,7 +118,7 @@ class Alignment(arrays.Columns):
 
     @classmethod
     def from_sequences(cls, sequences: Mapping[str, str]) -> Self:
-        """Return the alignment of strings by species: IUPAC codes in either case, and any of `-N?*X` for a gap."""
+        """Build an alignment from a string for each species: IUPAC codes in either case, with `-N?*X` as gaps."""
         names = read_names(sequences)
         if not names or not all(isinstance(text, str) for text in sequences.values()):
             raise ValueError("sequences must be a dict with a string for each species.")
@@ -138,7 +140,7 @@ class Alignment(arrays.Columns):
 
     @classmethod
     def from_codes(cls, codes: Any, names: Iterable[str]) -> Self:
-        """Return the alignment of concrete codes, [T, N], as `jhmm.sample` gives them. See `CODES`."""
+        """Build an alignment from indices into `CODES`, [T, N], as `jhmm.sample` gives. They must not be traced."""
         codes, names = arrays.to_array(codes, "codes"), read_names(names)
         if is_traced(codes):
             raise ValueError("Repeated columns cannot be found in traced codes; pass the array itself as data.")
@@ -159,28 +161,28 @@ class Alignment(arrays.Columns):
 
     @property
     def num_patterns(self) -> int:
-        """The number of distinct columns, other than that of gaps."""
+        """The number of distinct columns, not counting a column of only gaps."""
         numbers = np.asarray(self.values)
         return len(np.unique(numbers[~np.isnan(numbers)]))
 
     @property
     def shape(self) -> tuple[int, int]:
-        """T and N."""
+        """The numbers of columns and of species, (T, N)."""
         return len(self), len(self.names)
 
     def words(self) -> Numbers:
-        """Return `packed` as integers, with 0 for a column of gaps."""
+        """Return each column's codes packed into W integers, [T, W]. A column of only gaps is all 0."""
         xp = namespace(self.packed)
         return xp.where(xp.isnan(self.packed), 0, self.packed).astype(np.int32)
 
     def pattern_words(self) -> Array:
-        """Return the words of each pattern, [capacity + 1, W]. Unused places, and the last, hold only gaps."""
+        """Return the packed codes of each site pattern, [capacity + 1, W]. Unused rows and the last hold only gaps."""
         words = jnp.moveaxis(self.words(), 1, -1)  # a batch has further axes after that of the words
         table = jnp.zeros((self.capacity + 1, words.shape[-1]), jnp.int32)
         return table.at[as_indices(self.values, self.capacity)].max(words)
 
     def unpack(self, words: Numbers, names: tuple[str, ...]) -> Numbers:
-        """Return the codes of some species, [n, number of names], from words [n, W]. A gap has the code `GAP`."""
+        """Return the codes of the named species, [n, len(names)], from packed codes [n, W]. A gap is `GAP`."""
         places = arrays.Columns(np.arange(len(self.names), dtype=np.int32)[None], self.names)
         word, place = np.divmod(places.select(names, "The alignment")[0], CODES_PER_WORD)
         return GAP - (words[:, word] >> 4 * place[None] & 15)
@@ -191,20 +193,20 @@ class Alignment(arrays.Columns):
         return namespace(codes).where(codes == GAP, np.float32(np.nan), codes.astype(np.float32))
 
     def to_patterns(self) -> dict[str, object]:
-        """Return the form that files hold: each column's number, the names, and the patterns' letters in a row."""
+        """Return the saved form: each column's pattern index, the names, and the patterns as a string."""
         numbers, patterns = find_patterns(as_indices(np.asarray(self), GAP))
         return {"values": numbers, "names": self.names, "patterns": _LETTERS[patterns].tobytes().decode()}
 
     @classmethod
     def from_patterns(cls, values: Numbers, names: tuple[str, ...], patterns: str) -> Self:
-        """Undo `to_patterns`."""
+        """Rebuild an alignment from the result of `to_patterns`."""
         table, numbers = _encode(patterns + "-" * len(names)).reshape(-1, len(names)), np.asarray(values)
         if ((numbers < 0) | (numbers >= len(table) - 1)).any():
             raise ValueError("a column of the alignment has no pattern.")
         return cls.from_codes(np.where(table == GAP, np.nan, table)[as_indices(numbers, len(table) - 1)], names)
 
     def to_sequences(self) -> dict[str, str]:
-        """Return a string for each species, in capitals, with - for whatever is missing."""
+        """Return a string for each species, in capitals, with - for gaps and unknown bases."""
         rows = _LETTERS[as_indices(np.asarray(self), GAP)].T
         return {name: row.tobytes().decode() for name, row in zip(self.names, rows, strict=True)}
 
@@ -231,7 +233,7 @@ class Alignment(arrays.Columns):
 
 
 def observed_frequencies(data: Any) -> Array:
-    """Return the shares of A, C, G and T, [4], in an alignment or a list of them. Gaps and partial codes do not count.
+    """Return the frequencies of A, C, G and T, [4], in one or more alignments, ignoring gaps and ambiguity codes.
 
     >>> from jhmm import phylo
     >>> phylo.observed_frequencies(phylo.Alignment.from_sequences({"cat": "AAT", "dog": "C-R"})).tolist()

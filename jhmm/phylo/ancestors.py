@@ -33,10 +33,11 @@ def _ancestral_marginals(model: Model, packed: Packed) -> Array:
 
 
 def ancestral_marginals(model: Model, data: Any) -> Any:
-    """Return the posterior of A, C, G and T at every node, [T, B + 1, 4], given the whole alignment.
+    """Return the posterior of A, C, G and T at every node and column, given the whole alignment.
 
-    The model's emission is `Columns`, or an `emissions.Mixture` of it, and its states are summed out. Nodes are
-    numbered as by `tree.node`. The species come first, with their gaps and partial codes filled in.
+    The result is [T, B + 1, 4], for T columns and a tree of B branches. Nodes are numbered as by `tree.node`, so the
+    species come first, with their gaps and ambiguity codes imputed. The model's emission must be `Columns` or an
+    `emissions.Mixture` of it. The hidden states are summed out.
     """
     require_model(model)
     emission = model.observer

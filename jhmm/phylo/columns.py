@@ -85,10 +85,13 @@ class PatternScores(Struct):
 
 
 class Columns(Emission):
-    """A column of DNA that evolved on `tree` by `substitution`, in state k with all branches `rates[k]` times as long.
+    """An emission whose observation is an alignment column that evolved on `tree` under `substitution`.
 
-    An observation is a column of an `Alignment`, or a row of codes, [N], in the order of `tree.names`. `rates` is
-    an array [K], or `GammaRates`. Where an array and the lengths are both trained, the rates keep their mean.
+    In state k, every branch length is multiplied by `rates[k]`. The data are an `Alignment`, or codes [T, N] with the
+    species in the order of `tree.names`.
+
+    `rates` is an array [K] or a `GammaRates`. The likelihood depends only on the products of rates and branch lengths,
+    so when both an array of rates and the lengths are trained, the mean rate is held fixed.
 
     >>> import jhmm
     >>> from jhmm import phylo
@@ -122,11 +125,11 @@ class Columns(Emission):
 
     @property
     def state_rates(self) -> Array:
-        """The rate of each state, [K], also where `rates` is `GammaRates`."""
+        """The rate of each state as an array, [K], whether `rates` is an array or a `GammaRates`."""
         return self.rates.values if isinstance(self.rates, GammaRates) else self.rates
 
     def process(self) -> Process:
-        """Return the log-probabilities that pruning takes."""
+        """Return the log-probabilities of the root's base and of each branch's substitutions, for pruning."""
         log_moves = log_transitions(self.substitution.matrix, self.tree.lengths[:, None] * self.state_rates[None])
         return Process(log_probabilities(self.substitution.as_gtr().frequencies), log_moves, self.tree.parents)
 
@@ -160,7 +163,7 @@ class Columns(Emission):
         return super().observed(x.values if isinstance(x, Alignment) else x)
 
     def masks(self, x: Any) -> Array:
-        """Return rows as `prune` takes them."""
+        """Return the set of bases that each code allows, as a bit mask, [n, N]."""
         codes = x.unpack(x.words(), self.tree.names) if isinstance(x, Alignment) else as_indices(x, GAP)
         return jnp.asarray(MASKS)[codes]
 
@@ -185,7 +188,7 @@ class Columns(Emission):
         )
 
     def statistics(self, x: Any, weights: Array) -> tuple[Array, Array]:
-        """Return the expected bases at the root, [4], and pairs of bases at the ends of branches, [4, 4, B, K]."""
+        """Return the expected counts of bases at the root, [4], and of pairs at each branch's ends, [4, 4, B, K]."""
         (counts,) = jax.vjp(lambda process: self._score(process, x), self.process())[1](weights)
         return counts.log_root, counts.log_moves
 
@@ -202,7 +205,7 @@ class Columns(Emission):
         return Terms.together(map(Terms, statistics, (process.log_root, process.log_moves)))
 
     def update(self, statistics: tuple[Array, Array], rules: Rules) -> Self:
-        """Fit what all branches share, and then each branch by itself, so that the cost is linear in their number."""
+        """Fit the parameters that all branches share, then each length separately, at a cost linear in the branches."""
         if LENGTHS in rules.frozen:
             return numerically(self, statistics, rules)
         shared = {path for path, field in self.fields() if path != LENGTHS and field.value.size > (path == "rates")}

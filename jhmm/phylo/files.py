@@ -12,7 +12,7 @@ from jhmm.phylo.trees import Tree, read_names
 
 
 def parse_tree(text: str) -> Tree:
-    """Return the tree in Newick text, or in a NEXUS trees block. A branch without a length gets 0.1.
+    """Parse a tree from Newick text or a NEXUS trees block. A missing branch length is set to 0.1.
 
     >>> from jhmm import phylo
     >>> phylo.parse_tree("((cat, dog):0.05, cow:0.2);").to_newick()
@@ -22,9 +22,10 @@ def parse_tree(text: str) -> Tree:
 
 
 def read_tree(path: str | os.PathLike[str]) -> Tree:
-    """Read one tree from a Newick or NEXUS file, which may end in `.gz`.
+    """Read one tree from a Newick or NEXUS file, which may be gzipped (`.gz`).
 
-    It may be rooted or not, and a node may have any number of children. A branch without a length gets 0.1.
+    The tree may be rooted or unrooted, and a node may have any number of children. A missing branch length is set
+    to 0.1.
     """
     with text_of(path) as text:
         return parse_tree(text)
@@ -57,10 +58,10 @@ def _species(title: str, names: dict[str, str]) -> str:
 
 
 def read_alignment(path: str | os.PathLike[str], tree: Tree) -> Alignment:
-    """Read aligned DNA or RNA from a FASTA, PHYLIP, NEXUS or MAF file, which may end in `.gz`.
+    """Read aligned DNA or RNA from a FASTA, PHYLIP, NEXUS or MAF file, which may be gzipped (`.gz`).
 
-    Its rows must be the tree's species, in any order, and come out in the order of `tree.names`. The blocks of a MAF
-    file are joined in order, with gaps for a species that a block lacks.
+    The file must hold the tree's species, in any order. They are returned in the order of `tree.names`. The blocks of
+    a MAF file are concatenated, and a species that is absent from a block gets gaps there.
     """
     if not isinstance(tree, Tree):
         raise ValueError(f"tree is a {type(tree).__name__}, but must be a phylo.Tree, as phylo.read_tree gives.")

@@ -77,9 +77,10 @@ def _class_means(rates: "GammaRates") -> Array:
 
 
 class GammaRates(Part):
-    """The rates of `gamma_rates`, with a `shape` that trainers learn. Pass it to `Columns` in place of an array.
+    """Discrete gamma rate variation with a trainable `shape`. Pass it to `Columns` in place of an array of rates.
 
-    The classes are equally likely, so give a mixture over them `.weights`, and train it with `freeze="weights"`.
+    The rates are those of `gamma_rates`. The classes are equally likely, so a mixture over them should use `.weights`
+    as its weights and be trained with `freeze="weights"`.
     """
 
     shape: Array = parameter("positive", axes="")
@@ -102,7 +103,7 @@ class GammaRates(Part):
 
 
 def gamma_rates(shape: Any, num_classes: int) -> Array:
-    """Cut a gamma distribution of mean 1 into equally likely classes, and return their mean rates, [K], rising.
+    """Return the mean rates, [K], in increasing order, of K equally likely classes of a gamma distribution of mean 1.
 
     >>> from jhmm import phylo
     >>> [round(rate, 4) for rate in phylo.gamma_rates(0.5, 4).tolist()]

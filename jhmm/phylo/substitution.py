@@ -38,15 +38,18 @@ class Ratios(Positive):
 
 
 class Substitution(Part):
-    """Base i becomes j at the rate `exchangeabilities[ij] * frequencies[j]`, scaled to one substitution a unit."""
+    """A reversible model in which base i becomes j at a rate proportional to `exchangeabilities[ij] * frequencies[j]`.
+
+    The rates are scaled so that a branch of length 1 has one expected substitution per site.
+    """
 
     @abc.abstractmethod
     def as_gtr(self) -> "GTR":
-        """Return the same model in its most general form."""
+        """Return the equivalent `GTR` model."""
 
     @property
     def matrix(self) -> Array:
-        """The rate matrix Q, [4, 4], whose rows are the base left."""
+        """The rate matrix Q, [4, 4]. Entry [i, j] is the rate from base i to base j."""
         general = self.as_gtr()
         upper = jnp.zeros((4, 4)).at[PAIRS].set(general.exchangeabilities)
         rates = (upper + upper.T) * general.frequencies[None]
@@ -110,7 +113,7 @@ class GTR(Substitution):
 
     @classmethod
     def from_matrix(cls, matrix: Any, frequencies: Any) -> Self:
-        """Return the model of a reversible rate matrix, [4, 4], whose rows are the base left. Its scale is dropped."""
+        """Build the model from a reversible rate matrix, [4, 4], with [i, j] the rate from i to j, at any scale."""
         matrix = read_real(matrix, "matrix", "4, 4")
         if matrix.shape != (4, 4):
             raise ValueError(f"matrix has shape {matrix.shape}, but must be [4, 4].")
@@ -124,13 +127,16 @@ class GTR(Substitution):
         return self
 
     def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
-        """A prior on the exchangeabilities sets their scale."""
+        """Only the ratios of the exchangeabilities are free, unless a prior on them determines their scale."""
         scaled = {"exchangeabilities": Positive(self.exchangeabilities)} if "exchangeabilities" in rules.priors else {}
         return super().own_constraints(rules) | scaled
 
 
 class HKY85(Substitution):
-    """Transitions (A with G, C with T) are `kappa` times as fast as transversions. `frequencies`, [4], are ACGT's."""
+    """The HKY85 model: transitions (between A and G, or C and T) are `kappa` times as fast as transversions.
+
+    `frequencies`, [4], is the distribution of A, C, G and T.
+    """
 
     kappa: Array = parameter("positive", axes="")
     frequencies: Array = parameter("distribution", axes="4", constraint=Shares)
@@ -145,7 +151,7 @@ class HKY85(Substitution):
 
 
 class JC69(Substitution):
-    """All bases are equally frequent, and all substitutions equally fast.
+    """The Jukes-Cantor model: all bases are equally frequent, and all substitutions equally fast.
 
     >>> from jhmm import phylo
     >>> print(f"{phylo.JC69().transition_matrix(0.3)[0, 0]:.4f}")
@@ -154,7 +160,7 @@ class JC69(Substitution):
 
     @property
     def frequencies(self) -> Array:
-        """A quarter each, [4]."""
+        """The frequencies of A, C, G and T, [4], which are all 1/4."""
         return jnp.full(4, 0.25, float)
 
     def as_gtr(self) -> GTR:

@@ -57,12 +57,12 @@ class Branches(Positive):
 
 
 class Tree(Part):
-    """A tree of N species with B branches, most often from `read_tree`. A node may have any number of children.
+    """A tree of N species with B branches, usually from `read_tree`. A node may have any number of children.
 
     Args:
-        names: The species, which are the nodes 0 to N - 1. Inner nodes follow, and the root is node B.
-        parents: The parent of each node but the root, [B], which has a higher number than its children.
-        lengths: The branch above each of those nodes, [B], in substitutions per site; 0.1 by default.
+        names: The species, which are nodes 0 to N - 1. The internal nodes follow, and the root is node B.
+        parents: The parent of each node except the root, [B]. A parent must have a higher number than its children.
+        lengths: The length of the branch above each of those nodes, [B], in substitutions per site. The default is 0.1.
 
     >>> from jhmm import phylo
     >>> phylo.Tree(["human", "mouse", "rat"], [4, 3, 3, 4], [0.2, 0.07, 0.08, 0.15]).to_newick()
@@ -93,7 +93,7 @@ class Tree(Part):
         self._assign(names=names, parents=parents, lengths=stored(lengths))
 
     def node(self, name: str, *others: str) -> int:
-        """Return the number of a species, or of the last common ancestor of several."""
+        """Return the node number of a species, or of the most recent common ancestor of several."""
         if unknown := [each for each in (name, *others) if each not in self.names]:
             raise ValueError(f"The tree has no species {unknown}; it has {list(self.names)}.")
         nodes = set(map(self.names.index, (name, *others)))
@@ -103,7 +103,7 @@ class Tree(Part):
         return nodes.pop()
 
     def own_constraints(self, rules: Rules) -> dict[str, Constraint]:
-        """Where just two branches meet, data without a prior can tell only their sum."""
+        """Where only two branches meet, the data identify only their sum, so without a prior they keep their ratio."""
         children, groups = children_of(self.parents), np.arange(len(self.parents))
         if len(children[-1]) == 2:
             groups[children[-1][0]] = children[-1][1]

@@ -1,4 +1,4 @@
-"""Taggers from strings to strings."""
+"""Sequence taggers that take sentences of words and return tags, as strings."""
 
 from jhmm.tagging.base import Tagger, tag, tag_marginals
 from jhmm.tagging.crf import CRFTagger, fit_crf

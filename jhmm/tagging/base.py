@@ -17,14 +17,14 @@ from jhmm.tagging.vocabulary import Vocabulary
 
 
 class Tagger(Struct, abc.ABC):
-    """A model whose states are `tags`, with the way from strings to its observations."""
+    """A trained `model` whose states are the `tags`, together with the encoding of text as its observations."""
 
     model: Any
     tags: Vocabulary
 
     @abc.abstractmethod
     def encode(self, sentences: Any) -> tuple[Model, Batch]:
-        """Return a model and the sentences as its data, for any query: `jhmm.best_paths(*tagger.encode(text), 3)`."""
+        """Return `(model, data)` for the sentences, for any query: `jhmm.best_paths(*tagger.encode(text), 3)`."""
 
 
 def _read(tagger: Tagger, sentences: Any) -> list[list[Any]]:
@@ -47,11 +47,12 @@ def _require_possible(log_probs: Any) -> None:
 
 
 def tag(tagger: Tagger, sentences: Any, *, dictionary: Mapping[str, Iterable[str]] | None = None) -> list[list[str]]:
-    """Return the most probable tags of each sentence, which is given in the form that the tagger was trained on.
+    """Return the most probable tag sequence of each sentence.
 
     Args:
-        dictionary: The tags that each of some words can have. A word that it lists neither as written nor in lower
-            case can have any.
+        sentences: A list of sentences, in the form that the tagger was trained on: lists of words or of features.
+        dictionary: The allowed tags of some words. A word is looked up as written and then in lower case. A word
+            that is not listed may take any tag.
 
     >>> from jhmm import tagging
     >>> tagger = tagging.fit_hmm([["dogs", "bark"], ["cats", "purr"]], [["NOUN", "VERB"], ["NOUN", "VERB"]])
@@ -71,7 +72,7 @@ def tag(tagger: Tagger, sentences: Any, *, dictionary: Mapping[str, Iterable[str
 def tag_marginals(
     tagger: Tagger, sentences: Any, *, dictionary: Mapping[str, Iterable[str]] | None = None
 ) -> list[list[dict[str, float]]]:
-    """Return for each word of each sentence the probability of every tag, given the sentence. Options as for `tag`."""
+    """Return each word's posterior given its sentence, as a dict from tag to probability. Arguments as for `tag`."""
     sentences = _read(tagger, sentences)
     if not any(sentences):
         return [[] for _ in sentences]

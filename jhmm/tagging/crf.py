@@ -30,7 +30,7 @@ OVERFLOW_COST = 8  # in features: what a further row takes to reach its word and
 
 
 class CRFTagger(Tagger, Outcome):
-    """The result of `fit_crf`. Row i of `.model.features.weights` belongs to `.features.strings[i]`."""
+    """The result of `fit_crf`. Row i of `.model.features.weights` holds the weights of `.features.strings[i]`."""
 
     features: Vocabulary
     objective: Array  # the summed -log p(tags | sentence), plus l2 times the sum of the squared weights
@@ -113,20 +113,22 @@ def fit_crf(
     tol: float = 5e-7,
     progress: bool = False,
 ) -> CRFTagger:
-    """Train a CRF tagger by L-BFGS. As in CRFsuite, it has no weights for a first or last tag; features can say so.
+    """Train a linear-chain CRF tagger by L-BFGS.
+
+    As in CRFsuite, there are no separate weights for the first and last tag. Use features to mark those positions.
 
     Args:
-        features: For each sentence, a list or dict of features for each word, as python-crfsuite takes them.
-            A vector gives a feature for each entry. Plain words get `default_features`, and the tagger then takes
-            plain words too.
-        tags: For each sentence, a string for each word, or None where the tag is unknown.
-        l2: The penalty is this times the sum of the squared weights, as with CRFsuite's `c2`.
-        spans: Forbid the moves that would break a span, for tags such as B-PER, I-PER and O. The tags show
-            whether they are BIO, IOB1, BIOES or BILOU.
-        forbidden: Further moves `(tag, next tag)` to forbid, with None for the start or the end of a sentence.
-        max_steps: The most evaluations of the objective.
-        tol: Stop when a step gains less than this per word.
-        progress: Show a progress bar. It needs the extra `progress`.
+        features: For each sentence, a list with the features of each word, as a list or a dict in the forms that
+            python-crfsuite takes. A vector of numbers gives one feature per entry. If the sentences are plain words,
+            `default_features` is applied, both here and when tagging.
+        tags: For each sentence, a list with the tag of each word, or None where the tag is unknown.
+        l2: The coefficient of the sum of squared weights in the objective, as CRFsuite's `c2`.
+        spans: Forbid transitions that would break a span, for tags such as B-PER, I-PER and O. The scheme (BIO,
+            IOB1, BIOES or BILOU) is detected from the tags.
+        forbidden: Further transitions `(tag, next tag)` to forbid. None stands for the start or end of a sentence.
+        max_steps: The limit on evaluations of the objective.
+        tol: Stop when a step improves the objective by less than this per word.
+        progress: Show a progress bar. This needs the extra `progress`.
 
     >>> from jhmm import tagging
     >>> tagger = tagging.fit_crf([[{"word": "dogs"}, {"word": "bark"}]], [["NOUN", "VERB"]])

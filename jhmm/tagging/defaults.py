@@ -17,7 +17,7 @@ def _spelling(word: str) -> tuple[str, ...]:
 
 
 def default_features(sentence: Iterable[str]) -> list[list[str]]:
-    """Return a list of features for each word of one sentence: its spelling, and its neighbours up to two away.
+    """Return the features of each word of one sentence: its spelling, and the two words on either side of it.
 
     >>> from jhmm import tagging
     >>> tagging.default_features(["Dogs", "bark"])[0][:5]

@@ -36,9 +36,9 @@ def _fields(number: int, line: str, names: tuple[str, ...]) -> list[str]:
 
 
 def read_tagged(path: str | os.PathLike[str]) -> Tagged:
-    """Return `(sentences, tags)` from lines of a word, a tab and a tag, with a blank line after each sentence.
+    """Read `(sentences, tags)` from a file with one word, a tab and a tag on each line.
 
-    The file is UTF-8 without a header, and gzipped if its name ends in .gz.
+    A blank line ends a sentence. The file must be UTF-8 and have no header. It is decompressed if its name ends in .gz.
     """
 
     def read(number: int, line: str) -> tuple[str, str]:
@@ -55,12 +55,12 @@ def read_tagged(path: str | os.PathLike[str]) -> Tagged:
 
 
 def read_conllu(path: str | os.PathLike[str], column: str = "upos") -> Tagged:
-    """Return `(sentences, tags)` from a CoNLL-U file, which may be gzipped. It needs the extra `conllu`.
+    """Read `(sentences, tags)` from a CoNLL-U file, which may be gzipped. This needs the extra `conllu`.
 
-    Multiword ranges and empty nodes are left out, and a tag of "_" becomes None.
+    Multiword ranges and empty nodes are skipped, and a tag of "_" becomes None.
 
     Args:
-        column: The one that holds the tags, such as "upos", "xpos" or "deprel".
+        column: The column that holds the tags, such as "upos", "xpos" or "deprel".
     """
     if column not in _COLUMNS[2:]:
         raise ValueError(f"column is {column!r}, but must be one of {list(_COLUMNS[2:])}.")

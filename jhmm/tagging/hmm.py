@@ -36,7 +36,11 @@ def _forms(word: str, words: Vocabulary, usual: np.ndarray) -> list[str]:
 
 
 class HMMTagger(Tagger):
-    """The result of `fit_hmm`. The model's symbols are the `words`, and after them the `forms` of unseen ones."""
+    """The result of `fit_hmm`.
+
+    The model's symbols are the training `words`, followed by the `forms`: classes of shape and suffix that stand in
+    for unseen words.
+    """
 
     words: Vocabulary
     forms: Vocabulary
@@ -98,11 +102,13 @@ def _estimate_moves(labels: np.ndarray, lengths: np.ndarray, size: int, order: i
 
 
 def fit_hmm(sentences: Any, tags: Any, *, order: int | None = None) -> HMMTagger:
-    """Train an HMM tagger by counting, from lists of lists of strings.
+    """Train an HMM tagger from smoothed counts. Rare and unseen words are scored by their shape and suffix.
 
     Args:
-        order: How many tags before it a tag depends on. With K tags a word costs K^(order + 1), so by default it
-            is 2 for up to 64 tags, and otherwise 1.
+        sentences: A list of sentences, each a list of words.
+        tags: For each sentence, a list with the tag of each word.
+        order: The number of previous tags that a tag depends on. With K tags, each word costs K^(order + 1)
+            operations, so the default is 2 for up to 64 tags and 1 for more.
     """
     sentences, tags = read_strings(sentences, "sentences"), read_strings(tags, "tags")
     require_aligned(sentences, tags, ("words", "tags"))

@@ -34,7 +34,7 @@ def _numbered(truth: Any, predicted: Any) -> list[np.ndarray]:
 
 
 def accuracy(truth: Any, predicted: Any) -> float:
-    """Return the share of words with the right tag. Words whose true tag is None do not count.
+    """Return the share of words with the right tag, given lists of sentences. Words whose true tag is None are skipped.
 
     >>> from jhmm import tagging
     >>> tagging.accuracy([["DET", "NOUN"]], [["DET", "VERB"]])
@@ -45,7 +45,7 @@ def accuracy(truth: Any, predicted: Any) -> float:
 
 
 def many_to_one_accuracy(truth: Any, predicted: Any) -> float:
-    """Return the accuracy when each predicted class stands for the true tag that it most often falls on."""
+    """Return the accuracy after mapping each predicted class to the true tag that it most often coincides with."""
     tags, classes = _numbered(truth, predicted)
     counts = np.zeros((classes.max() + 1, tags.max() + 1))
     np.add.at(counts, (classes, tags), 1)
@@ -53,13 +53,13 @@ def many_to_one_accuracy(truth: Any, predicted: Any) -> float:
 
 
 def one_to_one_accuracy(truth: Any, predicted: Any) -> float:
-    """Return the accuracy under the best assignment in which no two predicted classes stand for the same tag."""
+    """Return the accuracy under the best one-to-one mapping from predicted classes to true tags."""
     tags, classes = _numbered(truth, predicted)
     return float(np.mean(match_states(tags, classes)[tags] == classes))
 
 
 class SpanScores(NamedTuple):
-    """Scores over all sentences and kinds. One with nothing to count is 0."""
+    """Scores pooled over all sentences and kinds of span. A score whose denominator is 0 is reported as 0."""
 
     precision: float
     recall: float
@@ -77,7 +77,7 @@ def _spans(sentences: list[list[str]], name: str) -> set[tuple[int, Span]]:
 
 
 def span_scores(truth: Any, predicted: Any) -> SpanScores:
-    """Return the precision, recall and F1 of spans, which are right only if both ends and the kind are."""
+    """Return the precision, recall and F1 of spans. A span is correct if its start, end and kind all match."""
     true, found = map(_spans, _read(truth, predicted), ("truth", "predicted"))
     right = len(true & found)
     return SpanScores(right / max(len(found), 1), right / max(len(true), 1), 2 * right / max(len(true) + len(found), 1))

@@ -11,7 +11,7 @@ _ROLES = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"} 
 
 
 class Span(NamedTuple):
-    """The words from `start` up to but not including `stop`."""
+    """A span of one `kind`, such as "PER", over the words from `start` up to but not including `stop`."""
 
     start: int
     stop: int
@@ -35,9 +35,9 @@ def _continues(before: tuple[str, str], after: tuple[str, str]) -> bool:
 
 
 def to_spans(tags: Iterable[str]) -> list[Span]:
-    """Return the spans of one sentence's tags, in any of the schemes BIO, IOB1, BIOES and BILOU.
+    """Return the spans that one sentence's tags mark, in any of the schemes BIO, IOB1, BIOES and BILOU.
 
-    As in the CoNLL evaluation, an inside or end tag that continues nothing begins a span.
+    As in the CoNLL evaluation, an inside or end tag that does not continue a span starts a new one.
 
     >>> from jhmm import tagging
     >>> tagging.to_spans(["B-PER", "I-PER", "O"])
@@ -68,10 +68,15 @@ def is_iob1(sentences: list[list[str | None]]) -> bool:
 
 
 def forbidden_moves(tags: Iterable[str], *, iob1: bool = False) -> list[Move]:
-    """Return the moves that would break a span, for `jhmm.CRF(forbidden=)`, given the name of each state.
+    """Return the transitions that would break a span, as pairs of state numbers for `jhmm.CRF(forbidden=)`.
 
-    An inside or end tag must continue a span of its kind. If any tag is an end or a single, every span must end on one.
-    With `iob1`, an inside tag may come anywhere, and a begin tag only directly after a span of its kind.
+    An inside or end tag must continue a span of the same kind. If the scheme has end or single tags, every span must
+    finish with one. None in a pair stands for the start or end of a sentence.
+
+    Args:
+        tags: The tag of each state.
+        iob1: Use the IOB1 scheme, in which an inside tag may come anywhere, and a begin tag only directly after a span
+            of the same kind.
 
     >>> from jhmm import tagging
     >>> tagging.forbidden_moves(["O", "B-PER", "I-PER"])

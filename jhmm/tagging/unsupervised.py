@@ -54,7 +54,11 @@ def _symbols(channels: dict[str, list[str]], alphabets: dict[str, Vocabulary], c
 
 
 class UnsupervisedTagger(Tagger):
-    """The result of `fit_unsupervised`. A channel's symbols are its alphabet, and then one for all else."""
+    """The result of `fit_unsupervised`.
+
+    The model emits a word, a suffix and a shape. The symbols of each are the strings in its entry of `alphabets`,
+    followed by one symbol for every other string.
+    """
 
     alphabets: dict[str, Vocabulary]
     common: Vocabulary | None  # with a dictionary, the words that emit no spelling
@@ -116,13 +120,16 @@ def fit_unsupervised(
 ) -> UnsupervisedTagger:
     """Train an HMM tagger on untagged sentences by EM. A state emits a word, its last two letters and its shape.
 
+    Give exactly one of `num_states` and `dictionary`.
+
     Args:
-        key: A JAX random key, for the clusters of words that EM starts from.
-        num_states: Without a dictionary, the number of tags to find. They are named "0", "1" and so on.
-        dictionary: The tags that each of some words can have. A word that it lists neither as written nor in lower
-            case can have any of its tags.
-        max_steps: The most steps of EM: by default 20 with a dictionary, and 3 without. More raise the likelihood,
-            but the states then drift away from parts of speech.
+        key: A JAX random key, for the word clusters that EM starts from.
+        sentences: A list of sentences, each a list of words.
+        num_states: The number of tags to find. They are named "0", "1" and so on.
+        dictionary: The allowed tags of some words. A word is looked up as written and then in lower case. A word
+            that is not listed may take any tag that occurs in the dictionary.
+        max_steps: The limit on EM steps: by default 20 with a dictionary and 3 without. Further steps raise the
+            likelihood, but the states drift away from parts of speech.
     """
     sentences = read_strings(sentences, "sentences")
     require_words(sentences)

@@ -34,18 +34,18 @@ class Vocabulary(Struct):
 
     @property
     def indices(self) -> dict[str, int]:
-        """The number of each string."""
+        """A dict from each string to its index."""
         if self not in _indices:
             _indices[self] = dict(zip(self.strings, itertools.count()))
         return _indices[self]
 
     def encode(self, strings: Iterable[str | None], unknown: int = -1) -> np.ndarray:
-        """Return the strings' numbers, [n], with `unknown` for any that it lacks."""
+        """Return the index of each string, [n], or `unknown` for a string that is not in the vocabulary."""
         indices: dict[Any, int] = self.indices
         return np.fromiter(map(indices.get, _many(strings), itertools.repeat(unknown)), np.int32)
 
     def decode(self, indices: Any) -> list[Any]:
-        """Return the strings of some numbers, [n], with None for -1."""
+        """Return the string for each of the indices, [n], or None for an index of -1."""
         numbers = read_path(indices, "indices")
         cause = f"but the vocabulary has {len(self)} strings"
         refuse(numbers >= len(self), numbers, "The index", cause, lambda index: f"place {index[0]}")
