@@ -20,10 +20,10 @@ COUNTS = [
 
 def main() -> None:
     fit = jhmm.fit(jax.random.key(0), jhmm.emissions.Poisson, COUNTS, num_states=3)
-    np.set_printoptions(precision=3, suppress=True)
     print(f"Log-likelihood: {fit.log_likelihood:.3f} ({fit.status})")
-    print(f"Earthquakes a year: {fit.model.emission.rates}")
-    print(f"Transitions:\n{fit.model.transition.matrix}")
+    with np.printoptions(precision=3, suppress=True):
+        print(f"Earthquakes a year: {fit.model.emission.rates}")
+        print(f"Transitions:\n{fit.model.transition.matrix}")
     segments = jhmm.to_segments(jhmm.viterbi(fit.model, COUNTS).states)
     for state, name in enumerate(("Quiet", "Middling", "Active")):
         years = [f"{FIRST_YEAR + run.start}-{FIRST_YEAR + run.stop - 1}" for run in segments if run.state == state]

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -163,11 +164,16 @@ def python_blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)],
+    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if python_blocks(page)],
     ids=lambda page: page.name,
 )
-def test_code_in_the_docs(page):
-    """A page's blocks run in order, and a `print(...)  # text` must print that text."""
+def test_code_in_the_docs(page, tmp_path, monkeypatch):
+    """A page's blocks run in order, a `print(...)  # text` must print that text, and the page shows what it saves."""
+    monkeypatch.chdir(tmp_path)
     source, printed = "\n".join(python_blocks(page)), []
     exec(compile(source, str(page), "exec"), {"print": lambda *values: printed.append(" ".join(map(str, values)))})
     assert printed == re.findall(r"^print\(.*\)  # (.*)$", source, re.MULTILINE)
+    plt.close("all")
+    for picture in tmp_path.iterdir():
+        assert f"images/{picture.name})" in page.read_text(encoding="utf-8")
+        assert (ROOT / "docs" / "images" / picture.name).is_file()
