@@ -21,8 +21,9 @@ from jhmm.emissions.autoregression import condition_after_gaps
 from jhmm.engine import Shards
 from jhmm.inference.components import cluster_marginals, component_marginals
 from jhmm.inference.decoding import best_paths, path_log_prob
+from jhmm.inference.forecasting import Forecast, forecast
 from jhmm.inference.posterior import backward, forward, log_likelihood, pair_marginals, smooth, viterbi
-from jhmm.inference.prediction import Forecast, forecast, surprise
+from jhmm.inference.prediction import surprise
 from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.inference.sampling import Sample, sample, sample_posterior
 from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals

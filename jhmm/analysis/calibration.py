@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,26 +9,28 @@ import scipy
 from jax import Array
 
 from jhmm.chain.semirings import LOG
-from jhmm.emissions.tails import map_tails, tails_of
+from jhmm.data.frames import Native
+from jhmm.emissions.tails import Tails, map_tails, tails_of
 from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, rehearse
 from jhmm.inference.queries import run_filter
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import float_dtype, is_traced
+from jhmm.struct import Tree
 
 NUMBERS_AT_ONCE = 1 << 21
 
 
 @functools.partial(compiled, runs=1)
-def _log_predicted(model: Model, packed: Packed) -> Any:
+def _log_predicted(model: Model, packed: Packed) -> Tree:
     """Return the distribution of the emission's own states given the past, by row."""
     log_inner = run_filter(model.chain(packed.inputs), packed)[0]
     steps = packed.rows().unobserved()
     return model.emitting.marginals(log_inner, steps, LOG)
 
 
-def _normal_scores(tails: Any, generator: np.random.Generator | None) -> np.ndarray:
+def _normal_scores(tails: Tails, generator: np.random.Generator | None) -> np.ndarray:
     """Return the normal quantile of each value, from whichever tail is smaller."""
     below, equal, above = tails
     if np.any(equal > -np.inf):
@@ -41,14 +42,16 @@ def _normal_scores(tails: Any, generator: np.random.Generator | None) -> np.ndar
     return np.where(below < above, -size, size)
 
 
-def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> Any:
-    """Return the normal quantile of each observation under its one-step-ahead forecast, in the data's shape.
+def pseudo_residuals(model: Model, data: Native, *, key: Array | None = None) -> Tree:
+    """Return where each observation falls in its one-step-ahead forecast, as a standard normal quantile.
 
-    If the model is right, they are standard normal and independent over time. Each feature has its own, and
-    channels give a dict or a tuple. A step that is missing, or that an autoregression conditions on, has NaN.
+    If the model is right, these residuals are standard normal and independent over time. They have the shape of the
+    data, with one for each feature, and a dict or a tuple for several channels. They are NaN at a missing step, and at
+    a step that an autoregression conditions on.
 
     Args:
-        key: Needed for discrete values, whose residuals are drawn from the jump of the distribution function.
+        key: Needed for discrete values. The distribution function jumps at each of those, so the residual is drawn
+            at random from within the jump.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Normal([0, 10], [1, 2]))
@@ -68,10 +71,10 @@ def pseudo_residuals(model: Model, data: Any, *, key: Array | None = None) -> An
     generator = None if seed is None else np.random.default_rng(seed)
     everything = packed.on_host().rows(), jax.device_get(log_predicted)
 
-    def of_rows(first: int, count: int) -> Any:
+    def of_rows(first: int, count: int) -> Tree:
         steps, log_weights = jax.tree.map(lambda values: values[first : first + count], everything)
 
-        def scores(own: np.ndarray, tails: Any) -> Any:
+        def scores(own: np.ndarray, tails: Tails) -> Tree:
             return map_tails(lambda each: _normal_scores(each.mixed(own.astype(float)), generator), tails)
 
         found = jax.tree.map(scores, log_weights, tails_of(model.observer, model.observer.read(steps)))

@@ -4,15 +4,14 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jhmm.data.containers import Steps
+from jhmm.data.frames import Native
 from jhmm.emissions.scoring import remember
-from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, mapped, pack, rehearse
-from jhmm.inference.sampling import simulate
+from jhmm.inference.simulation import Grouping, replicate
 from jhmm.learning.criteria import read_fitted
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.loop import Run
@@ -32,57 +31,12 @@ from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import refuse_unknown
 
 
-def _groups(sizes: np.ndarray, exact: bool) -> tuple[list[np.ndarray], np.ndarray]:
-    """Group sequences of like length, each group to be drawn at one width.
-
-    Return each group's rows, [M, width], and where each row lies among those of all groups. A model with final
-    weights must be drawn at the `exact` lengths.
-    """
-    kinds = sizes if exact else np.log2(sizes.max() / sizes).astype(int) // 3
-    starts, places, groups = np.cumsum(sizes) - sizes, np.empty(len(sizes), int), list[np.ndarray]()
-    for kind in np.unique(kinds):
-        members = np.flatnonzero(kinds == kind)
-        width = sizes[members].max()
-        places[members] = sum(group.size for group in groups) + width * np.arange(len(members))
-        groups.append(starts[members, None] + np.minimum(np.arange(width), sizes[members, None] - 1))
-    return groups, ranges(places, sizes)
-
-
-def _side_of(states: Array, sets: Array | None) -> Array | None:
-    """Return each set, [n, K], if it holds the state drawn, and otherwise the other states."""
-    return None if sets is None else sets == jnp.take_along_axis(sets, states[:, None], 1)
-
-
-def _replicate(key: Array, model: Generative, rows: Steps, groups: list[Array], places: Array) -> Steps:
-    """Draw rows like the data's: with their covariates, times and gaps, and labels where they have some."""
-
-    def draw(key: Array, members: Array) -> tuple[Any, Any]:
-        return simulate(key, model, len(members), jax.tree.map(lambda values: values[members], rows.given()))
-
-    keys = jax.random.split(key, len(groups))
-    drawn = [jax.vmap(draw)(jax.random.split(own, len(group)), group) for own, group in zip(keys, groups, strict=True)]
-    states, steps = jax.tree.map(
-        lambda *parts: jnp.concatenate([jax.lax.collapse(part, 0, 2) for part in parts])[places], *drawn
-    )
-
-    def with_gaps(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.isnan(old), jnp.nan, new.reshape(old.shape))
-
-    seen = jax.tree.map(with_gaps, steps.observations, each_family(values_of, model.observer, rows))
-    if rows.labels is None:
-        return steps.replace(observations=seen)
-    states = {name: states[name] for name in rows.labels} if isinstance(states, dict) else states
-    labels = jax.tree.map(lambda new, old: jnp.where(old < 0, -1, new), states, rows.labels)
-    allowed = rows.allowed if rows.allowed is None else jax.tree.map(_side_of, states, rows.allowed)
-    return steps.replace(observations=seen, labels=labels, allowed=allowed)
-
-
 @functools.partial(compiled, runs=1)
 def _replicates(
     key: Array,
     model: Generative,
     rows: Steps,
-    groups: list[Array],
+    grouping: Grouping,
     places: Array,
     weights: Array | None,
     *,
@@ -92,7 +46,7 @@ def _replicates(
     """Return the model, the data drawn and their number of observations, each along a leading axis."""
 
     def draw(key: Array) -> tuple[Generative, Packed, Array]:
-        drawn = _replicate(key, model, rows, groups, places)
+        drawn = replicate(key, model, rows, grouping, places)[1]
         packed = remember(model.observer, pack(drawn, drawn.blanks(), np.array(sizes), None, weights))
         return model, packed, count_observations(packed)
 
@@ -104,16 +58,20 @@ def _to_fits(runs: Run, starts: Generative, packed: Packed, sizes: Array, plan: 
     return mapped(to_fit, (0, 0, 0, 0, None))(runs, starts, packed, sizes, plan)
 
 
-def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200, **options: Any) -> Fit:
-    """Draw data sets like `data` from a fitted model, and run EM on each from that model, all in one `vmap`.
+def bootstrap(key: Array, model: Fit | Model, data: Native, num_samples: int = 200, **options: Any) -> Fit:
+    """Measure a fit's uncertainty by the parametric bootstrap: draw new data sets from the model, and refit it to each.
 
-    Each has the data's lengths, gaps, covariates and times, and labels at the same steps. A set of states becomes its
-    complement where it lacks the state drawn. A sequence of weight 3 is drawn three times.
+    Each data set is drawn as by `sample(key, model, like=data)`, with the data's lengths, gaps, covariates and times.
+    Steps that have a label get the state drawn. Steps that have a set of states keep it if it holds the state drawn,
+    and otherwise get its complement. A sequence of weight 3 is drawn three times. All refits run together, by EM from
+    the given model.
 
-    It takes the options of `fit_em`, and a `Fit` brings its own `freeze`, `tie` and `prior`.
+    Args:
+        model: A fitted model, or a `Fit`, whose `freeze`, `tie` and `prior` are then used too.
+        options: Those of `fit_em`.
 
     Returns:
-        A `Fit` with a leading axis [num_samples]. The spread of `.model` over that axis is the uncertainty.
+        A `Fit` with a leading axis [num_samples]. The spread of `.model` along that axis is the uncertainty.
     """
     refuse_unknown(options, EM_OPTIONS, "bootstrap")
     given, plan, _, population = read_fitted(model, **options)
@@ -126,7 +84,6 @@ def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200,
     packed = batch.packed
     if is_traced(packed.lengths, packed.offsets, packed.weights):
         raise ValueError("bootstrap lays its data sets out by the lengths and weights, so those cannot be traced.")
-    dynamics = jax.eval_shape(type(model).dynamics, model)
     require_observations(batch)
 
     lengths = np.asarray(packed.lengths, int)
@@ -137,11 +94,12 @@ def bootstrap(key: Array, model: Fit | Model, data: Any, num_samples: int = 200,
     sizes = lengths[chosen]
     shares = None if packed.weights is None else weights[chosen] / copies[chosen]
     rows = (packed if is_traced(packed) else packed.on_host()).take(ranges(np.asarray(packed.offsets)[chosen], sizes))
-    layout = _groups(sizes, dynamics.log_final is not None)
+    grouping = Grouping.of(model, np.cumsum(sizes) - sizes, sizes, sizes.max())
+    places = ranges(np.asarray(grouping.firsts), sizes)
 
     def refit(plan: Plan) -> Fit:
         models, drawn, size = _replicates(
-            key, model, rows, *layout, shares, count=num_samples, sizes=tuple(sizes.tolist())
+            key, model, rows, grouping, places, shares, count=num_samples, sizes=tuple(sizes.tolist())
         )
         return _to_fits(
             run_em(models, drawn, size, plan, ("samples",)), models, drawn, size, plan.replace(progress=False)

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jhmm import control
 from jhmm.clustering import cluster, memberships, standardize
@@ -20,6 +21,7 @@ from jhmm.emissions.diagonal import DiagonalGaussian
 from jhmm.emissions.gaps import Marginal
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.least_squares import Scatter, regress
+from jhmm.emissions.predictive import Components
 from jhmm.emissions.spread import Moments, Widths, deviations, outer
 from jhmm.emissions.tails import Norm
 from jhmm.numerics import any_mapped, cholesky, einsum, safe_divide
@@ -29,7 +31,7 @@ from jhmm.parameters.constraints import Constraint, Real
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.part import Part, Terms
 from jhmm.parameters.rules import Rules, whole_field
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.summaries import Centred, Frame
 
 
@@ -74,14 +76,22 @@ class _Joint(Centred):
 
 
 class AdditiveGaussian(ByChain):
-    """A Gaussian with one `covariance` [D, D], about a sum of rows of `weights`, a [K_m, D] array a chain."""
+    """For a `FactorialHMM`: a Gaussian whose mean is the sum of one contribution from each chain.
+
+    Args:
+        weights: For each chain, its contribution to the mean in each of its states, [K_m, D].
+        covariance: The covariance of the noise, [D, D], which is the same in all states.
+        features: The names of the columns to take from a table. Trainers fill it in.
+    """
 
     weights: tuple[Array, ...]
     covariance: Array = parameter("covariance", axes="D D")
     features: tuple[str, ...] | None = static(default=None)
     closed_form = {"weights": whole_field, "covariance": whole_field}
 
-    def __init__(self, weights: Any, covariance: Any, features: Any = None) -> None:
+    def __init__(
+        self, weights: Iterable[ArrayLike], covariance: ArrayLike, features: Iterable[str] | None = None
+    ) -> None:
         weights = [read_real(each, f"weights[{m}]", "K, D") for m, each in enumerate(weights)]
         covariance = read_covariances(covariance, "covariance", "D, D")
         if {each.shape[1] for each in weights} != {len(covariance)}:
@@ -226,11 +236,16 @@ class AdditiveGaussian(ByChain):
             for path, each in zip(paths, self.weights, strict=True)
         }
 
+    def at_step(self, covariates: Tree) -> Components:
+        means = self.mean()
+        scales = jnp.broadcast_to(jnp.sqrt(jnp.diagonal(self.covariance)), means.shape)
+        return Components.of(DiagonalGaussian.unchecked(means=means, scales=scales))
+
     def to_scipy(self) -> Norm:
         means = functools.reduce(lambda sums, rows: (sums[:, None] + rows).reshape(-1, rows.shape[1]), self.weights)
         return Norm(means, deviations(self.covariance))
 
-    def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
+    def start_given(self, key: Array, x: Array, weights: Array, labels: tuple[Array, ...] | None) -> Self:
         """Let each chain in turn cluster what the earlier ones leave unexplained.
 
         A chain would take all that it can, so most starts give it only a random share of its clusters' spread.

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jhmm import control
 from jhmm.clustering import moving_average
 from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
+from jhmm.data.levels import Numbers
 from jhmm.emissions.base import Emission, blurred, split_missing
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.glm import Given, regression_coordinates
+from jhmm.emissions.recurrence import Restart
 from jhmm.emissions.spread import Widths, deviations
 from jhmm.emissions.tails import Norm, Tails, exact, under
 from jhmm.emissions.vector_regression import VectorRegression
@@ -37,14 +38,21 @@ class _Lags(Slopes):
 
 
 class Autoregression(VectorRegression):
-    """Vector autoregression of order p: x_t is Gaussian about `intercepts[k] + sum_j weights[k, j] @ x_{t-1-j}`.
+    """A vector autoregression of order p, with its own coefficients and noise in each state.
 
-    `weights` is [K, p, D, D], `intercepts` [K, D] and `covariances` [K, D, D]. For one feature they may be given as
-    [K, p], [K] and variances [K]. `fit` takes `order=` and `tied=`.
+        x_t = intercepts[k] + sum_j weights[k, j] @ x_{t-1-j} + Gaussian noise
 
-    The likelihood is conditional on the first p observed steps of each sequence, which score 0. Training conditions
-    on the p steps after a missing value too, but queries refuse them unless `condition_after_gaps` is set, which
-    `fit` also takes. A sample begins from the first state's own long-run mean.
+    The likelihood conditions on the first p observed steps of each sequence. A new sample starts from the long-run mean
+    of its first state. `fit` takes `order=`, `tied=` and `condition_after_gaps=`.
+
+    Args:
+        weights: [K, p, D, D], with the latest lag first. For one feature, it may be [K, p].
+        intercepts: [K, D], or for one feature [K].
+        covariances: Those of the noise, [K, D, D], or for one feature the variances, [K].
+        tied: Whether all states share one covariance.
+        features: The names of the columns to take from a table. Trainers fill it in.
+        condition_after_gaps: Whether queries condition on the p steps after a missing value, as training always does.
+            Otherwise they raise an error for such data.
     """
 
     weights: Array = parameter("real", 0, axes="K p D D", prior=NormalInverseWishart)
@@ -72,7 +80,7 @@ class Autoregression(VectorRegression):
         (size,) = Gaussian.template(steps, num_states).event_shape
         return cls.of_sizes({"K": num_states, "p": read_count(order, "order"), "D": size}, **options)
 
-    def as_lags(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Numbers:
         if steps is None:
             return np.full((1, *self.weights.shape[-3:-1]), np.nan, self.weights.dtype)
         y = super().read(steps)
@@ -125,23 +133,21 @@ class Autoregression(VectorRegression):
         )
         return rough.update(rough.statistics(x, blurred(weights, 0.01)), Rules())
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None, restart: Restart | None = None) -> Array:
         shocks, (order, size) = self.noise(self.intercepts).sample(key, states), self.weights.shape[1:3]
         if not len(states):
             return shocks
-        level = jnp.linalg.solve(jnp.eye(size) - self.weights[states[0]].sum(0), self.intercepts[states[0]])
+        if restart is None:
+            level = jnp.linalg.solve(jnp.eye(size) - self.weights[states[0]].sum(0), self.intercepts[states[0]])
+            restart = Restart(jnp.tile(jnp.where(jnp.isfinite(level), level, 0), (order, 1)), 0)
 
-        def step(lags: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-            x = given[1] + einsum("pij,pj->i", self.weights[given[0]], lags)
-            return jnp.concatenate([x[None], lags[:-1]]), x
+        def draw(lags: Array, given: tuple[Array, Array]) -> Array:
+            return given[1] + einsum("pij,pj->i", self.weights[given[0]], lags)
 
-        return control.scan(step, jnp.tile(jnp.where(jnp.isfinite(level), level, 0), (order, 1)), (states, shocks))[1]
+        return restart.run(draw, (states, shocks))
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        if steps.lags is None:
-            raise ValueError("The mean of an Autoregression depends on the steps before; use jhmm.forecast.")
-        lags = lax.collapse(steps.lags, 1, 3)
-        return einsum("nk,knd->nd", weights, self._means(jnp.where(lags == GAP, jnp.nan, lags)))
+    def mean(self) -> Array:
+        raise ValueError("The mean of an Autoregression depends on the steps before; use jhmm.forecast.")
 
     def levels(self, x: Given) -> Array:
         seen = self.observed(x)[:, None]
@@ -149,10 +155,11 @@ class Autoregression(VectorRegression):
 
 
 def condition_after_gaps(model: Tree) -> Tree:
-    """Return a model, fit, classifier or family whose autoregressions condition on the p steps after each gap.
+    """Return a copy of a model, fit, classifier or family whose autoregressions accept data with gaps.
 
-    Those steps then score 0, as the first p of a sequence do, and say nothing about their states. It is the
-    likelihood that training maximises. It compares only between models of one order, on data with the same gaps.
+    The copy conditions on the p steps after each gap, as it does on the first p of a sequence. Those steps add nothing
+    to the log-likelihood, and say nothing about their states. This is the likelihood that training maximises. Compare
+    it only between models of the same order, on data with the same gaps.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1], [[1]], jhmm.emissions.Autoregression([[1]], [0], [1]))

@@ -14,16 +14,22 @@ from jhmm.data.arrays import INFINITE, Channel, Columns, Place, refuse
 from jhmm.data.containers import Steps
 from jhmm.data.covariates import read_names
 from jhmm.data.factors import encode_covariates
+from jhmm.data.frames import Native
 from jhmm.data.levels import Coded, MixedColumns
-from jhmm.numerics import einsum, namespace
+from jhmm.numerics import Values, namespace
 from jhmm.parameters.linear import ReadsCovariates
 from jhmm.parameters.maximizing import maximized
 from jhmm.parameters.part import Part, Terms
 from jhmm.parameters.rules import Rules
+from jhmm.struct import Tree
 from jhmm.summaries import Rows
 
 
-def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) -> Any:
+class UndefinedError(ValueError):
+    """The values of a family have no such statistic."""
+
+
+def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) -> Tree:
     """Return the observations as one array, with named columns in the order of `names`."""
     x = steps.observations
     if isinstance(x, Columns):
@@ -39,14 +45,14 @@ def one_array(steps: Steps, family: type, names: tuple[str, ...] | None = None) 
 
 
 class Emission(Part):
-    """The distribution of an observation in each state.
+    """The base class of all families. A family is the distribution of an observation in each of K states.
 
-    Below, `x` is what `read` gives for n steps. Most often that is an array [n, *event_shape], with NaN where a
-    value is missing.
+    To write your own, declare its parameters with `jhmm.parameter` and define `log_density`. EM then trains it by
+    Newton's method on all rows of the data. For an M-step in closed form, also define `statistics` and `update`. For a
+    family of single numbers, `Density` is less work.
 
-    A family declares its parameters, and defines `log_density`. EM then keeps the rows and takes Newton steps. To do
-    better, it adds `statistics` and `update`. Other optional methods are named where they are used: `tails` or
-    `to_scipy`, `collapsed`, `unbounded`, `state_widths`, `as_lags` and `for_data`.
+    In the methods below, `x` is what `read` returns for n steps. That is usually an array [n, *event_shape], with NaN
+    where a value is missing.
     """
 
     support: ClassVar[str] = "real"  # or "positive", "unit", "count", "binary" or "angle"; other values are refused
@@ -73,20 +79,19 @@ class Emission(Part):
         return vars(self).get("features")
 
     @abc.abstractmethod
-    def log_density(self, x: Any) -> Array:
-        """Return log p(x | state), [n, K], with missing values marginalised out before they meet any arithmetic."""
+    def log_density(self, x: Tree) -> Array:
+        """Return log p(x | state), [n, K]. A missing value adds 0; replace its NaN first, or gradients will be NaN."""
 
-    def statistics(self, x: Any, weights: Array) -> Any:
-        """Return what the M-step needs of rows with weights [n, K]: sums, or else `summaries.Pieces`."""
+    def statistics(self, x: Tree, weights: Array) -> Tree:
+        """Return the sufficient statistics of rows with weights [n, K]. They must add, or be `summaries.Pieces`."""
         return Rows(x, weights)
 
-    def objective(self, statistics: Any) -> Terms:
+    def objective(self, statistics: Tree) -> Terms:
         if not isinstance(statistics, Rows):
             return super().objective(statistics)
-        terms = Terms(statistics.weights.T, self.log_density(statistics.x).T)
-        return terms if all(field.axes[:1] == ("K",) for _, field in self.fields()) else terms.flat()
+        return terms_by_row(self, statistics.weights, self.log_density(statistics.x))
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Any:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Tree:
         """Draw one observation for each of the states [n]."""
         raise ValueError(f"{type(self).__name__} cannot be sampled, as it does not define sample(self, key, states).")
 
@@ -95,37 +100,33 @@ class Emission(Part):
         has_features = any({"D", "D?"} & set(each.axes or ()) for each in cls.declared.values())
         return cls.of_sizes({"K": num_states} | ({"D": count_features(steps, cls)} if has_features else {}), **options)
 
-    def start(self, key: Array, x: Any, weights: Array) -> Self:
-        """Return values for EM to start from, given a rough assignment [n, K]. They must rule nothing out."""
+    def start(self, key: Array, x: Tree, weights: Array) -> Self:
+        """Return a start for EM from a rough assignment of rows to states, [n, K]. Every row must stay possible."""
         return maximized(self, self.statistics(x, blurred(weights, 0.02)), Rules())
 
-    def mean(self) -> Any:
+    def mean(self) -> Tree:
         """Return the expected observation in each state, [K, *event_shape]."""
         raise ValueError(f"{type(self).__name__} has no mean of its own.")
 
-    def expected(self, weights: Array, steps: Steps) -> Any:
-        """Return the expected observation, [n, ...], given the states' probabilities. An angle is a complex number."""
-        return einsum("nk,k...->n...", weights, self.mean())
-
-    def levels(self, x: Any) -> Array:
-        """Return what to order states by, [K, F], for some rows of the data: the mean, or the first parameter."""
+    def levels(self, x: Tree) -> Array:
+        """Return the values that `fit` sorts the states by, [K, F]: by default the mean or the first parameter."""
         values = next(self.fields())[1].value if type(self).mean is Emission.mean else self.mean()
         return values.reshape(self.num_states, -1)
 
-    def coordinates(self, key: Array, x: Any) -> Array:
-        """Return positions [n, F] in which rows that look alike lie close, for clustering."""
+    def coordinates(self, key: Array, x: Tree) -> Array:
+        """Return coordinates, [n, F], in which similar rows lie close together. `fit` clusters them for its starts."""
         return x.reshape(len(x), -1)
 
-    def violations(self, x: Any) -> dict[str, Any]:
-        """Return, for each way to leave the support, where NumPy or JAX values do so."""
+    def violations(self, x: Values) -> dict[str, Values]:
+        """Return a mask of the values outside the support for each error message. `x` may be NumPy's or JAX's."""
         return outside(self.support, x, type(self).__name__)
 
-    def invalid(self, x: Any) -> Array:
-        """Return the rows, [n], that `check` would have refused."""
+    def invalid(self, x: Tree) -> Array:
+        """Return which rows, [n], hold a value outside the support. Under a transform, they make the result NaN."""
         return any_by_row(jnp.isinf(x), *self.violations(x).values())
 
-    def observed(self, x: Any) -> Array:
-        """Return the rows, [n], that have anything to score."""
+    def observed(self, x: Tree) -> Array:
+        """Return which rows, [n], are not wholly missing."""
         return any_by_row(~jnp.isnan(x))
 
     def named_after(self, steps: Steps) -> Self:
@@ -133,10 +134,10 @@ class Emission(Part):
             return self.replace_unchecked(features=steps.observations.names)
         return super().named_after(steps)
 
-    def encode(self, x: Any, place: Place | None) -> Any:
-        """Return observations as plain numbers in just the columns that it reads, or `x` itself if they are so.
+    def encode(self, x: Tree, place: Place | None) -> Tree:
+        """Return the columns that the family reads, as plain numbers. If `x` is that already, return `x` itself.
 
-        Without a `place` to name in an error, a symbol that it does not know becomes inf.
+        An unknown symbol is an error that names its `place`. Without a `place`, it becomes inf.
         """
         if isinstance(x, Coded):
             return x.numbers("data")
@@ -151,11 +152,11 @@ class Emission(Part):
         names = names or x.names
         return x if type(x) is Columns and names == x.names else Columns(x.select(names, "data"), names)
 
-    def decode(self, draws: Any) -> Any:
-        """Return the result of `sample` as a user would give it: with symbols for their numbers."""
+    def decode(self, draws: Tree) -> Tree:
+        """Return the result of `sample` with each symbol's number replaced by the symbol."""
         return draws
 
-    def read(self, steps: Steps) -> Any:
+    def read(self, steps: Steps) -> Tree:
         """Return the `x` that the other methods take."""
         x, event = one_array(steps, type(self), self.feature_names), self.event_shape
         if x.shape[1:] == event or len(x) == 0 or {x.shape[1:], event} == {(), (1,)}:
@@ -176,17 +177,28 @@ class Emission(Part):
             for cause, bad in ({INFINITE: x == -np.inf} | self.violations(x)).items():
                 refuse(bad, x, "observations", cause, place)
 
-    def scores(self, steps: Steps) -> Any:
-        """Return `log_density`, [n, K], and NaN for rows that `check` would have refused."""
+    def scores(self, steps: Steps) -> Tree:
+        """Return `log_density`, [n, K], with NaN for the rows that are `invalid`."""
         x = self.read(steps)
         flaws = jnp.where(self.invalid(x), jnp.nan, 0)[:, None]
         return jax.tree.map(lambda scores: scores + flaws, self.log_density(x))
 
-    def log_prob(self, x: Any, covariates: Any = None) -> Array:
-        """Return log p(x_t | state k), [T, K], for one sequence. A missing step scores 0."""
+    def log_prob(self, x: Native, covariates: Native = None) -> Array:
+        """Return log p(x_t | state k), [T, K], for one sequence. It is 0 at a missing step."""
         from jhmm.emissions.scoring import score_sequence  # which builds on this file
 
         return score_sequence(self, x, covariates)
+
+
+def is_by_state(family: Part) -> bool:
+    """Return whether every field begins with an axis of states, so that no two states share a parameter."""
+    return all(field.axes[:1] == ("K",) for _, field in family.fields())
+
+
+def terms_by_row(family: Emission, weights: Array, log_densities: Array) -> Terms:
+    """Return the objective of an M-step from arrays [n, K], as a separate problem for each state if it can be."""
+    terms = Terms(weights.T, log_densities.T)
+    return terms if is_by_state(family) else terms.flat()
 
 
 def encode_steps(emission: Emission, readers: list[ReadsCovariates], steps: Steps, place: Place | None) -> Steps:
@@ -197,11 +209,6 @@ def encode_steps(emission: Emission, readers: list[ReadsCovariates], steps: Step
     return steps if same else steps.replace(observations=x, covariates=covariates)
 
 
-def as_observations(expected: Any) -> Any:
-    """Return the result of `Emission.expected` with angles as angles."""
-    return jax.tree.map(lambda values: jnp.angle(values) if jnp.iscomplexobj(values) else values, expected)
-
-
 def any_by_row(*masks: Array) -> Array:
     """Return the rows, [n], in which any of the masks [n, ...] has a mark."""
     by_shape = ([mask for mask in masks if mask.shape == shape] for shape in dict.fromkeys(m.shape for m in masks))
@@ -209,13 +216,13 @@ def any_by_row(*masks: Array) -> Array:
     return functools.reduce(jnp.logical_or, (mask.any(tuple(range(mask.ndim - 1))) for mask in joined))
 
 
-def split_missing(x: Array, filler: Any = 0) -> tuple[Array, Array]:
+def split_missing(x: Array, filler: Array | float = 0) -> tuple[Array, Array]:
     """Return `x` with `filler` for NaN, and where it is observed."""
     seen = ~jnp.isnan(x)
     return jnp.where(seen, x, filler), seen
 
 
-def not_whole(x: Any, what: str) -> dict[str, Any]:
+def not_whole(x: Values, what: str) -> dict[str, Values]:
     """Return the violations of a support of 0, 1, 2 and so on."""
     whole = namespace(x).floor(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
     return {
@@ -224,7 +231,7 @@ def not_whole(x: Any, what: str) -> dict[str, Any]:
     }
 
 
-def outside(support: str, x: Any, family: str) -> dict[str, Any]:
+def outside(support: str, x: Values, family: str) -> dict[str, Values]:
     """Return the violations of one of the usual supports."""
     if support == "count":
         return not_whole(x, "count")
@@ -235,7 +242,7 @@ def outside(support: str, x: Any, family: str) -> dict[str, Any]:
     if support == "unit":
         return {f"but {family} takes values strictly between 0 and 1": (x <= 0) | (x >= 1)}
     if support == "angle":
-        return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": abs(x) > 6.2832}
+        return {"but an angle lies from -2 pi to 2 pi; convert degrees with np.radians": namespace(x).abs(x) > 6.2832}
     return {}
 
 

@@ -18,7 +18,10 @@ from jhmm.summaries import Rows
 
 
 class Beta(Density):
-    """Numbers strictly between 0 and 1, with the shapes `alphas` and `betas`, each [K] or [K, D]."""
+    """The beta distribution, for proportions strictly between 0 and 1.
+
+    The shapes `alphas` and `betas` are each [K], or [K, D] for D independent features.
+    """
 
     alphas: Array = parameter("positive")
     betas: Array = parameter("positive")
@@ -61,6 +64,10 @@ class Beta(Density):
 
     def mean(self) -> Array:
         return self.alphas / (self.alphas + self.betas)
+
+    def variance(self) -> Array:
+        totals = self.alphas + self.betas
+        return (self.alphas / totals) * (self.betas / totals) / (totals + 1)
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.beta(self.alphas, self.betas)

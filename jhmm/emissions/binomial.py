@@ -1,6 +1,6 @@
 """Successes in one trial, or in a given number of them."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,15 @@ from jhmm.data.containers import Steps
 from jhmm.data.covariates import select_covariates
 from jhmm.data.factors import Design
 from jhmm.emissions.base import Emission, any_by_row, not_whole, split_missing
+from jhmm.emissions.predictive import Components
 from jhmm.emissions.special import log_peak_of_count, poisson_log_density
-from jhmm.emissions.tails import Tails, exact, under
-from jhmm.numerics import einsum, is_traced, safe_divide, safe_log
+from jhmm.emissions.tails import Distribution, Tails, exact, under
+from jhmm.numerics import Values, einsum, is_traced, safe_divide, safe_log
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.linear import ReadsCovariates
 from jhmm.parameters.tables import ChanceTable, estimate_chances
-from jhmm.struct import static
+from jhmm.struct import Struct, Tree, static
 
 
 def outcomes(x: Array, num_trials: Array | int = 1) -> Array:
@@ -43,11 +44,36 @@ class Trials(NamedTuple):
     trials: Array | None
 
 
-class Binomial(ChanceTable, ReadsCovariates, Emission):
-    """Successes in `num_trials`, with the probability `probs`: [K], or [K, D] for independent features.
+class Successes(Struct):
+    """Binomial counts at one step, whose trials may have come from a covariate. Both fields are [K, ...]."""
 
-    `num_trials`, which `fit` needs too, is a number, or the name of the covariate that gives it for each step. Its
-    pseudo-counts are one number, or an array [..., 2] for failures and successes.
+    probs: Array
+    trials: Array
+
+    @classmethod
+    def components(cls, probs: Array, trials: Array | int = 1) -> Components:
+        """Return them as what a family gives at one step."""
+        return Components.of(cls(probs, jnp.full(probs.shape, trials, probs.dtype)), probs.shape[1:])
+
+    def mean(self) -> Array:
+        return self.trials * self.probs
+
+    def variance(self) -> Array:
+        return self.mean() * (1 - self.probs)
+
+    def to_scipy(self) -> Distribution:
+        return scipy.stats.binom(self.trials, self.probs)
+
+
+class Binomial(ChanceTable, ReadsCovariates, Emission):
+    """The number of successes in `num_trials` trials.
+
+    A prior in `fit` gives pseudo-counts: one number, or an array [..., 2] for the failures and the successes.
+
+    Args:
+        probs: The probability of a success, [K], or [K, D] for D independent features.
+        num_trials: A number, or the name of a covariate that holds it for each step. `fit` needs it too.
+        features: The names of the columns to take from a table. Trainers fill it in.
 
     >>> import jhmm
     >>> family = jhmm.emissions.Binomial([0.5], "tries")
@@ -74,17 +100,17 @@ class Binomial(ChanceTable, ReadsCovariates, Emission):
     def design(self) -> Design | None:
         return Design((self.num_trials,), None) if isinstance(self.num_trials, str) else None
 
-    def select(self, covariates: Any) -> Any:
+    def select(self, covariates: Tree) -> Tree:
         return select_covariates(covariates, (str(self.num_trials),), 1, "Binomial with num_trials by name")
 
     def read(self, steps: Steps) -> Trials:
         x = super().read(steps)
         return Trials(x if self.event_shape else x[:, None], self.design and self.select(steps.covariates))
 
-    def _trials(self, x: Trials) -> Any:
+    def _trials(self, x: Trials) -> Tree:
         return np.int32(self.num_trials) if x.trials is None else x.trials
 
-    def violations(self, x: Any) -> dict[str, Any]:
+    def violations(self, x: Values) -> dict[str, Values]:
         too_many = (
             {} if self.design else {f"but there are only {self.num_trials} trials": x > np.int32(self.num_trials)}
         )
@@ -136,19 +162,19 @@ class Binomial(ChanceTable, ReadsCovariates, Emission):
         own, overall = (safe_divide(each, each.sum(-1, keepdims=True)) for each in (counts, overall))
         return self.replace_unchecked(probs=estimate_chances(own + 0.3 * overall, self.probs))
 
-    def _trials_at(self, covariates: Any) -> Any:
+    def _trials_at(self, covariates: Tree) -> Tree:
         """Return the trials of n steps, in a shape that fits their observations."""
         return self.select(covariates).reshape(-1, *[1] * len(self.event_shape)) if self.design else self.num_trials
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return jax.random.binomial(key, self._trials_at(covariates), self.probs[states]).astype(jnp.int32)
 
     def mean(self) -> Array:
         """Return the expected successes, or where the trials vary their share."""
         return self.probs if self.design else self._trials_at(None) * self.probs
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        return self._trials_at(steps.covariates) * einsum("nk,k...->n...", weights, self.probs)
+    def at_step(self, covariates: Tree) -> Components:
+        return Successes.components(self.probs, self._trials_at(covariates))
 
     def tails(self, x: Trials) -> Tails:
         trials = np.reshape(self._trials(x), (-1, *[1] * self.probs.ndim))
@@ -156,7 +182,10 @@ class Binomial(ChanceTable, ReadsCovariates, Emission):
 
 
 class Bernoulli(Binomial):
-    """0 or 1, with `probs` of a 1: [K], or [K, D] for independent features. Pseudo-counts as for `Binomial`."""
+    """An outcome of 0 or 1.
+
+    `probs` is the probability of a 1: [K], or [K, D] for D independent features. It takes a prior as `Binomial` does.
+    """
 
     num_trials: int | str = static(default=1)
     support = "binary"
@@ -167,11 +196,11 @@ class Bernoulli(Binomial):
             raise ValueError(f"num_trials is {self.num_trials!r}, but Bernoulli has one trial; use Binomial.")
         super().__post_init__()
 
-    def violations(self, x: Any) -> dict[str, Any]:
+    def violations(self, x: Values) -> dict[str, Values]:
         return Emission.violations(self, x)
 
     def log_density(self, x: Trials) -> Array:
         return binary_log_density(x.successes, safe_log(self._table()))
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return jax.random.bernoulli(key, self.probs[states]).astype(jnp.int32)

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +10,7 @@ from jax import Array
 from jhmm.chain.views import View
 from jhmm.emissions.base import Emission
 from jhmm.memory import require_states
+from jhmm.struct import Tree
 
 TOO_MANY_CHAINS = "With an AdditiveGaussian emission, use jhmm.mean_field and jhmm.fit_mean_field."
 
@@ -43,7 +44,7 @@ class ByChain(Emission):
         """As `sample`, from each chain's own states."""
 
     @abc.abstractmethod
-    def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
+    def start_given(self, key: Array, x: Array, weights: Array, labels: tuple[Array, ...] | None) -> Self:
         """As `start`, from the rows' weights, [n], and each chain's labels, if any."""
 
     @property
@@ -56,7 +57,7 @@ class ByChain(Emission):
         view = View(self.chain_sizes, tuple(range(len(self.chain_sizes))))
         return view.states(jnp.arange(self.num_states) if states is None else states, None)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return self.sample_given(key, self.chain_states(states))
 
     def start(self, key: Array, x: Array, weights: Array) -> Self:

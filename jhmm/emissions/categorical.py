@@ -1,24 +1,25 @@
 """Symbols from a finite alphabet."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.levels import Coded, Level, Levels, are_numbers
 from jhmm.data.symbols import decode_symbols, encode_symbols, only_column, read_symbols, symbols_in
-from jhmm.emissions.base import Emission, not_whole, one_array
+from jhmm.emissions.base import Emission, UndefinedError, not_whole, one_array
 from jhmm.emissions.tails import Tails, exact, in_table
-from jhmm.numerics import einsum, is_traced, materialized, safe_divide
+from jhmm.numerics import Values, einsum, float_dtype, is_traced, materialized, safe_divide
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.tables import ProbabilityTable, estimate_probabilities, log_probabilities
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 MAX_SYMBOLS = 1 << 24  # float32 holds every whole number up to here
 
@@ -41,14 +42,14 @@ class Symbolic(Emission):
 
     symbols: Levels | None = static(default=None, kw_only=True)
 
-    def encode(self, x: Any, place: Place | None) -> Any:
+    def encode(self, x: Tree, place: Place | None) -> Tree:
         return super().encode(x, place) if self.symbols is None else encode_symbols(x, self.symbols, place)
 
-    def decode(self, draws: Any) -> Any:
+    def decode(self, draws: Tree) -> Tree:
         return decode_symbols(draws, self.symbols)
 
 
-def outside_alphabet(x: Any, num_symbols: int) -> dict[str, Any]:
+def outside_alphabet(x: Values, num_symbols: int) -> dict[str, Values]:
     """Return the violations of a support of the symbols 0 to `num_symbols` - 1."""
     gap = (
         "but a symbol cannot be negative. If it is the gap of pd.factorize or .cat.codes, pass the text or the "
@@ -59,16 +60,19 @@ def outside_alphabet(x: Any, num_symbols: int) -> dict[str, Any]:
 
 
 class Categorical(Symbolic, Frequencies):
-    """Symbols 0 to V - 1: `probs[k, v]`, [K, V], is the probability of symbol v in state k.
+    """One of V symbols at each step. They are the numbers 0 to V - 1, unless `symbols` names them.
 
-    `symbols` names them, for data that are text or categorical, and samples then hold those names. In `fit` they come
-    from such data, unless `symbols=` lists them. For plain numbers, V is the largest plus one unless `num_symbols=`
-    declares it.
+    `fit` takes the symbols from text or categorical data, unless `symbols=` lists them. For plain numbers, V is the
+    largest plus one, unless `num_symbols=` gives it.
+
+    Args:
+        probs: [K, V], where entry [k, v] is the probability of symbol v in state k.
+        symbols: The V symbols as they appear in the data. Samples then hold these too.
     """
 
     options = ("num_symbols", "symbols")
 
-    def __init__(self, probs: Any, symbols: Iterable[Level] | None = None) -> None:
+    def __init__(self, probs: ArrayLike, symbols: Iterable[Level] | None = None) -> None:
         self._store({"probs": self.declared["probs"].read(probs, "probs")})
         self._assign(symbols=read_symbols(symbols, self.num_symbols))
 
@@ -79,7 +83,7 @@ class Categorical(Symbolic, Frequencies):
         num_states: int,
         num_symbols: int | None = None,
         symbols: Iterable[Level] | None = None,
-        **_: Any,
+        **_: object,
     ) -> Self:
         symbols = read_symbols(symbols_in(steps.observations, num_symbols) if symbols is None else symbols, num_symbols)
         if symbols is not None:
@@ -101,10 +105,10 @@ class Categorical(Symbolic, Frequencies):
 
     @property
     def num_symbols(self) -> int:
-        """V."""
+        """The number of symbols, V."""
         return self.probs.shape[-1]
 
-    def violations(self, x: Any) -> dict[str, Any]:
+    def violations(self, x: Values) -> dict[str, Values]:
         return outside_alphabet(x, self.num_symbols)
 
     def _codes(self, x: Array) -> Array:
@@ -138,7 +142,7 @@ class Categorical(Symbolic, Frequencies):
         positions = jax.random.normal(key, (self.num_symbols, 8))
         return positions.at[self._codes(x)].get(mode="fill", fill_value=np.nan)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         # Bisection on each state's own row: a draw through Gumbel noise would take [n, V] memory.
         cumulative = jnp.cumsum(self.probs, 1)
         # A parallel cumsum may rise by a rounding at a zero, which would give it a chance.
@@ -150,9 +154,28 @@ class Categorical(Symbolic, Frequencies):
             symbols += jnp.where(below, 1 << bit, 0)
         return symbols
 
-    def mean(self) -> Array:
+    def _values(self) -> np.ndarray:
+        """Return the number that each symbol is, or for text its place among the symbols, [V]."""
         values = self.symbols if self.symbols and are_numbers(self.symbols) else np.arange(self.num_symbols)
-        return einsum("kv,v->k", self.probs, jnp.asarray(np.array(values, self.probs.dtype)))
+        return np.array(values, self.probs.dtype)
+
+    def _ordered_values(self) -> np.ndarray:
+        if self.symbols and not are_numbers(self.symbols):
+            raise UndefinedError(
+                f"The symbols, such as {self.symbols[0]!r}, are text, which has no variance and no quantiles. For the "
+                "probability of each, use the forecast's .log_prob(symbols), and for draws its .sample."
+            )
+        return self._values().astype(float_dtype())
+
+    def mean(self) -> Array:
+        return einsum("kv,v->k", self.probs, jnp.asarray(self._values()))
+
+    def variance(self) -> Array:
+        return (self.probs * (self._ordered_values()[None] - self.mean()[:, None]) ** 2).sum(1)
+
+    def distribution_function(self, x: np.ndarray) -> np.ndarray:
+        probs = np.asarray(self.probs)
+        return (probs * (self._ordered_values() <= x[..., None])).sum(-1) / probs.sum(-1)
 
     def tails(self, x: np.ndarray) -> Tails:
         return in_table(exact(self.probs), np.arange(self.num_states)[None], x)

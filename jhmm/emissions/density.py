@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -50,11 +50,16 @@ _safe_logpdf.defjvp(_without_overflow, symbolic_zeros=True)
 
 
 class Density(Emission):
-    """A family of your own: declare its parameters and write `logpdf`. EM trains it by Newton steps.
+    """The base class for a family of your own over single numbers. Declare its parameters and define `logpdf`.
 
-    Each parameter is [K], or [K, D] for D features that are independent given the state. Set `support` to
-    `"positive"`, `"unit"` (between 0 and 1), `"count"` or `"angle"` to have other values refused. Define `draw`
-    for sampling, and `mean` for forecasts.
+    Each parameter is [K], or [K, D] for D features that are independent given the state. Missing values are handled for
+    you, and EM trains the family by Newton's method. The rest is optional:
+
+    - `support`, set to `"positive"`, `"unit"` (between 0 and 1), `"count"` or `"angle"`, makes other values an error.
+    - `draw` allows sampling.
+    - `mean` and `variance`, which return arrays of the parameters' shape, and `to_scipy`, which returns a frozen SciPy
+      distribution, make forecasts exact. Without them, forecasts integrate `logpdf` numerically. Pseudo-residuals need
+      `to_scipy`.
 
     >>> import jax.numpy as jnp, jhmm
     >>> class Laplace(jhmm.emissions.Density):
@@ -75,17 +80,17 @@ class Density(Emission):
 
     @abc.abstractmethod
     def logpdf(self, x: Array) -> Array:
-        """Return the log density of values [n] under one state. Here each parameter is a single number."""
+        """Return the log density of values [n] in one state. Inside this method, each parameter is a single number."""
 
     def draw(self, key: Array) -> Array:
-        """Draw values of the parameters' shape, which here is [n] or [n, D]."""
+        """Draw one value for each entry of the parameters. Inside this method, they are [n] or [n, D]."""
         raise ValueError(f"{type(self).__name__} cannot be sampled, as it does not define draw(self, key).")
 
     def _named(self, kind: str) -> list[str]:
         return [name for name, declared in self.declared.items() if declared.name == kind]
 
     def by_feature(self) -> Self:
-        """Return the family with every parameter as [K, D]."""
+        """Return a copy in which every parameter has the shape [K, D]."""
         return jax.tree.map(lambda values: values.reshape(len(values), -1), self)
 
     def with_columns(self, **fields: Array) -> Self:
@@ -106,7 +111,7 @@ class Density(Emission):
     def _counts(self, statistics: Rows) -> Array:
         return einsum("nk,dn->kd", statistics.weights, self.filled(statistics.x)[1].astype(float))
 
-    def objective(self, statistics: Any) -> Terms:
+    def objective(self, statistics: Tree) -> Terms:
         x, seen = self.filled(statistics.x)
         weights = statistics.weights.T[:, None] * seen[None]
         near = significant(weights)  # far rows may overflow, so a near one stands in for them
@@ -129,7 +134,7 @@ class Density(Emission):
         return jnp.where(seen[None], terms, 0).sum(1).T
 
     def objective_by_row(self, statistics: Rows, fields: Mapping[str, Array]) -> Terms:
-        """As `objective`, likewise."""
+        """As `objective`, where some parameters differ from row to row, [K, D, n]."""
         x, seen = self.filled(statistics.x)
         weights = statistics.weights.T[:, None] * seen[None]
         near = significant(weights)  # far rows may overflow, so the weightiest stands in for them
@@ -142,7 +147,7 @@ class Density(Emission):
         """Return the terms, [K, D, ...], of an objective in which each state and feature stands alone."""
         return Terms(weights, values).reshaped(self.num_states, *self.event_shape, -1)
 
-    def update(self, statistics: Any, rules: Rules) -> Self:
+    def update(self, statistics: Tree, rules: Rules) -> Self:
         """Take Newton steps, and keep each scale above its floor."""
         after = numerically(self, statistics, rules)
         one, before = after.by_feature(), self.by_feature()
@@ -164,7 +169,7 @@ class Density(Emission):
         """Return a concrete parameter as [K, D], in float64."""
         return np.asarray(getattr(self, name), float).reshape(self.num_states, -1)
 
-    def collapsed(self, statistics: Any, rules: Rules, x: Array | None) -> Array:
+    def collapsed(self, statistics: Tree, rules: Rules, x: Array | None) -> Array:
         one, flags = self.by_feature(), [jnp.array(False)]
         for name in filter(rules.trains, self._named("scale")):
             centres, scales = one._centres(), getattr(one, name)
@@ -175,7 +180,7 @@ class Density(Emission):
         return jnp.stack(flags).any()
 
     def moments(self, key: Array, x: Array, weights: Array) -> tuple[Array, Array]:
-        """Return each cluster's mean and standard deviation, [K, D], of which none is collapsed."""
+        """Return the mean and the standard deviation, [K, D], of each cluster of rows. No deviation is near 0."""
         rows = x.reshape(len(x), -1)
         gaussian = DiagonalGaussian.template(Steps(rows), self.num_states).start(key, rows, weights)
         return gaussian.means, gaussian.scales
@@ -187,7 +192,7 @@ class Density(Emission):
             self.with_columns(**placed), self.statistics(x, blurred(weights, 0.02)), Rules({}, frozenset(placed))
         )
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return self.permute(states).draw(key)
 
     def levels(self, x: Array) -> Array:

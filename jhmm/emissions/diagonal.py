@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jhmm.parameters.normal_priors import NormalInverseGamma
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, any_entries, frozen_entries
 from jhmm.parameters.tables import visited
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.summaries import Frame
 
 
@@ -158,29 +158,38 @@ class _Diagonal(Emission):
         typical = safe_divide((counts[1] * scales).sum(0), counts[1].sum(0))
         return self._with_columns(means, jnp.maximum(scales, 0.2 * typical[None]))
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         means = self.means[states]
         return means + self.scales[states] * jax.random.normal(key, means.shape)
 
     def mean(self) -> Array:
         return self.means
 
+    def variance(self) -> Array:
+        return self.scales**2
+
     def to_scipy(self) -> Norm:
         return Norm(self.means, self.scales)
 
 
 class Normal(_Diagonal):
-    """One real number a step, with `means` [K] and standard deviations `scales` [K].
+    """The normal distribution, for one real number at each step.
 
-    With `tied=True`, here or in `fit`, all states share one scale.
+    Args:
+        means: [K].
+        scales: The standard deviations, [K].
+        tied: Whether all states share one scale. `fit` takes it too.
     """
 
 
 class DiagonalGaussian(_Diagonal):
-    """D independent features, with `means` [K, D] and standard deviations `scales` [K, D].
+    """D normal features that are independent given the state.
 
-    With `tied=True`, here or in `fit`, all states share their scales. `features` names the columns to take
-    from a DataFrame; trainers fill it in.
+    Args:
+        means: [K, D].
+        scales: The standard deviations, [K, D].
+        tied: Whether all states share their scales. `fit` takes it too.
+        features: The names of the columns to take from a table. Trainers fill it in.
     """
 
     means: Array = parameter("location", axes="K D")

@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 
 from jhmm.emissions.autoregression import Autoregression
-from jhmm.emissions.base import Emission
+from jhmm.emissions.base import Emission, terms_by_row
 from jhmm.emissions.binomial import Bernoulli, Binomial
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.density import Density
 from jhmm.emissions.diagonal import DiagonalGaussian, Normal
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.glm import Canonical, Given, LinearRegression, LogisticRegression, PoissonRegression
+from jhmm.emissions.least_squares import too_few_rows
 from jhmm.emissions.linear_gaussian import LinearGaussian
 from jhmm.emissions.poisson import Poisson
 from jhmm.emissions.vector_regression import VectorRegression
@@ -76,8 +77,7 @@ class Form:
 
     def objective(self, rows: Rows) -> Terms:
         """Return the objective of the M-step, without the scalings of the covariates."""
-        terms = Terms(rows.weights.T, self.log_density(rows.x).T)
-        return terms if all(field.axes[:1] == ("K",) for _, field in self.base.fields()) else terms.flat()
+        return terms_by_row(self.base, rows.weights, self.log_density(rows.x))
 
     def solves(self, rules: Rules) -> set[str]:
         """Return the paths of the regression's fields that have a closed form under some rules."""
@@ -107,8 +107,7 @@ class Form:
             if hasattr(part, "collapsed")
         ]
         if flags and not (rules.priors or rules.patterns or rules.frozen):
-            counts, most = weights.sum(0), max(each.shape[1] for each in rows.x.inputs.values())
-            flags.append(jnp.any((counts > 0.5) & (counts < most + 1.5)))
+            flags.append(too_few_rows(weights.sum(0), max(each.shape[1] for each in rows.x.inputs.values())))
         flags += [self._fits_exactly(rows)] if flags else []
         return functools.reduce(jnp.logical_or, flags, jnp.array(False))
 

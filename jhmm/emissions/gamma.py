@@ -1,6 +1,6 @@
 """Positive numbers, such as the lengths of steps."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,11 @@ class Ratios(Centred):
 
 
 class Gamma(Density):
-    """Positive numbers with `means` and `shapes`, each [K] or [K, D]. The rate is shape / mean."""
+    """The gamma distribution, for positive numbers.
+
+    `means` and `shapes` are each [K], or [K, D] for D independent features. The rate is shape / mean, and the variance
+    is mean² / shape.
+    """
 
     means: Array = parameter("positive")
     shapes: Array = parameter("positive")
@@ -77,7 +81,7 @@ class Gamma(Density):
         moved = self.with_columns(means=jnp.where(moves, means, self.by_feature().means))
         return numerically(moved, moved._mean_deviances(statistics), rules.holding(["means"]), Gamma._given_means)
 
-    def collapsed(self, statistics: Ratios, rules: Rules, x: Any) -> Array:
+    def collapsed(self, statistics: Ratios, rules: Rules, x: Array | None) -> Array:
         one = self.by_feature()
         scales = one.means / jnp.sqrt(one.shapes)
         flat = spread.on_floor(statistics.count, one.means, scales / 2) | spread.on_one_value(
@@ -105,6 +109,9 @@ class Gamma(Density):
 
     def mean(self) -> Array:
         return self.means
+
+    def variance(self) -> Array:
+        return self.means**2 / self.shapes
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.gamma(self.shapes, scale=self.means / self.shapes)

@@ -1,15 +1,19 @@
-"""A Gaussian of which only some features are seen. All is in units of its standard deviations."""
+"""A Gaussian of which only some features are seen, in units of its standard deviations, and the rows that need one."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jhmm import control
 from jhmm.emissions.spread import outer
-from jhmm.numerics import diagonal, einsum
+from jhmm.numerics import any_mapped, diagonal, einsum
+from jhmm.struct import Tree
 
 
 def all_patterns(seen: Array) -> tuple[Array, Array]:
@@ -17,6 +21,47 @@ def all_patterns(seen: Array) -> tuple[Array, Array]:
     bits, numbers = 1 << np.arange(len(seen), dtype=np.int32), np.arange(1, 1 << len(seen), dtype=np.int32)[:, None]
     own = jnp.where(seen, bits[:, None], 0).sum(0, keepdims=True, dtype=np.int32)
     return jnp.asarray(numbers & bits > 0), (own == numbers).astype(float)
+
+
+def _has_gaps(x: Array) -> Array:
+    """Return the rows that miss some features but not all."""
+    missing = jnp.isnan(x.T)
+    return missing.any(0) & ~missing.all(0)
+
+
+def if_gaps(x: Array, with_gaps: Callable[[], Tree], without: Callable[[], Tree]) -> Tree:
+    """Take the first way, which must be right without gaps too, only if some row has one."""
+    return control.cond(any_mapped(_has_gaps(x).any()), with_gaps, without) if len(x) and x.shape[1] > 1 else without()
+
+
+def has_few_patterns(x: Array) -> bool:
+    """Return whether it is cheaper to factorise for every pattern of gaps than for every row that has one."""
+    return x.shape[1] <= 4
+
+
+def times_by_pattern(matrices: Array, rows: Array, z: Array) -> Array:
+    """Multiply each column of z, [K, D, n], by the one of the matrices [M, K, D, D] that `rows` [M, n] mark."""
+    table = matrices.transpose(3, 1, 2, 0).reshape(-1, len(rows))
+    columns = einsum("em,mn->en", table, rows).reshape(z.shape[1], *z.shape)
+    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(columns), jnp.split(z, z.shape[1], 1)))
+
+
+def fold_gaps(add: Callable[[Tree, Array, Array], Tree], total: Tree, x: Array) -> Tree:
+    """Fold `add(total, rows, flags)` over tiles of the rows that miss some features but not all.
+
+    Such a row costs a factorisation for each state, so they are gathered together and the others skipped.
+    `flags` says which of a tile's row numbers are in use.
+    """
+    size = min(len(x), 64)
+
+    def tile(total: Tree, rows: Array) -> tuple[Tree, None]:
+        flags = rows < len(x)
+        return control.cond(
+            any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total
+        ), None
+
+    rows = jnp.nonzero(_has_gaps(x), size=len(x) + -len(x) % size, fill_value=len(x))[0]
+    return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
 
 
 def _inverse_factors(matrices: Array) -> Array:

@@ -17,12 +17,11 @@ from jhmm.data.levels import Numbers
 from jhmm.emissions import spread
 from jhmm.emissions.base import Emission, one_array, split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian
-from jhmm.emissions.gaps import Marginal, all_patterns
+from jhmm.emissions.gaps import Marginal, all_patterns, fold_gaps, has_few_patterns, if_gaps, times_by_pattern
 from jhmm.emissions.spread import Moments, Widths, outer
 from jhmm.emissions.tails import Norm
 from jhmm.engine import compiled, sums_over_rows
 from jhmm.numerics import (
-    any_mapped,
     cholesky,
     diagonal,
     eigh,
@@ -70,47 +69,6 @@ def _squared_lengths(lower: Array, shift: Array, z: Array) -> Array:
     return (with_derivatives_of(_by_products, _written_out) if z.shape[1] <= 20 else _by_products)(lower, shift, z)
 
 
-def _has_gaps(x: Array) -> Array:
-    """Return the rows that miss some features but not all."""
-    missing = jnp.isnan(x.T)
-    return missing.any(0) & ~missing.all(0)
-
-
-def _if_gaps(x: Array, with_gaps: Callable[[], Tree], without: Callable[[], Tree]) -> Tree:
-    """Take the first way, which must be right without gaps too, only if some row has one."""
-    return control.cond(any_mapped(_has_gaps(x).any()), with_gaps, without) if len(x) and x.shape[1] > 1 else without()
-
-
-def _has_few_patterns(x: Array) -> bool:
-    """Return whether it is cheaper to factorise for every pattern of gaps than for every row that has one."""
-    return x.shape[1] <= 4
-
-
-def _applied(matrices: Array, rows: Array, z: Array) -> Array:
-    """Multiply each column of z, [K, D, n], by the one of the matrices [M, K, D, D] that `rows` [M, n] mark."""
-    table = matrices.transpose(3, 1, 2, 0).reshape(-1, len(rows))
-    columns = einsum("em,mn->en", table, rows).reshape(z.shape[1], *z.shape)
-    return functools.reduce(jnp.add, map(jnp.multiply, jnp.unstack(columns), jnp.split(z, z.shape[1], 1)))
-
-
-def _fold_gaps(add: Callable[[Any, Array, Array], Any], total: Any, x: Array) -> Any:
-    """Fold `add(total, rows, flags)` over tiles of the rows that miss some features but not all.
-
-    Such a row costs a factorisation for each state, so they are gathered together and the others skipped.
-    `flags` says which of a tile's row numbers are in use.
-    """
-    size = min(len(x), 64)
-
-    def tile(total: Any, rows: Array) -> tuple[Any, None]:
-        flags = rows < len(x)
-        return control.cond(
-            any_mapped(flags[0]), lambda: add(total, jnp.where(flags, rows, 0), flags), lambda: total
-        ), None
-
-    rows = jnp.nonzero(_has_gaps(x), size=len(x) + -len(x) % size, fill_value=len(x))[0]
-    return control.scan(jax.checkpoint(tile, prevent_cse=False), total, rows.reshape(-1, size))[0]
-
-
 def _times_roots(rows: tuple[Array, Array]) -> tuple[Array, Array]:
     """Return w z and w, [K, D, n], from sqrt(w) z and sqrt(w)."""
     z, roots = rows
@@ -118,10 +76,13 @@ def _times_roots(rows: tuple[Array, Array]) -> tuple[Array, Array]:
 
 
 class Gaussian(Emission):
-    """D correlated features, with `means` [K, D] and `covariances` [K, D, D].
+    """The multivariate normal distribution, for D correlated features.
 
-    With `tied=True`, here or in `fit`, all states share one covariance. `features` names the columns to take
-    from a DataFrame; trainers fill it in.
+    Args:
+        means: [K, D].
+        covariances: [K, D, D].
+        tied: Whether all states share one covariance. `fit` takes it too.
+        features: The names of the columns to take from a table. Trainers fill it in.
     """
 
     means: Array = parameter("real", 0, axes="K D", prior=NormalInverseWishart)
@@ -199,11 +160,11 @@ class Gaussian(Emission):
         def by_pattern() -> Array:
             z, rows, marginals = self._by_pattern(x)
             log_norms = einsum("mk,mn->kn", marginals.log_normalizer(scales[None]), rows)
-            white = _applied(marginals.whitener(), rows, z)
+            white = times_by_pattern(marginals.whitener(), rows, z)
             return -0.5 * functools.reduce(jnp.add, jnp.unstack(white * white, axis=1)) - log_norms
 
-        if _has_few_patterns(x):
-            return _if_gaps(x, by_pattern, lambda: self._complete_scores(x)).T
+        if has_few_patterns(x):
+            return if_gaps(x, by_pattern, lambda: self._complete_scores(x)).T
 
         def with_gaps(row: Array) -> Array:
             z, marginal = self._marginal(row)
@@ -213,7 +174,7 @@ class Gaussian(Emission):
             return scores.at[rows].add(jax.vmap(with_gaps)(jnp.where(flags[:, None], x[rows], jnp.nan)))
 
         scores = self._complete_scores(x).T
-        return _if_gaps(x, lambda: _fold_gaps(add, scores, x), lambda: scores)
+        return if_gaps(x, lambda: fold_gaps(add, scores, x), lambda: scores)
 
     def statistics(self, x: Array, weights: Array) -> Moments:
         def sums(z: Array, left: Array) -> tuple[Array, Array, Array]:
@@ -243,15 +204,15 @@ class Gaussian(Emission):
             z, rows, marginals = self._by_pattern(x)
             fillers, left = marginals.completion()
             counts = einsum("kn,mn->mk", weights.T, rows)
-            return _applied(fillers, rows, z), (counts[..., None, None] * left).sum(0)
+            return times_by_pattern(fillers, rows, z), (counts[..., None, None] * left).sum(0)
 
         def add(totals: tuple[Array, Array], rows: Array, flags: Array) -> tuple[Array, Array]:
             z, left = jax.vmap(self._conditional, out_axes=-1)(jnp.where(flags[:, None], x[rows], jnp.nan))
             own = weights[rows] * flags[:, None]
             return totals[0].at[..., rows].add(z), totals[1] + einsum("kijn,nk->kij", left, own)
 
-        with_gaps = by_pattern if _has_few_patterns(x) else lambda: _fold_gaps(add, without_gaps(), x)
-        return _if_gaps(x, lambda: finish(*with_gaps()), lambda: finish(*without_gaps()))
+        with_gaps = by_pattern if has_few_patterns(x) else lambda: fold_gaps(add, without_gaps(), x)
+        return if_gaps(x, lambda: finish(*with_gaps()), lambda: finish(*without_gaps()))
 
     def objective(self, statistics: Moments) -> Terms:
         units, count = statistics.frame.values[1], statistics.count
@@ -334,7 +295,7 @@ class Gaussian(Emission):
         covariances = self._identity() * (alone.scales**2)[..., None]
         return self.replace_unchecked(means=alone.means, covariances=covariances)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         factors = cholesky(self.covariances)
         noise = jax.random.normal(key, (len(states), self.means.shape[1]))
         shaped = control.map_rows(
@@ -344,6 +305,9 @@ class Gaussian(Emission):
 
     def mean(self) -> Array:
         return self.means
+
+    def variance(self) -> Array:
+        return diagonal(self.covariances)
 
     def to_scipy(self) -> Norm:
         return Norm(self.means, spread.deviations(self.covariances))

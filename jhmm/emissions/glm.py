@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,12 @@ from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.factors import GivenFactors
 from jhmm.emissions.base import Emission, any_by_row, blurred, split_missing
+from jhmm.emissions.binomial import Successes
 from jhmm.emissions.diagonal import DiagonalGaussian, Normal
 from jhmm.emissions.least_squares import Residuals, Scatter, regress
 from jhmm.emissions.linear_gaussian import LinearGaussian
+from jhmm.emissions.poisson import Poisson
+from jhmm.emissions.predictive import Components
 from jhmm.emissions.special import draw_poisson, log_fall, log_peak_of_count
 from jhmm.emissions.spread import Widths
 from jhmm.emissions.tails import Counts, Norm, Tails, exact, under
@@ -30,7 +33,7 @@ from jhmm.parameters.normal_priors import NormalInverseGamma
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, whole_field, whole_states
 from jhmm.parameters.tables import significant
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.summaries import Frame, Rows
 
 MOST_PRODUCTS = 100  # of residuals and inputs, to cluster by
@@ -79,8 +82,9 @@ class Response(OnCovariates, Emission):
     def observed(self, x: Given) -> Array:
         return ~jnp.isnan(x.y)
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        return (weights * self.means(self.select(steps.covariates)).T).sum(1)
+    def _means_at(self, covariates: Tree) -> Array:
+        """Return the expected response at one row of covariates, [K]."""
+        return self.means(self.select(covariates))[:, 0]
 
     def levels(self, x: Given) -> Array:
         seen = self.observed(x)[None]
@@ -91,10 +95,15 @@ class Response(OnCovariates, Emission):
 
 
 class LinearRegression(Linear, Response, LinearGaussian):
-    """A normal response about `intercepts` [K] plus `weights` [K, P] times the covariates, with `scales` [K].
+    """A normal response whose mean in state k is `intercepts[k] + weights[k] @ covariates`.
 
-    With `tied=True`, here or in `fit`, all states share one scale. `columns` names the covariates to take from a
-    dict or a table, and `factors` gives the levels of text or categorical ones by name; trainers fill both in.
+    Args:
+        weights: [K, P], for P covariates.
+        intercepts: [K].
+        scales: The standard deviations of the noise, [K].
+        tied: Whether all states share one scale. `fit` takes it too.
+        columns: The names of the covariates to take from a dict or a table. Trainers fill it in.
+        factors: The levels of each text or categorical covariate, by its name. Trainers fill it in.
     """
 
     weights: Array = parameter("real", 0, axes="K P", prior=NormalInverseGamma)
@@ -140,6 +149,9 @@ class LinearRegression(Linear, Response, LinearGaussian):
     def noise(self, means: Array) -> DiagonalGaussian:
         return DiagonalGaussian.unchecked(means=means, scales=self.scales[:, None])
 
+    def at_step(self, covariates: Tree) -> Components:
+        return Components.of(Normal.unchecked(means=self._means_at(covariates), scales=self.scales))
+
     def tails(self, x: Given) -> Tails:
         own = exact(self)
         return under(Norm(own.intercepts + x.inputs @ own.weights.T, own.scales), x.y, False)
@@ -149,7 +161,7 @@ class LinearRegression(Linear, Response, LinearGaussian):
         rough = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=flat.means, scales=flat.scales)
         return rough.update(rough.statistics(x, blurred(weights, 0.01)), Rules())
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         means = self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1)
         return means + self.scales[states] * jax.random.normal(key, states.shape)
 
@@ -223,7 +235,7 @@ class Canonical(Linear, Response):
         flat = self.replace_unchecked(weights=jnp.zeros_like(self.weights), intercepts=jnp.zeros_like(self.intercepts))
         return numerically(flat, Rows(x, blurred(weights, 0.1)), Rules())
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return self._draw(key, self.intercepts[states] + (self.weights[states] * self.select(covariates)).sum(1))
 
 
@@ -234,7 +246,10 @@ def _poisson_by_logs(y: Array, log_rates: Array) -> Array:
 
 
 class LogisticRegression(Canonical):
-    """0 or 1, with the log-odds `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
+    """A response of 0 or 1, whose log-odds in state k are `intercepts[k] + weights[k] @ covariates`.
+
+    `weights` is [K, P] and `intercepts` is [K]. `columns` and `factors` are as for `LinearRegression`.
+    """
 
     support = "binary"
 
@@ -258,6 +273,9 @@ class LogisticRegression(Canonical):
     def _variances(trials: Array | None, predictors: Array) -> Array:
         return (1 if trials is None else trials) * jax.nn.sigmoid(predictors) * jax.nn.sigmoid(-predictors)
 
+    def at_step(self, covariates: Tree) -> Components:
+        return Successes.components(self._means_at(covariates))
+
     def tails(self, x: Given) -> Tails:
         y, predictors = x.y[:, None], exact(self.intercepts) + x.inputs @ exact(self.weights).T
         log_no, log_yes = scipy.special.log_expit(-predictors), scipy.special.log_expit(predictors)
@@ -265,7 +283,10 @@ class LogisticRegression(Canonical):
 
 
 class PoissonRegression(Canonical):
-    """Counts, with the log rate `intercepts` [K] plus `weights` [K, P] times the covariates named in `columns`."""
+    """A Poisson count whose log rate in state k is `intercepts[k] + weights[k] @ covariates`.
+
+    `weights` is [K, P] and `intercepts` is [K]. `columns` and `factors` are as for `LinearRegression`.
+    """
 
     support = "count"
 
@@ -283,6 +304,9 @@ class PoissonRegression(Canonical):
     @staticmethod
     def _variances(trials: Array | None, predictors: Array) -> Array:
         return jnp.exp(predictors.clip(max=60))
+
+    def at_step(self, covariates: Tree) -> Components:
+        return Components.of(Poisson.unchecked(rates=self._means_at(covariates)))
 
     def tails(self, x: Given) -> Tails:
         return under(Counts(np.exp(exact(self.intercepts) + x.inputs @ exact(self.weights).T)), x.y, True)

@@ -1,7 +1,7 @@
 """Symbols whose distribution depends on the symbols before, held only for the contexts that were seen."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,15 @@ from jhmm.data.containers import Steps
 from jhmm.data.lags import GAP
 from jhmm.data.levels import Numbers
 from jhmm.emissions.categorical import Symbolic, outside_alphabet
+from jhmm.emissions.recurrence import Restart
 from jhmm.emissions.tails import Tails, exact, in_table
-from jhmm.numerics import safe_divide, safe_log
+from jhmm.numerics import Values, safe_divide, safe_log
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, frozen_entries
 from jhmm.parameters.tables import visited, with_pseudo_counts
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 BEFORE_START = -1  # in a context
 
@@ -74,7 +75,7 @@ class Grams(Symbolic):
 
     @property
     def order(self) -> int:
-        """k."""
+        """The number of symbols in a context, k."""
         return self.grams.shape[-1] - 1
 
     def _contexts(self) -> Array:
@@ -121,7 +122,7 @@ class Grams(Symbolic):
         padded = jnp.concatenate([jnp.full(self.order, BEFORE_START, jnp.int32), past.astype(jnp.int32)])
         return self.after(padded[len(padded) - self.order :])
 
-    def as_lags(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Numbers:
         shape = (max(self.order, 1), 1)
         if steps is None:
             return np.full((1, *shape), BEFORE_START, np.float32)
@@ -134,7 +135,7 @@ class Grams(Symbolic):
         contexts = jnp.nan_to_num(steps.lags[:, : self.order, 0][:, ::-1], nan=BEFORE_START, neginf=GAP)
         return jnp.concatenate([contexts, super().read(steps)[:, None]], 1)
 
-    def violations(self, x: Any) -> dict[str, Any]:
+    def violations(self, x: Values) -> dict[str, Values]:
         return outside_alphabet(x, self.num_symbols)
 
     def invalid(self, x: Array) -> Array:
@@ -167,14 +168,15 @@ class Grams(Symbolic):
         contexts, rows = np.unique(x[:, :-1].astype(np.int32), axis=0, return_inverse=True)
         return in_table(exact(jax.vmap(self.after)(jax.device_put(contexts))), rows.reshape(-1, 1), x[:, -1])
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
-        shares = self._shares()
+    def sample(self, key: Array, states: Array, covariates: Tree = None, restart: Restart | None = None) -> Array:
+        shares, restart = self._shares(), restart or Restart(self.as_lags(None)[0], 0)
 
-        def step(context: Array, key: Array) -> tuple[Array, Array]:
-            symbol = jax.random.categorical(key, safe_log(self.after(context, shares))).astype(jnp.int32)
-            return jnp.append(context, symbol)[1:], symbol
+        def draw(lags: Array, key: Array) -> Array:
+            probs = self.after(lags[: self.order, 0][::-1], shares)
+            return jax.random.categorical(key, safe_log(probs)).astype(jnp.int32)[None]
 
-        return control.scan(step, jnp.full(self.order, BEFORE_START, jnp.int32), jax.random.split(key, len(states)))[1]
+        whole = restart.replace(lags=restart.lags.astype(jnp.int32))
+        return whole.run(draw, jax.random.split(key, len(states)))[:, 0]
 
-    def mean(self) -> Array:
-        raise ValueError("To look more than a step ahead in a MarkovChain, forecast from its .to_hmm().")
+    def at_step(self, covariates: Tree) -> Tree:
+        raise ValueError("For the mean, the variance or quantiles under a MarkovChain, forecast from its .to_hmm().")

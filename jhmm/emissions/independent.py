@@ -13,6 +13,7 @@ from jax import Array
 from jhmm.data.arrays import Columns, Place
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
+from jhmm.emissions.predictive import components_of
 from jhmm.emissions.tails import tails_of
 from jhmm.parameters.checks import same_states
 from jhmm.parameters.composite import Group
@@ -22,7 +23,7 @@ from jhmm.struct import Tree, static
 FEWEST_MAPPED = 4  # like channels, from which one mapped copy of their code is quicker than a copy for each
 
 
-def as_spec(family: Any) -> Spec:
+def as_spec(family: object) -> Spec:
     """Return a family, in any form that `fit` takes other than an instance, as a `Spec`."""
     if isinstance(family, Spec):
         return family
@@ -36,7 +37,7 @@ def as_spec(family: Any) -> Spec:
     )
 
 
-def require_emission(value: Any, name: str) -> Emission:
+def require_emission(value: object, name: str) -> Emission:
     """Refuse what is not an instance of a family."""
     if not isinstance(value, Emission):
         raise ValueError(f"{name} is {value!r}, but must be an instance such as emissions.Poisson([1, 5]).")
@@ -44,7 +45,7 @@ def require_emission(value: Any, name: str) -> Emission:
 
 
 @contextlib.contextmanager
-def naming(channel: Any) -> Iterator[None]:
+def naming(channel: str) -> Iterator[None]:
     """Say in an error which channel it came from."""
     try:
         yield
@@ -52,7 +53,7 @@ def naming(channel: Any) -> Iterator[None]:
         raise ValueError(f"In channel {channel!r}: {error}") from None
 
 
-def split_channels(steps: Steps, parts: Any) -> dict[str, Steps]:
+def split_channels(steps: Steps, parts: Tree) -> dict[str, Steps]:
     """Return the steps as each part sees them."""
     x, names = steps.observations, by_name(parts)
     if isinstance(x, Columns) and isinstance(parts, dict):
@@ -72,7 +73,7 @@ class Channels(Group, Emission):
 
     options = ("families",)
 
-    def _each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _each(self, function: Callable[..., Tree], *arguments: Tree) -> Tree:
         """Return `function(part, its entry of each argument)` for all parts."""
         results = {}
         for name, part in by_name(self.parts).items():
@@ -80,18 +81,18 @@ class Channels(Group, Emission):
                 results[name] = function(part, *(by_name(argument)[name] for argument in arguments))
         return like(self.parts, results)
 
-    def _shared(self, value: Any) -> Any:
+    def _shared(self, value: Tree) -> Tree:
         """Return states or their weights as one entry a channel."""
         return value
 
     def _keys(self, key: Array) -> dict[str, Array]:
         return dict(zip(sorted(by_name(self.parts)), jax.random.split(key, len(self.parts)), strict=True))
 
-    def _any(self, flags: Any) -> Array:
+    def _any(self, flags: Tree) -> Array:
         return functools.reduce(jnp.logical_or, by_name(flags).values())
 
     @classmethod
-    def template(cls, steps: Steps, num_states: Any, families: Any = None, **options: Any) -> Self:
+    def template(cls, steps: Steps, num_states: Tree, families: Tree = None, **options: Any) -> Self:
         parts = {}
         for name, channel in split_channels(steps, families).items():
             family, size = (
@@ -108,17 +109,17 @@ class Channels(Group, Emission):
     def feature_names(self) -> tuple[str, ...] | None:
         return tuple(map(str, self.parts)) if isinstance(self.parts, dict) else None
 
-    def encode(self, x: Any, place: Place | None) -> Any:
+    def encode(self, x: Tree, place: Place | None) -> Tree:
         channels = split_channels(Steps(x), self.parts)
         encoded = self._each(lambda part, own: part.encode(own.observations, place), channels)
         if any(own is not channels[name].observations for name, own in by_name(encoded).items()):
             return encoded
         return super().encode(x, place) if isinstance(x, Columns) else x
 
-    def decode(self, draws: Any) -> Any:
+    def decode(self, draws: Tree) -> Tree:
         return self._each(lambda part, own: part.decode(own), draws)
 
-    def read(self, steps: Steps) -> Any:
+    def read(self, steps: Steps) -> Tree:
         return self._each(lambda part, own: part.read(own), split_channels(steps, self.parts))
 
     def check(self, steps: Steps, place: Place) -> None:
@@ -129,45 +130,45 @@ class Channels(Group, Emission):
             parts=self._each(lambda part, own: part.named_after(own), split_channels(steps, self.parts))
         )
 
-    def invalid(self, x: Any) -> Array:
+    def invalid(self, x: Tree) -> Array:
         return self._any(self._each(lambda part, own: part.invalid(own), x))
 
-    def observed(self, x: Any) -> Array:
+    def observed(self, x: Tree) -> Array:
         return self._any(self._each(lambda part, own: part.observed(own), x))
 
-    def log_density(self, x: Any) -> Any:
+    def log_density(self, x: Tree) -> Tree:
         return self._each(lambda part, own: part.log_density(own), x)
 
-    def statistics(self, x: Any, weights: Any) -> Any:
+    def statistics(self, x: Tree, weights: Tree) -> Tree:
         return self._each(lambda part, *own: part.statistics(*own), x, self._shared(weights))
 
-    def start(self, key: Array, x: Any, weights: Any) -> Self:
+    def start(self, key: Array, x: Tree, weights: Tree) -> Self:
         parts = self._each(lambda part, *own: part.start(*own), self._keys(key), x, self._shared(weights))
         return self.replace_unchecked(parts=parts)
 
-    def sample(self, key: Array, states: Any, covariates: Any = None) -> Any:
+    def sample(self, key: Array, states: Tree, covariates: Tree = None) -> Tree:
         return self._each(lambda part, *own: part.sample(*own, covariates), self._keys(key), self._shared(states))
 
-    def expected(self, weights: Any, steps: Steps) -> Any:
-        lags = dict.fromkeys(by_name(self.parts)) if steps.lags is None else steps.lags
-        return self._each(
-            lambda part, own, back: part.expected(own, steps.replace(lags=back)), self._shared(weights), lags
-        )
+    def at_step(self, covariates: Tree) -> Tree:
+        return self._each(lambda part: components_of(part, covariates))
 
-    def coordinates(self, key: Array, x: Any) -> Array:
+    def coordinates(self, key: Array, x: Tree) -> Array:
         positions = self._each(lambda part, *own: part.coordinates(*own), self._keys(key), x)
         return jnp.concatenate(jax.tree.leaves(positions), 1)
 
-    def tails(self, x: Any) -> Any:
+    def tails(self, x: Tree) -> Tree:
         return self._each(tails_of, x)
 
 
 class Independent(Channels):
-    """Channels that are independent given the state: `parts` is a dict of emissions, each with K states.
+    """Several channels at each step, each with its own family. They are independent given the state.
 
-    An observation is a dict with the same keys, or a table with those columns. Each channel can be missing by
-    itself. In `fit`, pass a dict of families. `leading` names the channel that states are ordered by, by default
-    the first.
+    The data are a dict with the same keys as `parts`, or a table with those columns. Each channel may have its own
+    gaps. In `fit`, pass a dict of families.
+
+    Args:
+        parts: A dict with a family of K states for each channel.
+        leading: The channel by whose mean `fit` orders the states. By default it is the first.
 
     >>> import jhmm
     >>> both = jhmm.emissions.Independent({"n": jhmm.emissions.Poisson([1, 2]), "on": jhmm.emissions.Bernoulli([0, 1])})
@@ -186,7 +187,7 @@ class Independent(Channels):
         self._assign(parts=dict(parts), leading=leading if leading in parts else next(iter(parts)))
 
     @classmethod
-    def spec(cls, families: Mapping[str, Any], **options: Any) -> Spec:  # type: ignore[override]
+    def spec(cls, families: Mapping[str, object], **options: object) -> Spec:  # type: ignore[override]
         """Return the family for `fit`, from a dict of families. Options go to the channels that take them."""
         return Spec(cls, {"families": {name: as_spec(family) for name, family in families.items()}, **options})
 
@@ -197,7 +198,7 @@ class Independent(Channels):
     def as_field(self) -> Self:
         return self
 
-    def _shared(self, value: Any) -> Any:
+    def _shared(self, value: Tree) -> Tree:
         return dict.fromkeys(self.parts, value)
 
     def _by_group(self, function: Callable[[Emission, Tree], Tree], x: Tree) -> Iterator[tuple[list[str], Tree]]:
@@ -216,24 +217,24 @@ class Independent(Channels):
                         found = jax.vmap(function)(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *pairs))
                 yield names, found
 
-    def invalid(self, x: Any) -> Array:
+    def invalid(self, x: Tree) -> Array:
         groups = self._by_group(lambda part, own: part.invalid(own), x)
         return functools.reduce(jnp.logical_or, (flags.any(0) for _, flags in groups))
 
-    def log_density(self, x: Any) -> Array:
+    def log_density(self, x: Tree) -> Array:
         groups = self._by_group(lambda part, own: part.log_density(own).T, x)
         return functools.reduce(jnp.add, (scores.sum(0) for _, scores in groups)).T
 
-    def statistics(self, x: Any, weights: Array) -> dict[str, Tree]:
+    def statistics(self, x: Tree, weights: Array) -> dict[str, Tree]:
         return {
             name: jax.tree.map(operator.itemgetter(place), found)
             for names, found in self._by_group(lambda part, own: part.statistics(own, weights), x)
             for place, name in enumerate(names)
         }
 
-    def mean(self) -> dict[str, Any]:
+    def mean(self) -> dict[str, Tree]:
         return self._each(lambda part: part.mean())
 
-    def levels(self, x: Any) -> Array:
+    def levels(self, x: Tree) -> Array:
         levels = self._each(lambda part, own: part.levels(own), x)
         return jnp.concatenate([levels.pop(self.leading), *jax.tree.leaves(levels)], 1)

@@ -118,6 +118,6 @@ def magnitudes(scatter: Scatter, weights: Array, intercepts: Array) -> Array:
     return lax.stop_gradient(2 * (abs(intercepts) + einsum("kdp,kp->kd", abs(weights), inputs)))
 
 
-def too_few_rows(scatter: Scatter, size: int) -> Array:
-    """Return whether a state holds so few rows that its coefficients pass through them all."""
-    return jnp.any((scatter.count[0] > 0.5) & (scatter.count[0] < size + 1.5))
+def too_few_rows(counts: Array, num_inputs: int) -> Array:
+    """Return whether a state has so few rows, of `counts` [K], that its regression passes through them all."""
+    return jnp.any((counts > 0.5) & (counts < num_inputs + 1.5))

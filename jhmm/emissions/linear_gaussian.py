@@ -99,8 +99,8 @@ class LinearGaussian(Emission):
     def collapsed(self, statistics: Residuals, rules: Rules, x: Tree) -> Array:
         held = [name for name in ("weights", "intercepts") if name in rules.priors]
         _, noise, moments, noise_rules = self._estimate(statistics, rules.holding(held))
-        size = statistics.frame.pieces[0].shape[-1]
-        few = too_few_rows(statistics.scatter, size) & (not rules.holds_apart(self.spread) and not rules.patterns)
+        few = too_few_rows(statistics.scatter.count[0], statistics.frame.pieces[0].shape[-1])
+        few &= not rules.holds_apart(self.spread) and not rules.patterns
         return (noise.collapsed(moments, noise_rules, None, *self._overall(statistics)) | few) & rules.trains(
             self.spread
         )

@@ -1,6 +1,6 @@
 """Positive numbers whose logarithm is normal."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,9 @@ def _renamed(rules: Rules) -> Rules:
 
 
 class LogNormal(Density):
-    """Positive numbers whose logarithm has the mean `log_means` and standard deviation `log_scales`, [K] or [K, D].
+    """Positive numbers whose logarithm is normal, with the mean `log_means` and the standard deviation `log_scales`.
 
-    It takes a `NormalInverseGamma` prior on those.
+    Each is [K], or [K, D] for D independent features. Their conjugate prior is `priors.NormalInverseGamma`.
     """
 
     log_means: Array = parameter("location")
@@ -61,7 +61,7 @@ class LogNormal(Density):
     def objective(self, statistics: Moments) -> Terms:
         return self.by_entry(*self._normal().objective(statistics)[:2])
 
-    def collapsed(self, statistics: Moments, rules: Rules, x: Any) -> Array:
+    def collapsed(self, statistics: Moments, rules: Rules, x: Array | None) -> Array:
         return self._normal().collapsed(statistics, _renamed(rules), None if x is None else _logs(x))
 
     def widened(self, least: Array) -> Self:
@@ -83,6 +83,9 @@ class LogNormal(Density):
 
     def mean(self) -> Array:
         return jnp.exp(self.log_means + self.log_scales**2 / 2)
+
+    def variance(self) -> Array:
+        return self.mean() ** 2 * jnp.expm1(self.log_scales**2)
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.lognorm(self.log_scales, scale=np.exp(self.log_means))

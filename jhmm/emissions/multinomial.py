@@ -1,28 +1,30 @@
 """Counts of trials that fall into several categories."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
 from jax import Array
 
-from jhmm.emissions.base import not_whole, split_missing
+from jhmm.emissions.base import UndefinedError, not_whole, split_missing
+from jhmm.emissions.binomial import Successes
 from jhmm.emissions.categorical import Frequencies
 from jhmm.emissions.special import log_peak_of_count, poisson_log_density
 from jhmm.emissions.tails import Tails, exact, under
-from jhmm.numerics import einsum, limits, namespace, safe_divide, safe_log
+from jhmm.numerics import Values, einsum, limits, namespace, safe_divide, safe_log
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.fields import parameter
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 
 class Multinomial(Frequencies):
-    """A vector of V counts a step, whose categories have the probabilities `probs`, [K, V].
+    """A vector of V counts at each step, of the trials that fell into each of V categories.
 
-    By default each row's total is taken as given, and where some counts are missing, the total of the others.
-    With `num_trials`, which sampling needs, every row has that total, so missing counts share what is left.
+    Args:
+        probs: The probability of each category, [K, V].
+        num_trials: The total of every row. Missing counts then share the trials that are left. Without it, the
+            likelihood conditions on each row's total of observed counts, and the family cannot be sampled.
+        features: The names of the columns to take from a table. Trainers fill it in.
     """
 
     probs: Array = parameter("distribution", axes="K D")
@@ -35,7 +37,7 @@ class Multinomial(Frequencies):
         super().__post_init__()
         self._assign(num_trials=None if self.num_trials is None else read_count(self.num_trials, "num_trials"))
 
-    def violations(self, x: Any) -> dict[str, Any]:
+    def violations(self, x: Values) -> dict[str, Values]:
         if self.num_trials is None:
             return not_whole(x, "count")
         left = self.num_trials - namespace(x).nansum(x.astype(float), 1, keepdims=True)
@@ -77,15 +79,21 @@ class Multinomial(Frequencies):
 
     def _trials(self) -> int:
         if self.num_trials is None:
-            raise ValueError("This Multinomial does not say how many trials a step has; give it num_trials=.")
+            raise UndefinedError("This Multinomial does not say how many trials a step has; give it num_trials=.")
         return self.num_trials
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         return jax.random.multinomial(key, self._trials(), self.probs[states]).astype(jnp.int32)
 
     def mean(self) -> Array:
         """Return the expected counts, [K, V], or without `num_trials` their shares."""
         return (self.num_trials or 1) * self.probs
+
+    def variance(self) -> Array:
+        return Successes.components(self.probs, self._trials()).variance()
+
+    def distribution_function(self, x: np.ndarray) -> np.ndarray:
+        return scipy.stats.binom.cdf(x, self._trials(), self.probs)
 
     def tails(self, x: np.ndarray) -> Tails:
         probs = exact(self.probs)

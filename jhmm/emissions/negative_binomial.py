@@ -29,9 +29,9 @@ def negative_binomial_log_density(x: Array, mean: Array, dispersion: Array) -> A
 
 
 class NegativeBinomial(Density):
-    """Counts with `means` m and `dispersions` r, each [K] or [K, D], and so the variance m + m² / r.
+    """Counts that vary more than a Poisson's: with the mean m and the dispersion r, the variance is m + m² / r.
 
-    Its statistics keep the rows.
+    `means` and `dispersions` are each [K], or [K, D] for D independent features. Its M-step needs all rows of the data.
     """
 
     means: Array = parameter("positive")
@@ -63,6 +63,9 @@ class NegativeBinomial(Density):
 
     def mean(self) -> Array:
         return self.means
+
+    def variance(self) -> Array:
+        return self.means * (1 + self.means / self.dispersions)
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.nbinom(self.dispersions, self.dispersions / (self.dispersions + self.means))

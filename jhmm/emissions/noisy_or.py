@@ -13,9 +13,10 @@ from jhmm.data.arrays import Place, refuse
 from jhmm.data.containers import Steps
 from jhmm.data.factors import GivenFactors
 from jhmm.emissions.base import Emission, any_by_row, blurred, count_features, split_missing
-from jhmm.emissions.binomial import binary_log_density, outcomes
+from jhmm.emissions.binomial import Successes, binary_log_density, outcomes
 from jhmm.emissions.by_chain import ByChain
 from jhmm.emissions.glm import Given, Response
+from jhmm.emissions.predictive import Components
 from jhmm.emissions.tails import Distribution, Tails, exact, under
 from jhmm.numerics import einsum, is_traced, safe_divide, safe_log
 from jhmm.parameters.composite import Chances
@@ -23,7 +24,7 @@ from jhmm.parameters.fields import parameter
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules, any_entries
 from jhmm.parameters.tables import both_outcomes
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 F = TypeVar("F", bound=Emission)
 
@@ -60,8 +61,12 @@ def _from_firings(family: F, firings: Mapping[str, Array], rules: Rules) -> F:
 
 
 class NoisyOr(ByChain):
-    """D binary features, given M binary chains. Chain m, while in state 1, sets feature d with the chance
-    `weights[m, d]`, [M, D], and `leak[d]`, [D], is the chance that it is set with no cause.
+    """For a `FactorialHMM` of M binary chains: D binary features, each of which any chain in state 1 can turn on.
+
+    Args:
+        weights: [M, D], where entry [m, d] is the probability that chain m, while in state 1, turns feature d on.
+        leak: The probability that each feature turns on without a cause, [D].
+        features: The names of the columns to take from a table. Trainers fill it in.
     """
 
     weights: Array = parameter("probability", axes="M D")
@@ -103,10 +108,13 @@ class NoisyOr(ByChain):
 
         return control.fori_loop(0, ROUNDS, round_, self)
 
+    def at_step(self, covariates: Tree) -> Components:
+        return Successes.components(self.mean())
+
     def to_scipy(self) -> Distribution:
         return scipy.stats.bernoulli(exact(self.mean()))
 
-    def start_given(self, key: Array, x: Array, weights: Array, labels: Any) -> Self:
+    def start_given(self, key: Array, x: Array, weights: Array, labels: tuple[Array, ...] | None) -> Self:
         """Let each cause stand for the features of a row drawn at random, or of those where it is known to be on."""
         count, (x, seen) = len(self.weights), split_missing(x)
         overall = (einsum("n,nd->d", weights, x) + 0.5) / (einsum("n,nd->d", weights, 1.0 * seen) + 1)
@@ -130,8 +138,13 @@ class NoisyOr(ByChain):
 
 
 class NoisyOrRegression(Response):
-    """A binary outcome, given P binary covariates. In state k, covariate p sets it with the chance `weights[k, p]`,
-    [K, P], and `leak[k]`, [K], is the chance that it is set with no cause. See `jhmm.fit_noisy_or`.
+    """A response of 0 or 1, which any of P binary covariates can turn on. See also `jhmm.fit_noisy_or`.
+
+    `columns` and `factors` are as for `LinearRegression`.
+
+    Args:
+        weights: [K, P], where entry [k, p] is the probability that covariate p, if it is 1, turns the response on.
+        leak: The probability that the response turns on without a cause, [K].
     """
 
     weights: Array = parameter("probability", axes="K P")
@@ -171,9 +184,12 @@ class NoisyOrRegression(Response):
     def start(self, key: Array, x: Given, weights: Array) -> Self:
         return self.update(self.statistics(x, blurred(weights, 0.1)), Rules())
 
+    def at_step(self, covariates: Tree) -> Components:
+        return Successes.components(self._means_at(covariates))
+
     def tails(self, x: Given) -> Tails:
         return under(scipy.stats.bernoulli(exact(self.means(x.inputs)).T), x.y, True)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         chances = jnp.take_along_axis(self.means(self.select(covariates)), states[None], 0)[0]
         return jax.random.bernoulli(key, chances).astype(jnp.int32)

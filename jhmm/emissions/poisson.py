@@ -43,9 +43,10 @@ def _by_products(x: Array, seen: Array, rates: Array) -> Array:
 
 
 class Poisson(Emission):
-    """Counts with the means `rates`: [K], or [K, D] for independent features. A rate of 0 gives only zeros.
+    """The Poisson distribution, for counts.
 
-    Draws are integers, so at rates beyond 2e9 they need `jax_enable_x64`, and are otherwise -1.
+    The means `rates` are [K], or [K, D] for D independent features. A rate of 0 gives only zeros. Draws at rates above
+    2e9 need `jax_enable_x64`, and are otherwise -1.
     """
 
     rates: Array = parameter("nonnegative", prior=Gamma)
@@ -89,6 +90,9 @@ class Poisson(Emission):
         return self.replace_unchecked(rates=jnp.maximum(rates, 0.1 * jnp.clip(overall, 1e-3, 1)))
 
     def mean(self) -> Array:
+        return self.rates
+
+    def variance(self) -> Array:
         return self.rates
 
     def to_scipy(self) -> Counts:

@@ -22,7 +22,9 @@ from jhmm.emissions.base import Emission, any_by_row, blurred
 from jhmm.emissions.forms import Form, Generalized, Regressed, form_of
 from jhmm.emissions.glm import regression_coordinates
 from jhmm.emissions.independent import as_spec, require_emission
+from jhmm.emissions.predictive import components_of
 from jhmm.emissions.tails import exact, tails_by_row
+from jhmm.emissions.walking import innermost
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.engine import compiled
 from jhmm.parameters.checks import read_real, require
@@ -97,18 +99,20 @@ def _values(regression: "Regression", inputs: dict[str, Array]) -> dict[str, Arr
 
 
 class Regression(Wrapper):
-    """Any family, with covariates c on any of its fields: link(field_t) = link(field of `base`) + weights @ c_t.
+    """Any family, with parameters that depend on covariates.
 
-    The link is the logarithm of a positive field, the logit of a probability, and for a real field none. A
-    distribution has logits against its first outcome, whose weights training leaves as they are. In `fit`, pass
-    `Regression.spec(Gamma, means=["temp"], shapes=["temp", "site"])`.
+        link(field at step t) = link(field of `base`) + weights @ covariates_t
+
+    The link is the logarithm for a positive field, the logit for a probability, and the identity for a real field. For
+    a row of probabilities, it is the logits against the first outcome, whose own weights are not trained. In `fit`,
+    pass `Regression.spec(Gamma, means=["temp"], shapes=["temp", "site"])`.
 
     Args:
-        base: The family where all covariates are 0.
-        weights: By field, an array with that field's shape and a last axis of its P covariates.
-        columns: The names of the covariates to take from a dict or a table, for all fields, or in a dict by field. It
-            is kept as pairs of a field and its names. Without it, every field reads all covariates, by position.
-        factors: The levels of text or categorical covariates, by name. Trainers fill in both.
+        base: The family when all covariates are 0.
+        weights: A dict by field. Each array has that field's shape, and a last axis for its P covariates.
+        columns: The names of the covariates to take from a dict or a table: one list for all fields, or a dict by
+            field. Without it, every field reads all covariates by position. Trainers fill it in.
+        factors: The levels of each text or categorical covariate, by its name. Trainers fill it in.
 
     >>> import jhmm
     >>> counts = jhmm.emissions.Regression(jhmm.emissions.Poisson([1, 5]), {"rates": [[0.6931], [0]]}, "temp")
@@ -165,9 +169,10 @@ class Regression(Wrapper):
 
     @classmethod
     def spec(cls, family: object = None, **fields: Names) -> Spec:
-        """Return the family for `fit`, given the covariates of each field by name, or None for all by position.
+        """Describe a regression for `fit`, as in `Regression.spec(Gamma, means=["temp"])`.
 
-        The family's own options, such as `order=`, may stand among them.
+        Each keyword is a field of the family, with the names of its covariates, or None for all of them by position.
+        The family's own options, such as `order=`, are keywords too.
         """
         if family is None:
             raise ValueError("Regression needs a family and its fields, as in Regression.spec(Gamma, means=['temp']).")
@@ -217,7 +222,7 @@ class Regression(Wrapper):
 
     @property
     def form(self) -> Form:
-        """How it is computed."""
+        """The quickest way to compute this regression: as a GLM, by least squares or row by row."""
         return form_of(self.base, self._parts())
 
     def members(self) -> dict[str, Part]:
@@ -242,7 +247,7 @@ class Regression(Wrapper):
         return self.replace_unchecked(base=self.base.permute(order), weights=weights)
 
     def at(self, covariates: Tree) -> Emission:
-        """Return the plain family at one row of covariates, or at T rows with a leading axis [T] on every field."""
+        """Return the base family at one row of covariates. For T rows, each field has a leading axis [T]."""
         parts = self._parts()
         rows = {path: each.read_rows(covariates) for path, each in parts.items()}
         values = _values(self, {path: inputs for path, (inputs, _) in rows.items()})
@@ -309,7 +314,7 @@ class Regression(Wrapper):
 
     def sample(self, key: Array, states: Array, covariates: Tree = None) -> Tree:
         inputs, states = self._inputs(covariates), jnp.asarray(states)
-        if not hasattr(self.base, "as_lags"):
+        if not hasattr(innermost(self.base), "as_lags"):
             rows = jax.random.split(key, len(states)), states, covariates
             return self.form.by_row(lambda family, keys, *own: family.sample(keys[0], *own), inputs, *rows)
         # A draw depends on the ones before, so each step becomes a state of one family.
@@ -317,8 +322,9 @@ class Regression(Wrapper):
         values = {path: each[states, ..., steps] for path, each in self.form.values(inputs).items()}
         return self.base.permute(states).with_fields(values).sample(key, steps, covariates)
 
-    def expected(self, weights: Array, steps: Steps) -> Tree:
-        return self.form.by_row(type(self.base).expected, self._inputs(steps.covariates), weights, steps)
+    def at_step(self, covariates: Tree) -> Tree:
+        values = self.form.values(self._inputs(covariates))
+        return components_of(self.base.with_fields({path: each[..., 0] for path, each in values.items()}), covariates)
 
     def tails(self, x: Regressed) -> Tree:
         with jax.enable_x64():

@@ -1,6 +1,6 @@
 """How small a Gaussian's spread may get. Every limit is relative to the data, so units never show through."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jhmm import control
+from jhmm.data.levels import Numbers
 from jhmm.numerics import any_mapped, at_largest, diagonal, is_traced, limits, safe_divide
 from jhmm.parameters.checks import require
 from jhmm.parameters.tables import visited
@@ -139,7 +140,7 @@ def deviations(covariances: ArrayLike) -> np.ndarray:
     return np.sqrt(np.asarray(covariances).diagonal(0, -2, -1))
 
 
-def held_means(means: Any, scales: Any) -> Any:
+def held_means(means: Numbers, scales: Numbers) -> Numbers:
     """Refuse concrete means that the working precision would move by a good part of their scale."""
     if is_traced(means, scales):
         return means

@@ -1,7 +1,7 @@
 """Real numbers with heavy tails."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jhmm.emissions.tails import Distribution
 from jhmm.parameters.fields import parameter
 
 
-def _without_outliers(x: Array, share: Any) -> Array:
+def _without_outliers(x: Array, share: Array | float) -> Array:
     """Return rows [n, D] with that share at either end drawn in, as one outlier would get a cluster to itself."""
     x = x.reshape(len(x), -1)
     low, high = jnp.nanquantile(x, jnp.array([share, 1 - share]), 0, method="nearest", keepdims=True)
@@ -22,7 +22,11 @@ def _without_outliers(x: Array, share: Any) -> Array:
 
 
 class StudentT(Density):
-    """Student's t, with `means`, `scales` and `degrees` of freedom, each [K] or [K, D]. EM keeps the rows."""
+    """Student's t distribution, for real numbers with heavy tails.
+
+    `means`, `scales` and the `degrees` of freedom are each [K], or [K, D] for D independent features. Its M-step needs
+    all rows of the data.
+    """
 
     means: Array = parameter("location")
     scales: Array = parameter("scale")
@@ -46,6 +50,11 @@ class StudentT(Density):
     def mean(self) -> Array:
         """Return the centres, which are the means where `degrees` exceeds 1."""
         return self.means
+
+    def variance(self) -> Array:
+        """Return the variances, which are infinite unless `degrees` exceeds 2."""
+        excess = jnp.where(self.degrees > 2, self.degrees - 2, 1)
+        return jnp.where(self.degrees <= 2, jnp.inf, self.scales**2 * (self.degrees / excess))
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.t(self.degrees, self.means, self.scales)

@@ -10,12 +10,15 @@ from jax import Array
 
 from jhmm import control
 from jhmm.data.containers import Steps
+from jhmm.data.levels import Numbers
 from jhmm.emissions.autoregression import Autoregression
 from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import JointSize
 from jhmm.emissions.diagonal import Normal
 from jhmm.emissions.glm import Given
 from jhmm.emissions.least_squares import Residuals
+from jhmm.emissions.predictive import Components
+from jhmm.emissions.recurrence import Restart
 from jhmm.emissions.spread import Widths, on_floor
 from jhmm.emissions.tails import Tails
 from jhmm.memory import require_states
@@ -25,17 +28,23 @@ from jhmm.parameters.constraints import Constraint, Real
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.part import Terms
 from jhmm.parameters.rules import Rules
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 
 class SwitchingMean(Emission):
-    """One real number a step, whose departure from its state's mean follows an autoregression of order p.
+    """Hamilton's model: one real number at each step, whose deviation from its state's mean is an autoregression.
 
-    x_t - m[z_t] = sum_j w[z_t, j] (x_{t-1-j} - m[z_{t-1-j}]) + s[z_t] e_t, with `means` m [K], `weights` w [K, p] and
-    `scales` s [K]. Unless `tied=False`, all states have the same weights and scale. `fit` takes `order=` and `tied=`.
+        x_t - means[z_t] = sum_j weights[z_t, j] (x_{t-1-j} - means[z_{t-1-j}]) + scales[z_t] e_t
 
-    It has a state for each run of p + 1 states, so its transition is `HigherOrder(matrix, emission_order=p + 1)`,
-    which `fit` builds by itself. First steps and gaps are as for `Autoregression`.
+    The noise e_t is standard normal. With order p, an observation depends on the last p + 1 states, so the model's
+    transition must be `HigherOrder(matrix, emission_order=p + 1)`. `fit` builds that for you, and takes `order=`,
+    `tied=` and `condition_after_gaps=`. First steps and gaps are treated as in an `Autoregression`.
+
+    Args:
+        means: [K].
+        weights: [K, p], with the latest lag first.
+        scales: The standard deviations of the noise, [K].
+        tied: Whether all states share their weights and their scale, as they do by default.
     """
 
     means: Array = parameter("location", axes="K")
@@ -57,7 +66,7 @@ class SwitchingMean(Emission):
 
     @property
     def run_length(self) -> int:
-        """How many recent states it depends on, which tells `fit` the transition to build."""
+        """The number of recent states that an observation depends on, p + 1."""
         return self.weights.shape[-1] + 1
 
     def _runs(self) -> np.ndarray:
@@ -66,7 +75,7 @@ class SwitchingMean(Emission):
         return np.array(list(itertools.product(range(size), repeat=order + 1)))[:, ::-1]
 
     def by_run(self) -> Autoregression:
-        """Return the same family as an autoregression with its own intercept for each run."""
+        """Return the equivalent `Autoregression`, which has a state for each run of p + 1 states."""
         xp, runs = namespace(self), self._runs()
         means, weights = xp.asarray(self.means)[runs], xp.asarray(self.weights)[runs[:, 0]]
         return Autoregression.unchecked(
@@ -82,7 +91,7 @@ class SwitchingMean(Emission):
             weights=zeros, intercepts=zeros[:, 0, 0], condition_after_gaps=self.condition_after_gaps
         )
 
-    def as_lags(self, steps: Steps | None) -> Any:
+    def as_lags(self, steps: Steps | None) -> Numbers:
         return self._for_reading().as_lags(steps)
 
     def read(self, steps: Steps) -> Given:
@@ -122,7 +131,10 @@ class SwitchingMean(Emission):
         )
         return self.replace_unchecked(means=alone.means, weights=jnp.zeros_like(self.weights), scales=alone.scales)
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None, restart: Restart | None = None) -> Array:
+        if restart is not None:
+            return self.by_run().sample(key, states, restart=restart)[:, 0]
+
         def step(departures: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
             departure = self.scales[given[0]] * given[1] + jnp.sum(self.weights[given[0]] * departures)
             return jnp.append(departure, departures[:-1]), departure
@@ -130,8 +142,8 @@ class SwitchingMean(Emission):
         states, shocks = states % len(self.means), jax.random.normal(key, states.shape)
         return self.means[states] + control.scan(step, jnp.zeros(self.weights.shape[1]), (states, shocks))[1]
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        return self.by_run().expected(weights, steps)[:, 0]
+    def at_step(self, covariates: Tree) -> Components:
+        return Components.of(self.by_run(), ())
 
     def levels(self, x: Given) -> Array:
         return self.means[self._runs()[:, :1]]
@@ -140,5 +152,5 @@ class SwitchingMean(Emission):
         return self.by_run().tails(x)
 
     def permute(self, order: Array) -> Self:
-        """Take the order of the runs, which must come from one of the states."""
+        """Return the family with its states reordered, given the new order of the runs of states."""
         return super().permute(order[: len(self.means)] % len(self.means))

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import scipy
 
+from jhmm.emissions.base import UndefinedError, is_by_state
 from jhmm.numerics import carrying_nan
 from jhmm.parameters.part import Part
 from jhmm.struct import Tree
@@ -33,6 +34,8 @@ class Tails(NamedTuple):
 class Distribution(Protocol):
     """What is used of a frozen SciPy distribution. A discrete one also has `logpmf`."""
 
+    def cdf(self, x: np.ndarray) -> np.ndarray: ...
+
     def logcdf(self, x: np.ndarray) -> np.ndarray: ...
 
     def logsf(self, x: np.ndarray) -> np.ndarray: ...
@@ -52,14 +55,44 @@ class HasTails(Protocol):
         """Return the `Tails` of each feature by itself, for what `read` gives."""
 
 
+class HasDistributionFunction(Protocol):
+    """A plain family whose quantiles follow from neither of those."""
+
+    def distribution_function(self, x: np.ndarray) -> np.ndarray:
+        """Return P(X <= x), [n, K, ...], for values [n, 1, ...]. Its own fields may have a leading axis [n]."""
+
+
+def distribution_function(family: Tree, by_row: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the map from any values [n, ...] to P(X <= x) in each state, [n, K, ...], for a concrete plain family.
+
+    Args:
+        by_row: Its fields have a leading axis [n].
+    """
+    family = exact(family)
+    if hasattr(family, "distribution_function"):
+        return lambda x: cast(HasDistributionFunction, family).distribution_function(x[:, None])
+    if hasattr(family, "to_scipy"):
+        frozen = cast(HasDistribution, family).to_scipy()
+        return lambda x: frozen.cdf(x[:, None])
+
+    def from_tails(x: np.ndarray) -> np.ndarray:
+        x = np.floor(x) if family.is_discrete else x
+        if not by_row:
+            return -np.expm1(tails_of(family, x).above)
+        values = {path: field.value for path, field in family.fields()}
+        return -np.expm1(tails_by_row(jax.tree.map(lambda each: each[0], family), values, x).above)
+
+    return from_tails
+
+
 def tails_of(family: Tree, x: Tree) -> Tree:
     """Return the `Tails` of a concrete family, or a dict or a tuple of them for its channels."""
     if hasattr(family, "tails"):
         return cast(HasTails, family).tails(exact(x))
     if not hasattr(family, "to_scipy"):
-        raise ValueError(
-            f"{type(family).__name__} has no distribution function, which pseudo-residuals need. If its values have "
-            "an order, give it a method to_scipy(self) that returns a frozen scipy.stats distribution."
+        raise UndefinedError(
+            f"{type(family).__name__} has no distribution function, which pseudo-residuals and quantiles need. If its "
+            "values have an order, give it a method to_scipy(self) that returns a frozen scipy.stats distribution."
         )
     return under(cast(HasDistribution, exact(family)).to_scipy(), x, family.is_discrete)
 
@@ -74,7 +107,7 @@ def tails_by_row(family: Part, values: Mapping[str, np.ndarray], x: Tree) -> Tre
     if not hasattr(family, "tails"):  # SciPy broadcasts
         return tails_of(family.with_fields(values), x)
     # Any other is asked about a few rows at a time, as one family with a state for each row and state.
-    is_plain = not family.members() and all(field.axes[:1] == ("K",) for field in fields.values())
+    is_plain = not family.members() and is_by_state(family)
     width = ROWS_AT_ONCE if is_plain else 1
 
     def of_rows(first: int) -> Tree:
@@ -129,6 +162,9 @@ class Norm(NamedTuple):
     means: Tree
     scales: Tree
 
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return scipy.special.ndtr((x - self.means) / self.scales)
+
     def logcdf(self, x: np.ndarray) -> np.ndarray:
         return scipy.special.log_ndtr((x - self.means) / self.scales)
 
@@ -141,8 +177,11 @@ class Counts(NamedTuple):
 
     rates: Tree
 
+    def cdf(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x < 0, 0, scipy.special.pdtr(x, self.rates))
+
     def logcdf(self, x: np.ndarray) -> np.ndarray:
-        return np.log(np.where(x < 0, 0, scipy.special.pdtr(x, self.rates)))
+        return np.log(self.cdf(x))
 
     def logsf(self, x: np.ndarray) -> np.ndarray:
         return np.log(scipy.special.pdtrc(x, self.rates))

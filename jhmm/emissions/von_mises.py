@@ -1,7 +1,7 @@
 """Angles."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.scipy.special import i0e, i1e
 
 from jhmm import control
-from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.density import Density
 from jhmm.emissions.tails import Tails, exact, on_circle
@@ -75,8 +74,9 @@ class Turns(Centred):
 
 
 class VonMises(Density):
-    """Angles in radians, about the directions `means`, with `concentrations`, each [K] or [K, D].
+    """The von Mises distribution, for angles in radians.
 
+    The mean directions `means` and the `concentrations` are each [K], or [K, D] for D independent features.
     Observations may lie from -2 pi to 2 pi. Fitted means and draws lie from -pi to pi.
     """
 
@@ -116,7 +116,7 @@ class VonMises(Density):
         guessed = turned.with_columns(concentrations=jnp.where(seen, guess, before.concentrations))
         return numerically(guessed, (statistics.count, versines), rules.holding(["means"]), VonMises._given_means)
 
-    def collapsed(self, statistics: Turns, rules: Rules, x: Any) -> Array:
+    def collapsed(self, statistics: Turns, rules: Rules, x: Array | None) -> Array:
         one = self.by_feature()
         scales = lax.rsqrt(1 + one.concentrations)
         flat = jnp.any((statistics.count > 0) & (scales < 8 * limits().eps))
@@ -158,9 +158,10 @@ class VonMises(Density):
         """Return the mean direction."""
         return self.means
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
+    def resultant(self) -> tuple[Array, Array]:
+        """Return the expected cosine and sine in each state."""
         lengths = i1e(self.concentrations) / i0e(self.concentrations)
-        return lax.complex(*(einsum("nk,k...->n...", weights, lengths * f(self.means)) for f in (jnp.cos, jnp.sin)))
+        return lengths * jnp.cos(self.means), lengths * jnp.sin(self.means)
 
     def tails(self, x: np.ndarray) -> Tails:
         return on_circle(scipy.stats.vonmises(*exact((self.concentrations, self.means))).cdf, x)

@@ -1,7 +1,6 @@
 """The data as each family sees them, whatever form they came in."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission, one_array
@@ -9,9 +8,10 @@ from jhmm.emissions.independent import Channels, naming, split_channels
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.parameters.part import by_name, like
 from jhmm.parameters.rules import joined
+from jhmm.struct import Tree
 
 
-def each_channel(function: Callable[[Any, Any], Any], emission: Channels, steps: Steps | None) -> Any:
+def each_channel(function: Callable[[Tree, Tree], Tree], emission: Channels, steps: Steps | None) -> Tree:
     """Return `function(part, its steps)` for each channel, as a dict or a tuple."""
     results = {}
     channels = dict.fromkeys(by_name(emission.parts)) if steps is None else split_channels(steps, emission.parts)
@@ -26,7 +26,7 @@ def innermost(emission: Emission) -> Emission:
     return innermost(emission.inner) if isinstance(emission, Wrapper) else emission
 
 
-def each_family(function: Callable[[Emission, Any], Any], emission: Emission, steps: Steps | None) -> Any:
+def each_family(function: Callable[[Emission, Tree], Tree], emission: Emission, steps: Steps | None) -> Tree:
     """Return `function(family, its steps)` for each family that reads one array, in the form of a sample."""
     if isinstance(inner := innermost(emission), Channels):
         return each_channel(lambda part, own: each_family(function, part, own), inner, steps)
@@ -43,7 +43,7 @@ def map_families(function: Callable[[Emission, Steps], Emission], emission: Emis
     return function(emission, steps)
 
 
-def rows_by_path(emission: Emission, x: Any, prefix: str = "") -> dict[str, Any]:
+def rows_by_path(emission: Emission, x: Tree, prefix: str = "") -> dict[str, Tree]:
     """Return what each innermost family reads, by its path, given what the whole emission reads."""
     if isinstance(emission, Wrapper):
         return rows_by_path(emission.inner, emission.inner_rows(x), joined(prefix, emission.wrapped))
@@ -55,6 +55,6 @@ def rows_by_path(emission: Emission, x: Any, prefix: str = "") -> dict[str, Any]
     return {path: rows for found in each for path, rows in found.items()}
 
 
-def values_of(family: Emission, steps: Steps) -> Any:
+def values_of(family: Emission, steps: Steps) -> Tree:
     """Return one family's observations, with named columns in its own order."""
     return one_array(steps, type(family), family.feature_names)

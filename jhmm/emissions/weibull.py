@@ -20,7 +20,10 @@ from jhmm.summaries import Rows
 
 
 class Weibull(Density):
-    """Positive numbers with `shapes` k and `scales` s, each [K] or [K, D]. P(X > x) is exp(-(x / s)^k)."""
+    """The Weibull distribution, for positive numbers such as waiting times: P(X > x) = exp(-(x / scale) ** shape).
+
+    `shapes` and `scales` are each [K], or [K, D] for D independent features.
+    """
 
     shapes: Array = parameter("positive")
     scales: Array = parameter("positive")
@@ -59,6 +62,14 @@ class Weibull(Density):
 
     def mean(self) -> Array:
         return self.scales * jnp.exp(jax.lax.lgamma(1 + 1 / self.shapes))
+
+    def variance(self) -> Array:
+        # The log of Gamma(1 + 2t) / Gamma(1 + t)² cancels for a small t, where its series in zeta(n) takes over.
+        t = 1 / self.shapes
+        zetas = {2: 1.6449340668, 3: 1.2020569032, 4: 1.0823232337, 5: 1.0369277551, 6: 1.0173430620, 7: 1.0083492774}
+        series = sum(zeta * (2**n - 2) / n * (-jnp.minimum(t, 1)) ** n for n, zeta in zetas.items())
+        direct = jax.lax.lgamma(1 + 2 * t) - 2 * jax.lax.lgamma(1 + t)
+        return self.mean() ** 2 * jnp.expm1(jnp.where(t < (0.125 if limits().bits == 32 else 0.01), series, direct))
 
     def to_scipy(self) -> Distribution:
         return scipy.stats.weibull_min(self.shapes, scale=self.scales)

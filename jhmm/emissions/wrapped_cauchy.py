@@ -6,14 +6,13 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jhmm.data.containers import Steps
 from jhmm.emissions import spread
 from jhmm.emissions.density import Density
 from jhmm.emissions.tails import Tails, exact, on_circle
 from jhmm.emissions.von_mises import Turns, versine_of, wrapped
-from jhmm.numerics import einsum, limits, namespace
+from jhmm.numerics import limits, namespace
 from jhmm.parameters.checks import require, stored
 from jhmm.parameters.constraints import Constraint, Real
 from jhmm.parameters.fields import parameter
@@ -22,9 +21,12 @@ from jhmm.summaries import Rows
 
 
 class WrappedCauchy(Density):
-    """Angles in radians about the directions `means`, with `concentrations` from 0 to below 1, each [K] or [K, D].
+    """The wrapped Cauchy distribution, for angles in radians. Its tails are heavier than those of `VonMises`.
 
-    The density is (1 - r²) / (2 pi (1 + r² - 2 r cos(x - mean))), for the concentration r.
+        p(x) = (1 - r²) / (2 pi (1 + r² - 2 r cos(x - mean)))
+
+    The mean directions `means` and the `concentrations` r, from 0 to below 1, are each [K], or [K, D] for D
+    independent features.
     """
 
     means: Array = parameter("real")
@@ -73,9 +75,9 @@ class WrappedCauchy(Density):
         """Return the mean direction."""
         return self.means
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        parts = (self.concentrations * part(self.means) for part in (jnp.cos, jnp.sin))
-        return lax.complex(*(einsum("nk,k...->n...", weights, part) for part in parts))
+    def resultant(self) -> tuple[Array, Array]:
+        """Return the expected cosine and sine in each state."""
+        return self.concentrations * jnp.cos(self.means), self.concentrations * jnp.sin(self.means)
 
     def tails(self, x: np.ndarray) -> Tails:
         means, r = exact((self.means, self.concentrations))

@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jhmm.chain.semirings import LOG
 from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
+from jhmm.data.levels import Numbers
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, as_spec, require_emission
+from jhmm.emissions.predictive import Components
 from jhmm.emissions.tails import Tails, exact, tails_of
 from jhmm.emissions.wrapper import Wrapper
 from jhmm.numerics import namespace, safe_log
@@ -19,19 +22,22 @@ from jhmm.parameters.checks import read_chances, same_states, stored
 from jhmm.parameters.composite import Chances
 from jhmm.parameters.part import Part, Spec
 from jhmm.parameters.tables import estimate_chances
+from jhmm.struct import Tree
 
 
 class _Zeros(NamedTuple):
     is_zero: Array  # [n]
     x: Array
-    whole: Any  # as the base family would read it with the zeros
-    rest: Any  # as the base family reads it; one without a mass at zero finds a gap there
+    whole: Tree  # as the base family would read it with the zeros
+    rest: Tree  # as the base family reads it; one without a mass at zero finds a gap there
 
 
 class ZeroInflated(Wrapper):
-    """State k gives 0 with the probability `zero_probs[k]`, [K], and otherwise draws from the scalar family `base`.
+    """A family with extra zeros. In `fit`, pass `ZeroInflated.spec(Gamma)`.
 
-    In `fit`, pass `ZeroInflated.spec(Gamma)`.
+    Args:
+        zero_probs: The probability that each state gives an extra 0, [K].
+        base: The family of single numbers that the other observations come from.
     """
 
     zero_probs: Array
@@ -39,7 +45,7 @@ class ZeroInflated(Wrapper):
     wrapped = "base"
     options = ("family",)
 
-    def __init__(self, zero_probs: Any, base: Emission) -> None:
+    def __init__(self, zero_probs: ArrayLike, base: Emission) -> None:
         zero_probs = read_chances(zero_probs, "zero_probs", "K")
         same_states(zero_probs=len(zero_probs), base=require_emission(base, "base").num_states)
         if base.event_shape or isinstance(base, Channels):
@@ -47,12 +53,12 @@ class ZeroInflated(Wrapper):
         self._assign(zero_probs=stored(zero_probs), base=base)
 
     @classmethod
-    def spec(cls, family: Any = None, **options: Any) -> Spec:
+    def spec(cls, family: object = None, **options: object) -> Spec:
         """Return the family for `fit`. Options go to the base family."""
         return Spec(cls, {"family": as_spec(family), **options})
 
     @classmethod
-    def template(cls, steps: Steps, num_states: int, family: Any = None, **options: Any) -> Self:
+    def template(cls, steps: Steps, num_states: int, family: Tree = None, **options: Any) -> Self:
         return cls(np.full(num_states, 0.5), family.template(steps, num_states, **options))
 
     @property
@@ -63,7 +69,7 @@ class ZeroInflated(Wrapper):
         return {"zero_probs": Chances.unchecked(probs=self.zero_probs), "base": self.base}
 
     def _for_base(self, steps: Steps) -> Steps:
-        def hide(x: Any) -> Any:
+        def hide(x: Numbers) -> Numbers:
             return x if self.base.is_discrete else namespace(x).where(x == 0, np.nan, x)
 
         return steps.replace(observations=jax.tree.map(hide, steps.observations))
@@ -96,14 +102,14 @@ class ZeroInflated(Wrapper):
         joint = self._joint(x)
         return (jnp.exp(LOG.divide(joint, LOG.sum(joint)[None])) * weights[None]).mT
 
-    def statistics(self, x: _Zeros, weights: Array) -> dict[str, Any]:
+    def statistics(self, x: _Zeros, weights: Array) -> dict[str, Tree]:
         return self.statistics_of(x, self.responsibilities(x, weights))
 
-    def statistics_of(self, x: _Zeros, shares: Array) -> dict[str, Any]:
+    def statistics_of(self, x: _Zeros, shares: Array) -> dict[str, Tree]:
         """Return the statistics, given weights in the form of `responsibilities`."""
         return {"zero_probs": shares.sum(2).T, "base": self.base.statistics(x.rest, shares[0].T)}
 
-    def inner_rows(self, x: _Zeros) -> Any:
+    def inner_rows(self, x: _Zeros) -> Tree:
         return x.rest
 
     def coordinates(self, key: Array, x: _Zeros) -> Array:
@@ -118,14 +124,13 @@ class ZeroInflated(Wrapper):
         others = jnp.where(others.any(0, keepdims=True), others, others.sum(1, keepdims=True))
         return self.replace_unchecked(zero_probs=zero_probs, base=self.base.start(key, x.rest, others))
 
-    def sample(self, key: Array, states: Array, covariates: Any = None) -> Array:
+    def sample(self, key: Array, states: Array, covariates: Tree = None) -> Array:
         zero_key, value_key = jax.random.split(key)
         draws = self.base.sample(value_key, states, covariates)
         return jnp.where(jax.random.bernoulli(zero_key, self.zero_probs[states]), 0, draws)
 
-    def expected(self, weights: Array, steps: Steps) -> Array:
-        drawn = self.base.expected(weights * (1 - self.zero_probs)[None], steps)
-        return drawn + (weights * self.zero_probs[None]).sum(1) if jnp.iscomplexobj(drawn) else drawn
+    def at_step(self, covariates: Tree) -> Components:
+        return super().at_step(covariates).mixed(jnp.diag(1 - self.zero_probs), zeros=self.zero_probs)
 
     def levels(self, x: _Zeros) -> Array:
         return (1 - self.zero_probs)[:, None] * self.base.levels(x.rest)

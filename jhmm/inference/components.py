@@ -1,10 +1,9 @@
 """Posteriors of what is hidden beside the chain: a sequence's cluster, and a step's mixture component."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from jhmm.data.frames import Native
 from jhmm.emissions.independent import Independent
 from jhmm.emissions.mixture import Mixture
 from jhmm.emissions.scoring import for_data
@@ -14,10 +13,14 @@ from jhmm.initials.softmax import Softmax
 from jhmm.models.base import Model, require_model
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.preparation import prepare
+from jhmm.struct import Tree
 
 
-def cluster_marginals(model: HMMMixture, data: Any) -> Array:
-    """Return the posterior of each sequence's cluster, [N, C], or [C] for one sequence."""
+def cluster_marginals(model: HMMMixture, data: Native) -> Array:
+    """Return the probability that each sequence belongs to each cluster of an `HMMMixture`, [N, C].
+
+    For one sequence, it is [C].
+    """
     if not isinstance(model, HMMMixture):
         raise ValueError(f"model is a {type(model).__name__}, but only an HMMMixture has clusters of sequences.")
     batch = prepare(model, data)
@@ -28,7 +31,7 @@ def cluster_marginals(model: HMMMixture, data: Any) -> Array:
 
 
 @compiled
-def _component_marginals(model: Model, packed: Packed) -> Any:
+def _component_marginals(model: Model, packed: Packed) -> Tree:
     steps = packed.rows()
     weights = marginals(model.chain(packed.inputs).replace(view=model.emitting), packed)[2]
     emission = for_data(model.observer, steps)
@@ -39,11 +42,11 @@ def _component_marginals(model: Model, packed: Packed) -> Any:
     return {name: part.responsibilities(x[name], weights).sum(1).T for name, part in parts.items()}
 
 
-def component_marginals(model: Model, data: Any) -> Any:
-    """Return the posterior of an `emissions.Mixture`'s component at each step, [T, M].
+def component_marginals(model: Model, data: Native) -> Tree:
+    """Return the probability that each step came from each component of an `emissions.Mixture`, [T, M].
 
-    For an `Independent` emission it is a dict, of the channels that are mixtures. Those are the children of a
-    `mother_model`.
+    For an `Independent` emission, it returns a dict with an entry for each channel that is a mixture. In a
+    `mother_model`, those components are the states of the child chains.
     """
     require_model(model)
     emission = model.observer

@@ -1,7 +1,6 @@
 """Paths other than the best."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array
 from jhmm.chain.views import View
 from jhmm.data.channels import to_labels
 from jhmm.data.containers import Batch
+from jhmm.data.frames import Native
 from jhmm.data.indexes import align, by_id, index_of_rows, indexes_of
 from jhmm.data.labels import check_labels
 from jhmm.data.ragged import Ragged
@@ -24,10 +24,11 @@ from jhmm.models.base import Model
 from jhmm.models.preparation import prepare
 from jhmm.numerics import namespace
 from jhmm.parameters.checks import read_count
+from jhmm.struct import Tree
 
 
 @compiled
-def _ranked_paths(model: Model, packed: Packed, *, count: int) -> tuple[Any, Array]:
+def _ranked_paths(model: Model, packed: Packed, *, count: int) -> tuple[Tree, Array]:
     chain = model.chain(packed.inputs)
     if chain.best_scorer is not None:
         raise ValueError("best_paths ranks only variables that link time slices, but this model has others too.")
@@ -35,10 +36,10 @@ def _ranked_paths(model: Model, packed: Packed, *, count: int) -> tuple[Any, Arr
     return chain.view.states(paths, None), to_log_probs(log_weights, chain, packed)
 
 
-def best_paths(model: Model, data: Any, count: int) -> Path:
-    """Return the `count` most probable paths, best first: `.states`, [T, count], and `.log_prob`, [count].
+def best_paths(model: Model, data: Native, count: int) -> Path:
+    """Return the `count` most probable paths, the best first: `.states`, [T, count], and `.log_prob`, [count].
 
-    Where fewer are possible, the rest have the states -1 and log-probability -inf.
+    If fewer paths are possible, the rest have the states -1 and the log-probability -inf.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0.6, 0.4], [0, 1]], jhmm.emissions.Poisson([1, 1]))
@@ -52,7 +53,7 @@ def best_paths(model: Model, data: Any, count: int) -> Path:
 
 
 @compiled
-def _path_log_prob(model: Model, packed: Packed, states: Any, offsets: Array, wrong: Array) -> Array:
+def _path_log_prob(model: Model, packed: Packed, states: Tree, offsets: Array, wrong: Array) -> Array:
     marks, steps = packed.marks(), packed.rows()
     places, known = offsets[marks.owners] + packed.positions(), steps.labels
     labels = jax.tree.map(lambda path: jnp.where(marks.real, jnp.append(path, -1)[places], -1), states)
@@ -65,7 +66,7 @@ def _path_log_prob(model: Model, packed: Packed, states: Any, offsets: Array, wr
     return jnp.where(wrong, jnp.nan, jnp.where(sum(jax.tree.leaves(conflicts)) > 0, -jnp.inf, totals))
 
 
-def _aligned(states: Any, data: Any, batch: Batch) -> Any:
+def _aligned(states: Tree, data: Native, batch: Batch) -> Tree:
     """Return paths in the order of the data's sequences, with any pandas rows in the order of their steps."""
     index = indexes_of(data)
     if batch.single:
@@ -80,10 +81,10 @@ def _aligned(states: Any, data: Any, batch: Batch) -> Any:
     ]
 
 
-def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
+def _read_paths(states: Tree, batch: Batch, view: View) -> tuple[Tree, Tree, Tree]:
     """Return paths one after another, where each begins, and which have the wrong length."""
-    lengths: Any
-    offsets: Any
+    lengths: Tree
+    offsets: Tree
     parts, form = jax.tree.flatten(states, lambda node: not isinstance(node, dict | tuple))
     if parts and isinstance(parts[0], Ragged):
         rows, offsets, lengths = (
@@ -106,11 +107,12 @@ def _read_paths(states: Any, batch: Batch, view: View) -> tuple[Any, Any, Any]:
     return cast_labels(rows), offsets, wrong
 
 
-def path_log_prob(model: Model, data: Any, states: Any) -> Array:
-    """Return log p(states, x), for a path [T], or for many sequences a list, a dict by id or a `Ragged`.
+def path_log_prob(model: Model, data: Native, states: Tree) -> Array:
+    """Return log p(states, x) for a given path. Subtract `log_likelihood` to get log p(states | x).
 
-    A pandas path is aligned on the index of the data. Subtract `log_likelihood` for log p(states | x). A state of
-    -1 is summed over.
+    Args:
+        states: A path, [T]. For many sequences, give a list, a dict by id or a `Ragged`. A pandas path is aligned on
+            the index of the data. Where a state is -1, all states are summed over.
     """
     batch = prepare(model, data)
     rows, offsets, wrong = _read_paths(_aligned(states, data, batch), batch, model.view)

@@ -3,30 +3,41 @@
 With several chains, an array over states becomes a tuple of them, or for named variables a dict.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax import Array
 
-from jhmm.struct import Struct, describe
+from jhmm.struct import Struct, Tree, describe
 
 
 class Filtered(Struct):
-    """The forward pass. log alpha_t is `log_filtered[t] + log_normalizers[: t + 1].sum()`."""
+    """The result of `forward`. The forward message log alpha_t is `log_filtered[t] + log_normalizers[: t + 1].sum()`.
 
-    filtered: Any  # [T, K], p(z_t | x up to t)
-    log_filtered: Any  # [T, K]
-    predicted: Any  # [T, K], p(z_t | x before t)
-    log_normalizers: Any  # [T], log p(x_t | x before t)
+    Attributes:
+        filtered: p(z_t | x up to t), [T, K].
+        log_filtered: Its logarithm, which stays accurate where `filtered` rounds to 0.
+        predicted: p(z_t | x before t), [T, K].
+        log_normalizers: log p(x_t | x before t), [T].
+        log_likelihood: Their sum.
+    """
+
+    filtered: Tree
+    log_filtered: Tree
+    predicted: Tree
+    log_normalizers: Tree
     log_likelihood: Array
 
 
 class Backward(Struct):
-    """The backward pass. log beta_t is `log_beta[t] + log_normalizers[t:].sum()`."""
+    """The result of `backward`. The backward message log beta_t is `log_beta[t] + log_normalizers[t:].sum()`.
 
-    log_beta: Any  # [T, K], with exponentials that sum to 1 at each step
-    log_normalizers: Any  # [T]
+    Attributes:
+        log_beta: [T, K], normalised so that its exponentials sum to 1 at each step.
+        log_normalizers: [T].
+    """
+
+    log_beta: Tree
+    log_normalizers: Tree
 
 
 class Deferred(Struct):
@@ -35,20 +46,25 @@ class Deferred(Struct):
     compute: jax.tree_util.Partial
     mapped: Array | np.ndarray  # a scalar, which gains an axis from each vmap that returns it
 
-    def value(self) -> Any:
+    def value(self) -> Tree:
         return jax.vmap(Deferred.value)(self) if self.mapped.ndim else self.compute()
 
 
 class Smoothed(Struct):
-    """The posterior given a whole sequence. It is all zero for a sequence that the model cannot produce."""
+    """The result of `smooth`. Its probabilities are all 0 for a sequence that the model cannot produce.
 
-    marginals: Any  # [T, K], gamma_t = p(z_t | x)
+    Attributes:
+        marginals: p(z_t | x), [T, K], which is often called gamma.
+        log_likelihood: log p(x).
+    """
+
+    marginals: Tree
     log_likelihood: Array
-    counts: Any
+    counts: Tree
 
     @property
-    def transition_counts(self) -> Any:
-        """Expected moves, [K, K], summed over steps and sequences. A structure builds them only on request."""
+    def transition_counts(self) -> Tree:
+        """The expected number of moves from each state to each, [K, K], summed over all steps and sequences."""
         return self.counts.value() if isinstance(self.counts, Deferred) else self.counts
 
     def __repr__(self) -> str:
@@ -58,7 +74,12 @@ class Smoothed(Struct):
 
 
 class Path(Struct):
-    """A path of states, which is -1 throughout where there is none."""
+    """The result of `viterbi` or `best_paths`.
 
-    states: Any  # [T]
-    log_prob: Array  # log p(states, x)
+    Attributes:
+        states: The state at each step, [T]. It is -1 throughout if no path is possible.
+        log_prob: log p(states, x).
+    """
+
+    states: Tree
+    log_prob: Array

@@ -1,68 +1,84 @@
 """Draws from a model, and from its posterior."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jhmm.data.containers import Steps
+from jhmm.data.containers import Batch, Sequence, Steps
 from jhmm.data.frames import Native
-from jhmm.data.levels import Numbers
 from jhmm.data.times import whole
 from jhmm.engine import Packed, compiled, draw_paths
-from jhmm.inference.entries import at_entries
+from jhmm.inference.replicates import sample_like
+from jhmm.inference.simulation import simulate, unless_flawed
 from jhmm.memory import require_room
 from jhmm.models.base import NO_DRAWS, Generative, Model, as_generative
 from jhmm.models.preparation import prepare, read_given
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, Tree
-from jhmm.transitions.continuous import without_exact
 
 
 class Sample(Struct):
-    """One sequence drawn from a model."""
+    """The result of `sample`. Shapes are for one sequence. For many, each array is a `Ragged`.
 
-    states: Any  # [T]
-    observations: Any  # [T, ...]
-    times: Numbers | None = None  # [T], where any were given
+    Attributes:
+        states: The state at each step, [T].
+        observations: [T, ...], or a dict or a tuple of such arrays for several channels.
+        times: The time of each step, [T], if any were given.
+        data: With `like=`, the draws in the form that queries and trainers take, with the data's ids and covariates.
+    """
 
-
-def simulate(key: Array, model: Generative, num_steps: int, given: Steps) -> tuple[Tree, Steps]:
-    """Draw one sequence's states, and its steps. One that enters an exactly timed state moves to that moment."""
-    states, observations = without_exact(model).simulate(key, num_steps, given)
-    return states, at_entries(key, model, states, given).replace(observations=observations)
+    states: Tree
+    observations: Tree
+    times: Tree = None
+    data: Sequence | Batch | None = None
 
 
 @compiled
 def _sample(key: Array, model: Generative, given: Steps, *, num_steps: int) -> Sample:
     states, steps = simulate(key, model, num_steps, given)
-    drawn = Sample(states, steps.observations, steps.times)
-    flaws = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves((model, given.covariates))]
-    valid = ~jnp.array(flaws + [jnp.any(states < 0) for states in jax.tree.leaves(drawn.states)]).any()
-
-    def spoil(values: Array) -> Array:
-        return jnp.where(valid, values, jnp.nan if jnp.issubdtype(values.dtype, jnp.floating) else -1)
-
-    return jax.tree.map(spoil, drawn)
+    return unless_flawed(Sample(states, steps.observations, steps.times), states, (model, given.covariates))
 
 
 def sample(
-    key: Array, model: Model, num_steps: int | None = None, *, covariates: Any = None, times: Native = None
+    key: Array,
+    model: Model,
+    num_steps: int | None = None,
+    *,
+    covariates: Native = None,
+    times: Native = None,
+    like: Native = None,
 ) -> Sample:
-    """Draw one sequence: `.states`, [T], and `.observations`, [T, ...]. Map over keys for many.
+    """Draw one sequence from a model, or with `like=` a replicate of some data. Map over keys for more.
 
-    `covariates`, [T, P], or `times`, [T], make `num_steps` optional. With final weights, paths are drawn in proportion
-    to their weight; if none can end, the states are -1. Symbols come back as the model knows them, except that under a
-    transform text stays as numbers into `.symbols`. `.times` are those given, but a step that enters an `exact` state
-    of a `Continuous` is brought forward to the moment of entry.
+    Args:
+        num_steps: The length, T. It may be left out if `covariates` or `times` give it.
+        covariates: The covariates of each step, [T, P].
+        times: For a model in continuous time, the time of each step, [T].
+        like: In place of those three, data of one sequence or many. The draws get their lengths, covariates, times
+            and gaps, and an autoregression starts from their first values.
+
+    Returns:
+        A `Sample` with `.states`, [T], `.observations`, [T, ...], and any `.times`. With `like=`, its `.data` holds the
+        draws with the original ids and covariates, ready for any query or trainer.
+
+    Symbols come back as the model knows them, but under a transform text stays as numbers into `.symbols`. With final
+    weights, paths are drawn in proportion to their weight, and the states are -1 if no path can end. A step that enters
+    an `exact` state of a `Continuous` is brought forward to the moment of entry.
 
     >>> import jax, jhmm
-    >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))
+    >>> model = jhmm.HMM([1, 0], [[0, 1], [1, 0]], jhmm.emissions.Poisson([0, 9]))
     >>> jhmm.sample(jax.random.key(0), model, 4).states.tolist()
     [0, 1, 0, 1]
+    >>> jhmm.sample(jax.random.key(0), model, like=[0, float("nan"), 0]).observations.tolist()
+    [0.0, nan, 0.0]
     """
     model = as_generative(model, NO_DRAWS)
+    if like is not None:
+        if any(each is not None for each in (num_steps, covariates, times)):
+            raise ValueError(
+                "like= gives the lengths, covariates and times, so leave out num_steps, covariates= and times=. To "
+                "attach covariates or times to the data, use jhmm.sequence or jhmm.split."
+            )
+        return Sample(*sample_like(key, model, like))
     given = read_given(model, covariates, times)
     lengths = {len(values) for values in jax.tree.leaves(given)}
     num_steps = read_count(max(lengths, default=None) if num_steps is None else num_steps, "num_steps", least=0)
@@ -76,18 +92,18 @@ def sample(
 
 
 @compiled
-def _sample_posterior(key: Array, model: Model, packed: Packed, *, num_samples: int | None) -> Any:
+def _sample_posterior(key: Array, model: Model, packed: Packed, *, num_samples: int | None) -> Tree:
     chain, inputs, keys = model.chain(packed.inputs), packed.rows(), jax.random.split(key, num_samples or 1)
 
-    def shown(path: Array, key: Array) -> Any:
+    def shown(path: Array, key: Array) -> Tree:
         return chain.view.states(path, inputs, jax.random.split(key)[0])
 
     paths = jax.vmap(shown, (1, 0), 1)(draw_paths(chain, packed, keys), keys)
     return jax.tree.map(lambda states: states[:, 0], paths) if num_samples is None else paths
 
 
-def sample_posterior(key: Array, model: Model, data: Any, num_samples: int | None = None) -> Any:
-    """Draw a path from p(z | x), [T], or with `num_samples` that many, [T, num_samples].
+def sample_posterior(key: Array, model: Model, data: Native, num_samples: int | None = None) -> Tree:
+    """Draw a path of states given the data, from p(z | x). It is [T], or with `num_samples` it is [T, num_samples].
 
     >>> import jax, jhmm
     >>> model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jhmm.emissions.Normal([0, 20], [1, 1]))

@@ -1,13 +1,14 @@
 """The chain's queries for scores from anywhere, such as a neural network."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jhmm.chain.band import Band, band_targets
 from jhmm.chain.definition import Chain
@@ -23,14 +24,17 @@ from jhmm.inference import queries
 from jhmm.inference.results import Backward, Filtered, Path, Smoothed
 from jhmm.numerics import finite_max, float_dtype
 from jhmm.parameters.checks import read_count
-from jhmm.transitions.base import as_log_weights
+from jhmm.struct import Tree
+from jhmm.transitions.base import Transition, as_log_weights
+
+Moves = ArrayLike | Band | Transition
 
 
 class _Inputs(NamedTuple):
-    scores: Any
-    labels: Any
+    scores: Array
+    labels: Array | None
     allowed: Array | None
-    log_transition: Any  # into this step, where it varies
+    log_transition: Tree  # into this step, where it varies
 
 
 def _score(inputs: _Inputs) -> Array:
@@ -42,7 +46,7 @@ def _transition(inputs: _Inputs) -> Array:
 
 
 @compiled
-def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., Any], offset: int | None) -> Any:
+def _run(weights: list[Tree], length: Tree, labels: Tree, *, query: Callable[..., Tree], offset: int | None) -> Tree:
     """With an `offset`, the transitions are a band."""
     log_initial, log_transition, scores, log_final = jax.tree.map(lambda x: x.astype(float_dtype()), weights)
     num_steps, num_states = scores.shape
@@ -72,10 +76,10 @@ def _run(weights: list[Any], length: Any, labels: Any, *, query: Callable[..., A
     return query(chain, Batch(packed, None, jnp.array(False), num_steps, single=True))
 
 
-def _ask(query: Callable[..., Any], log_initial: Any, moves: Any, *arguments: Any) -> Any:
+def _ask(query: Callable[..., Tree], log_initial: Tree, moves: Tree, *arguments: Tree) -> Tree:
     """Check shapes, and concrete labels and lengths, then run a query."""
 
-    def convert(value: Any, name: str) -> Any:
+    def convert(value: Tree, name: str) -> Tree:
         return value if value is None or isinstance(value, jax.Array) else to_array(value, name)
 
     offset = read_count(moves.offset, "offset", least=-(1 << 24)) if isinstance(moves, Band) else None
@@ -110,22 +114,29 @@ def _ask(query: Callable[..., Any], log_initial: Any, moves: Any, *arguments: An
 
 
 def log_partition(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Array:
-    """Return the log of the total weight of all paths.
+    """Return the logarithm of the total weight of all paths, given arrays of log weights.
 
-    Its derivative by `scores` is the marginals, and by `log_transition` the expected counts. Nothing
-    need be normalised, -inf forbids, and a NaN gives NaN. Use `jax.vmap` for a batch.
+    A path's log weight is the sum of its initial weight, its transition weights and its scores. They need not be
+    normalised. A -inf forbids a state or a move, and a NaN makes the result NaN. The gradient with respect to `scores`
+    is the marginals, and that with respect to `log_transition` is the expected counts. For a batch, use `jax.vmap`.
 
     Args:
-        log_initial: [K].
-        log_transition: [K, K], or [T - 1, K, K] where it varies. Rows are the state left. A `Band` allows only
-            nearby moves. A structure from `jhmm.transitions` stands for the logarithm of its matrix.
-        scores: [T, K].
-        length: The number of real steps, where the rest is padding. It may be traced.
+        log_initial: The log weight of starting in each state, [K].
+        log_transition: [K, K], where entry [i, j] is for the move from i to j, or [T - 1, K, K] if it varies. A `Band`
+            allows only nearby moves. A structure from `jhmm.transitions` stands for the logarithm of its matrix.
+        scores: The log weight of each state at each step, [T, K].
+        length: The number of real steps, if the rest are padding. It may be traced.
         labels: Known states, [T], with -1 where unknown, or booleans [T, K] for the states that each step allows.
-            Only paths through them count.
-        log_final: A log weight on the last state, [K].
+            Only paths that agree with them count.
+        log_final: The log weight of ending in each state, [K].
 
     >>> import jhmm, numpy as np
     >>> total = jhmm.chain.log_partition(np.zeros(2), np.zeros((2, 2)), np.zeros((3, 2)))
@@ -136,35 +147,65 @@ def log_partition(
 
 
 def forward(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Filtered:
-    """Return the filtered distributions, [T, K], which ignore `log_final`. Arguments as for `log_partition`."""
+    """As `jhmm.forward`, for the arguments of `log_partition`. It ignores `log_final`."""
     return _ask(queries.forward, log_initial, log_transition, scores, log_final, length, labels)
 
 
 def backward(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Backward:
-    """Return beta, [T, K], normalised at each step. Arguments as for `log_partition`."""
+    """As `jhmm.backward`, for the arguments of `log_partition`."""
     return _ask(queries.backward, log_initial, log_transition, scores, log_final, length, labels)
 
 
 def smooth(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Smoothed:
-    """Return marginals [T, K], expected counts [K, K] and the log-partition. Arguments as for `log_partition`."""
+    """As `jhmm.smooth`, for the arguments of `log_partition`, whose value is the result's `.log_likelihood`."""
     return _ask(queries.smooth, log_initial, log_transition, scores, log_final, length, labels)
 
 
 def pair_marginals(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Array:
-    """Return xi, the posterior of each pair of steps, [T - 1, K, K]. Arguments as for `log_partition`."""
+    """As `jhmm.pair_marginals`, [T - 1, K, K], for the arguments of `log_partition`."""
     return _ask(queries.pair_marginals, log_initial, log_transition, scores, log_final, length, labels)
 
 
 def viterbi(
-    log_initial: Any, log_transition: Any, scores: Any, *, length: Any = None, labels: Any = None, log_final: Any = None
+    log_initial: ArrayLike,
+    log_transition: Moves,
+    scores: ArrayLike,
+    *,
+    length: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    log_final: ArrayLike | None = None,
 ) -> Path:
-    """Return the best path, [T], and its unnormalised log weight. Arguments as for `log_partition`."""
+    """As `jhmm.viterbi`, for the arguments of `log_partition`. `.log_prob` is the path's unnormalised log weight."""
     return _ask(queries.viterbi, log_initial, log_transition, scores, log_final, length, labels)

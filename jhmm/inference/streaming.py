@@ -1,7 +1,6 @@
 """Filtering and fixed-lag smoothing of a sequence that arrives in parts."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jhmm.chain.semirings import LOG
 from jhmm.data.builders import sequence
 from jhmm.data.channels import fields_of, one_row
 from jhmm.data.containers import Batch
-from jhmm.data.frames import keep_columns
+from jhmm.data.frames import Native, keep_columns
 from jhmm.data.times import Moment
 from jhmm.emissions.scoring import as_lags
 from jhmm.engine import Packed, compiled
@@ -27,28 +26,36 @@ from jhmm.models.preparation import prepare
 from jhmm.models.timing import last_moments, no_moment, require_continuation
 from jhmm.numerics import add_compensated, is_traced
 from jhmm.parameters.checks import read_count
-from jhmm.struct import Struct
+from jhmm.struct import Struct, Tree
 
 
 class FilterState(Struct):
-    """All that a filter needs of the past."""
+    """What a filter remembers of a stream so far. `filter_start` makes one, and each update returns the next.
+
+    Attributes:
+        log_likelihood: That of all the data so far.
+    """
 
     recent: Array  # [lag + 1, K], the last log filtered distributions, and -inf before the first
     num_steps: Array
-    log_likelihood: Array  # of everything so far
+    log_likelihood: Array
     rounding: Array  # what that sum has yet to make up for
-    lags: Any = None  # [p, D], for an autoregression
-    inputs: Any = None  # of the last `lag` steps, where looking back reads them
+    lags: Tree = None  # [p, D], for an autoregression
+    inputs: Tree = None  # of the last `lag` steps, where looking back reads them
     last: Moment | None = None  # in continuous time
 
 
 class Update(Filtered):
-    """The forward pass over one part. `log_likelihood` is that of the part, given the past."""
+    """What `forward` gives for one part of a stream. Its `log_likelihood` is that of the part, given the past.
 
-    lagged: Any  # [T, K], at step t the distribution of the state `lag` steps back, given x up to t
+    Attributes:
+        lagged: At step t, the distribution of the state `lag` steps earlier, given x up to t, [T, K].
+    """
+
+    lagged: Tree
 
 
-def _look_back(chain: Chain, log_filtered: Array, inputs: Any, ends: Array, lag: int, real: Array) -> Any:
+def _look_back(chain: Chain, log_filtered: Array, inputs: Tree, ends: Array, lag: int, real: Array) -> Tree:
     """Return, for each of the first rows of a filter, the smoothed distribution given the rows up to `ends` [n]."""
     move = chain.transition.step(LOG)
 
@@ -66,22 +73,26 @@ def _look_back(chain: Chain, log_filtered: Array, inputs: Any, ends: Array, lag:
 
 
 @compiled
-def _fixed_lag(model: Model, packed: Packed, *, lag: int) -> Any:
+def _fixed_lag(model: Model, packed: Packed, *, lag: int) -> Tree:
     chain, marks, inputs = model.chain(packed.inputs), packed.marks(), packed.rows()
     ends = jnp.minimum(jnp.arange(packed.num_rows) + lag, (packed.offsets + packed.lengths - 1)[marks.owners])
     return _look_back(chain, run_filter(chain, packed)[1], inputs, ends, lag, marks.real)
 
 
-def fixed_lag_marginals(model: Model, data: Any, lag: int) -> Any:
-    """Return p(z_t | x up to t + lag), [T, K], in O(T lag) steps. Like the filter, it ignores final weights."""
+def fixed_lag_marginals(model: Model, data: Native, lag: int) -> Tree:
+    """Return the probability of each state given the data up to `lag` steps later: p(z_t | x up to t + lag), [T, K].
+
+    Its cost grows as T times `lag`. Like `forward`, it ignores final weights.
+    """
     batch = prepare(model, data)
     return batch.per_step(_fixed_lag(model, batch.packed, lag=min(read_count(lag, "lag", least=0), batch.longest)))
 
 
 def filter_start(model: Model, lag: int = 0) -> FilterState:
-    """Return the state before any data. With a `lag`, updates also smooth the state that many steps back.
+    """Return the `FilterState` of a stream that has had no data yet, for `filter_update` or `filter_step`.
 
-    If that needs past covariates, the first update adds them to the state, so take it outside a `lax.scan`.
+    With a `lag`, each update also gives `.lagged`: the distribution of the state that many steps back. If that depends
+    on past covariates, the first update changes the structure of the state, so make it before any `lax.scan`.
     """
     require_model(model)
     recent = jnp.full((read_count(lag, "lag", least=0) + 1, model.view.size), -jnp.inf, float)
@@ -107,7 +118,7 @@ def _require_later(batch: Batch, state: FilterState) -> None:
 
 
 @compiled
-def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterState, list[Any], Array]:
+def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterState, list[Tree], Array]:
     chain, lag, length = model.chain(packed.inputs), len(state.recent) - 1, packed.lengths[0]
     packed, last = _continuing(packed, state)
     first = jax.tree.map(lambda values: values[0, ..., None], packed.rows())
@@ -137,8 +148,10 @@ def _update(model: Model, packed: Packed, state: FilterState) -> tuple[FilterSta
     return state, [*filtered_fields(chain, packed, log_before, log_filtered), normalizers, lagged], total
 
 
-def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterState, Update]:
-    """Filter the next part of one sequence. The results equal those of `forward` on the whole.
+def filter_update(model: Model, state: FilterState, data: Native) -> tuple[FilterState, Update]:
+    """Filter the next part of one sequence, and return the new state and that part's results.
+
+    The results are the same as those of `forward` on the whole sequence.
 
     >>> import jhmm
     >>> model = jhmm.HMM([0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]], jhmm.emissions.Normal([0, 3], [1, 1]))
@@ -162,12 +175,14 @@ def filter_update(model: Model, state: FilterState, data: Any) -> tuple[FilterSt
 
 
 def filter_step(
-    model: Model, state: FilterState, observation: Any, covariates: Any = None, time: ArrayLike | None = None
+    model: Model, state: FilterState, observation: Native, covariates: Native = None, time: ArrayLike | None = None
 ) -> tuple[FilterState, Update]:
-    """As `filter_update`, for a single observation, and with results [K]. It suits `lax.scan`.
+    """Filter one observation, as `filter_update` does a part. The results are [K], and it fits into a `lax.scan`.
 
-    The observation and the covariates may each be a row of a table: a pandas Series, a named tuple, a dict, or a table
-    of one row. A model in continuous time needs the step's `time`.
+    Args:
+        observation: One step. It may be a row of a table: a pandas Series, a named tuple, a dict or a table of one row.
+        covariates: Those of the step, in the same forms.
+        time: The time of the step, which a model in continuous time needs.
     """
     require_model(model)
     by_chain = isinstance(getattr(model.observer, "parts", None), tuple)

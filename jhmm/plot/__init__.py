@@ -2,8 +2,9 @@
 
 from jhmm.plot.curves import selection_scores, training_curve
 from jhmm.plot.diagnostics import residuals
+from jhmm.plot.fans import forecast
 from jhmm.plot.histograms import densities
 from jhmm.plot.matrices import transition_matrix
 from jhmm.plot.timeline import series
 
-__all__ = ["densities", "residuals", "selection_scores", "series", "training_curve", "transition_matrix"]
+__all__ = ["densities", "forecast", "residuals", "selection_scores", "series", "training_curve", "transition_matrix"]

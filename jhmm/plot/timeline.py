@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jhmm.data.arrays import to_entries
-from jhmm.data.containers import Batch
+from jhmm.data.containers import Batch, Steps
 from jhmm.data.frames import Native, name_of
 from jhmm.data.indexes import align, indexes_of
 from jhmm.engine import rehearse
@@ -19,7 +19,7 @@ from jhmm.plot.choices import choose, choose_feature
 MOST_BANDS = 4000  # more steps than that are averaged, as they share pixels anyway
 
 
-def _choose_sequence(batch: Batch, sequence: Any) -> int:
+def _number_of(batch: Batch, sequence: Any) -> int:
     if sequence is None and len(batch) > 1:
         raise ValueError(f"data holds {len(batch)} sequences; choose one with sequence=, by its number or its id.")
     if batch.ids is not None and sequence in batch.ids:
@@ -29,8 +29,26 @@ def _choose_sequence(batch: Batch, sequence: Any) -> int:
     return int(sequence or 0)
 
 
-def _read_time(time: Any, index: Native, length: int) -> tuple[np.ndarray, str]:
+def choose_sequence(batch: Batch, sequence: Any) -> tuple[int, Steps]:
+    """Return the number and the steps of the sequence to draw, given its number or its id."""
+    number = _number_of(batch, sequence)
+    first, length = int(batch.packed.offsets[number]), int(batch.lengths[number])
+    if not length:
+        raise ValueError(f"Sequence {number} is empty, so there is nothing to draw.")
+    return number, batch.packed.on_host().take(np.arange(first, first + length))
+
+
+def shorten_dates(ax: Any) -> None:
+    """Label any dates along the bottom briefly, as full ones would overlap."""
+    dates = style.matplotlib("dates")
+    if isinstance(locator := ax.xaxis.get_major_locator(), dates.DateLocator):
+        ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+
+
+def read_time(time: Any, data: Native, number: int, length: int) -> tuple[np.ndarray, str]:
     """Return the position of each step, and the text for that axis. An ordered pandas index serves by default."""
+    # The index of a table that was split counts the rows of all sequences, so it is no default.
+    index = indexes_of(data)(number) if time is not None or not isinstance(data, Batch) else None
     if time is not None:
         time = align(time, index, "time")
     elif index is not None and len(index) == length:
@@ -65,17 +83,11 @@ def series(
         sequence: Which to draw, by number or id, where `data` holds many.
         axes: A pair of axes, for the upper and the lower panel.
     """
-    dates = style.matplotlib("dates")  # a missing extra shows before any work
+    style.matplotlib("dates")  # a missing extra shows before any work
     batch = prepare(model, data).replace(single=False)
-    number = _choose_sequence(batch, sequence)
-    first, length = int(batch.packed.offsets[number]), int(batch.lengths[number])
-    if not length:
-        raise ValueError(f"Sequence {number} is empty, so there is nothing to draw.")
-    steps = batch.packed.on_host().take(np.arange(first, first + length))
-    shown = choose_feature(model.observer, steps, feature)
-    # The index of a table that was split counts the rows of all sequences, so it is no default.
-    index = indexes_of(data)(number) if time is not None or not isinstance(data, Batch) else None
-    time, time_label = _read_time(time, index, length)
+    number, steps = choose_sequence(batch, sequence)
+    shown, length = choose_feature(model.observer, steps, feature), steps.num_rows
+    time, time_label = read_time(time, data, number, length)
     rehearse(lambda: (smooth(model, batch), viterbi(model, batch)))
     smoothed = smooth(model, batch)
     require_possible(np.asarray(smoothed.log_likelihood)[number], model, batch)
@@ -105,6 +117,5 @@ def series(
     below.set_xlabel(time_label, **style.LITERAL)
     for ax in axes:
         ax.margins(x=0.01)
-        if isinstance(locator := ax.xaxis.get_major_locator(), dates.DateLocator):  # full dates would overlap
-            ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        shorten_dates(ax)
     return axes

@@ -91,16 +91,16 @@ def test_nothing_scored_has_no_anomaly_score_and_no_criterion():
         jhmm.em_step(MODEL, THIRDS)
 
 
-def test_a_forecast_after_a_last_gap_knows_only_the_states():
-    x = np.r_[WHOLE[:8], NAN]
-    for model in (MODEL, jhmm.condition_after_gaps(MODEL)):
-        ahead = jhmm.forecast(model, x)
-        assert_probs_close(ahead.marginals[0], solved(x).marginals[-1] @ STICKY)
-        with pytest.raises(ValueError, match="last 2 steps of the data"):
-            ahead.log_prob([0.0])
-        with pytest.raises(ValueError, match="lengthen the horizon"):
-            _ = ahead.mean
-    assert np.isnan(jax.jit(lambda ahead: (ahead.mean, ahead.log_prob([0.0])))(ahead)).all()
+def test_a_forecast_from_lags_with_a_gap_knows_only_the_states():
+    x = np.r_[WHOLE[:7], NAN, 1]
+    ahead = jhmm.forecast(jhmm.condition_after_gaps(MODEL), x)
+    assert_probs_close(ahead.marginals[0], solved(x).marginals[-1] @ STICKY)
+    for ask in (lambda: ahead.log_prob([0.0]), lambda: ahead.mean, lambda: ahead.quantile(0.5)):
+        with pytest.raises(ValueError, match=r"last 2 steps of the data.*lengthen the horizon"):
+            ask()
+    assert np.isnan(jax.jit(lambda ahead: (ahead.mean, ahead.log_prob([0.0]), ahead.sample(KEY, 1)[0]))(ahead)).all()
+    with pytest.raises(ValueError, match="do not end in a gap"):
+        jhmm.forecast(MODEL, np.r_[WHOLE[:8], NAN]).log_prob([0.0])
     with pytest.raises(ValueError, match="sequence 1, which have a gap or are too few"):
         jhmm.forecast(MODEL, [WHOLE, [1.0]]).log_prob([0.0])
 
