@@ -31,7 +31,8 @@ from jhmm.initials.softmax import Softmax
 from jhmm.initials.stationary import Stationary
 from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
 from jhmm.learning.criteria import aic, bic, num_parameters
-from jhmm.learning.em import e_step, em_step, fit_em, m_step
+from jhmm.learning.em import fit_em
+from jhmm.learning.em_steps import e_step, em_step, m_step
 from jhmm.learning.fitting import fit, fit_mixture, refit
 from jhmm.learning.gibbs import gibbs_step, sample_parameters
 from jhmm.learning.gradients import fit_gradient, unconstrain

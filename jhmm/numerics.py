@@ -20,6 +20,7 @@ Mask = Array | np.ndarray
 
 MOST_ON_ONE_THREAD = 190_000  # operations; jaxlib shares a batch out from 200,000 on
 
+USE_FLOAT64 = "enable float64 with jax.config.update('jax_enable_x64', True)"
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -190,7 +191,7 @@ def _pseudo_inverse_slope(least: float, primals: tuple[Array], tangents: tuple[A
 
 
 def cholesky(matrices: Array) -> Array:
-    """As `jnp.linalg.cholesky`, and likewise."""
+    """As `jnp.linalg.cholesky`, but a matrix of one number calls no library."""
     if matrices.shape[-1] == 1:
         return jnp.sqrt(jnp.where(matrices == 0, jnp.nan, matrices))
     return _cholesky(matrices)

@@ -1,7 +1,7 @@
 """What the recursions need of a transition structure."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -147,6 +147,22 @@ class Varying(Operator):
             return semiring.sum(semiring.times(weights.swapaxes(0, 1) if reverse else weights, values[:, None]))
 
         return move
+
+
+class Compound(Operator):
+    """An operator made of others. `log_weights` is a tuple of theirs, so that counts come as a tuple too."""
+
+    parts: tuple[Operator, ...]  # without their weights
+
+    @classmethod
+    def of(cls, operators: Sequence[Operator]) -> Self:
+        """Return the compound of some operators."""
+        weights = tuple(each.log_weights for each in operators)
+        return cls(weights, tuple(each.replace(log_weights=None) for each in operators))
+
+    def operators(self) -> list[Operator]:
+        """Undo `of`."""
+        return [part.replace(log_weights=own) for part, own in zip(self.parts, self.log_weights, strict=True)]
 
 
 class Redraw(Operator):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jhmm.data.frames import columns_of, entries_of, index_of, is_frame, is_row
-from jhmm.numerics import float_dtype, limits, namespace, replicated
+from jhmm.numerics import USE_FLOAT64, float_dtype, limits, namespace, replicated
 from jhmm.struct import Node, Struct, static
 
 Place = Callable[[tuple[int, ...]], str]
@@ -176,7 +176,7 @@ def check_representable(array: Any, name: str, place: Place, may_be_scores: bool
     largest = max(-float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None)))
     if np.can_cast(array.dtype, float_dtype()) or (array.dtype.kind in "iu" and largest <= 2**24):
         return
-    fix = "or enable float64 with jax.config.update('jax_enable_x64', True)"
+    fix = f"or {USE_FLOAT64}"
     refuse(np.abs(array) > limits().max, array, name, f"too large for float32; rescale the data, {fix}", place)
     for feature, column in enumerate(array.reshape(len(array), -1).T):
         column = column[column == column]

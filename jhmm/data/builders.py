@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.data.arrays import Columns, check_representable, is_gap, refuse, to_array
+from jhmm.data.arrays import Columns, check_representable, is_gap, name_step, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.frames import Native, has_names, is_frame, name_of, select_columns
 from jhmm.data.indexes import align_parts, index_of_rows, indexes_of, remember_indexes, to_list
@@ -51,7 +51,7 @@ def sequence(
             observed = select_columns(observed, steps.observations.names, "observed")
         mask = to_array(observed, "observed")
         if not is_traced(mask):
-            refuse((mask != 0) & (mask != 1), mask, "observed", "but must be true or false", lambda i: f"step {i[0]}")
+            refuse((mask != 0) & (mask != 1), mask, "observed", "but must be true or false", name_step)
 
         def hide(values: Any) -> Any:
             if mask.shape not in (values.shape, values.shape[:1]):

@@ -144,7 +144,7 @@ def read(data: Any) -> Table:
     if isinstance(data, Node) and not isinstance(data, Channel):
         raise ValueError(
             f"data is a {type(data).__name__}, which this function does not take. Pass the observations themselves; "
-            "sharded data serve e_step, em_step, fit_em and fit_gradient only."
+            "sharded data serve e_step, em_step, fit_em, fit_gradient and fit_variational only."
         )
     if not isinstance(data, list) or all(map(is_number, data)):
         return from_sequence(Sequence(read_steps(data))).checked()

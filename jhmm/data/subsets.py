@@ -11,7 +11,7 @@ from jhmm.data.frames import index_of
 from jhmm.data.indexes import by_id, indexes_of, remember_indexes
 from jhmm.data.originals import originals
 from jhmm.data.table import Table, unpack
-from jhmm.numerics import is_traced
+from jhmm.numerics import is_traced, ranges
 
 _tables: weakref.WeakKeyDictionary[Batch, Table] = weakref.WeakKeyDictionary()
 """The rows of the batches that have been indexed, so that a loop over one does not unpack it each time."""
@@ -43,7 +43,7 @@ def subset(batch: Batch, chosen: object) -> Sequence | Batch:
         _tables[batch] = unpack(batch)
     table, each, index = _tables[batch], np.atleast_1d(numbers), indexes_of(batch)
     sizes, ends = table.sizes[each], np.cumsum(table.sizes)[each]
-    rows = np.repeat(ends - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
+    rows = ranges(ends - sizes, sizes)
     steps = jax.tree.map(lambda values: values[rows], table.steps)
     result: Sequence | Batch = Sequence(steps)
     if numbers.ndim:

@@ -82,7 +82,7 @@ class _Probabilities(Varying):
         return semiring.from_probabilities(self.change(inputs))
 
 
-def worked_out(chain: Chain, inputs: Tree, count: int, can_underflow: bool) -> tuple[Chain, Tree]:
+def precomputed(chain: Chain, inputs: Tree, count: int, can_underflow: bool) -> tuple[Chain, Tree]:
     """Return a chain with `Varying` moves as one that only looks them up, and what it looks up for `count` steps."""
     moves = cast(Varying, chain.transition)
     found = (
@@ -103,7 +103,7 @@ def block_moves(how: Strategy, chain: Chain, block: Block) -> tuple[Chain, Tree]
     if not isinstance(chain.transition, Varying):
         return chain, block.inputs if chain.moves_read_inputs else None
     inputs, shape = how.apart(to_columns)(block.inputs), block.marks.real.shape
-    chain, found = worked_out(chain, inputs, math.prod(shape), how.can_underflow)
+    chain, found = precomputed(chain, inputs, math.prod(shape), how.can_underflow)
     return chain, from_columns(found, shape)
 
 

@@ -42,7 +42,7 @@ def log_partitions(chain: Chain, data: Packed) -> Array:
 def _of_tile(chain: Chain, data: Packed) -> Results:
     if data.is_differentiated or own_program() is not None:
         return Results(exactly_at_once(_totals, "nothing", chain, data))
-    return Results((_of_one if len(data.lengths) == 1 else _of_many)(chain, arranged(chain, data)))
+    return Results((_of_one_sequence if len(data.lengths) == 1 else _of_many_sequences)(chain, arranged(chain, data)))
 
 
 def _totals(filter_: Filter, chain: Chain, data: Packed) -> Array:
@@ -108,11 +108,11 @@ def _varies(tangent: Tree) -> bool:
 
 
 @jax.custom_jvp
-def _of_one(chain: Chain, data: Packed) -> Array:
+def _of_one_sequence(chain: Chain, data: Packed) -> Array:
     return _only_totals(chain, data)
 
 
-@functools.partial(_of_one.defjvp, symbolic_zeros=True)
+@functools.partial(_of_one_sequence.defjvp, symbolic_zeros=True)
 @usual_promotion()
 def _derivative_of_one(primals: tuple[Chain, Packed], tangents: tuple[Chain, Packed]) -> tuple[Array, Array]:
     """One sequence has one gradient, which is found along with the value."""
@@ -149,7 +149,7 @@ def _derivative_of_one(primals: tuple[Chain, Packed], tangents: tuple[Chain, Pac
 
 
 @jax.custom_jvp
-def _of_many(chain: Chain, data: Packed) -> Array:
+def _of_many_sequences(chain: Chain, data: Packed) -> Array:
     return _only_totals(chain, data)
 
 
@@ -179,7 +179,7 @@ def _derivative_of_many(primals: tuple[Chain, Packed], tangents: tuple[Chain, Pa
     return (totals, attempt), (change, jax.custom_derivatives.zero_from_primal(attempt, symbolic_zeros=True))
 
 
-_of_many.defjvp(lambda *both: tuple(each[0] for each in _derivative_of_many(*both)), symbolic_zeros=True)
+_of_many_sequences.defjvp(lambda *both: tuple(each[0] for each in _derivative_of_many(*both)), symbolic_zeros=True)
 
 
 def _with_transpose(linear: Callable[[Tree], Array], transpose: Callable[[Array], Tree], x: Tree, like: Array) -> Array:

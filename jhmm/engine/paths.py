@@ -16,7 +16,7 @@ from jhmm.chain.viterbi import argmax
 from jhmm.chain.viterbi import step as viterbi_step
 from jhmm.engine import proof, strategy
 from jhmm.engine.associative import States
-from jhmm.engine.blocks import Block, Join, block_moves, blocks_to_rows, from_next_lane, walk, worked_out
+from jhmm.engine.blocks import Block, Join, block_moves, blocks_to_rows, from_next_lane, precomputed, walk
 from jhmm.engine.exact import exactly_at_once, guarded
 from jhmm.engine.filtering import Filter, run_filter
 from jhmm.engine.mapping import as_lanes_if_mapped
@@ -118,7 +118,9 @@ def simulate_path(key: Array, chain: Chain, inputs: Tree, num_steps: int) -> Arr
         return states, jnp.where(jnp.isnan(log_probs).any(0), -1, states)
 
     if isinstance(chain.transition, Varying) and chain.transition.width * num_steps <= strategy.MAX_KEPT // 8:
-        chain, found = worked_out(chain, jax.tree.map(lambda each: jnp.moveaxis(each, 0, -1), inputs), num_steps, False)
+        chain, found = precomputed(
+            chain, jax.tree.map(lambda each: jnp.moveaxis(each, 0, -1), inputs), num_steps, False
+        )
         inputs = strategy.to_rows(found)
     by_step = (jnp.arange(num_steps) == 0, jax.random.uniform(key, (num_steps,)), inputs)
     values = jax.tree.map(lambda each: jnp.moveaxis(each, 0, -1)[..., None], by_step)

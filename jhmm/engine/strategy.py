@@ -64,15 +64,11 @@ class Strategy:
     def can_underflow(self) -> bool:
         return self.kind is LINEAR
 
-    def in_steps(self, kind: Semiring) -> Semiring:
-        """Return the form of a semiring that its loop runs."""
-        forms = {Loop.NATIVE: WRITTEN_OUT, Loop.NATIVE_WITH_REDUCTIONS: NARROW, Loop.IN_PLACE: WIDE}
-        return forms[self.loop][kind] if self.loop in forms else kind if self.is_plain else WIDE[kind]
-
     @property
     def semiring(self) -> Semiring:
         """Its arithmetic for one step."""
-        return self.in_steps(self.kind)
+        forms = {Loop.NATIVE: WRITTEN_OUT, Loop.NATIVE_WITH_REDUCTIONS: NARROW, Loop.IN_PLACE: WIDE}
+        return forms[self.loop][self.kind] if self.loop in forms else self.wide
 
     @property
     def wide(self) -> Semiring:

@@ -1,5 +1,7 @@
 """A chain that has been running for long before the sequence begins."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +45,14 @@ def _log_probs_at(transition: Transition, inputs: Steps) -> Array:
     return LOG.divide(weights, LOG.sum(weights)[None])
 
 
-def _with_starts(transition: Transition, statistics: tuple[Tree, Tree]) -> Terms:
+class StartsAndMoves(NamedTuple):
+    """The statistics of a transition that also decides the first state."""
+
+    starts: Array | Rows
+    moves: Tree
+
+
+def _with_starts(transition: Transition, statistics: StartsAndMoves) -> Terms:
     starts, moves = statistics
     if isinstance(starts, Rows):
         first = Terms(starts.weights.T, _log_probs_at(transition, by_column(starts.x)))
@@ -59,9 +68,10 @@ def _has_every_move(transition: Transition) -> bool:
 
 
 class Stationary(Initial):
-    """As a model's `initial`: start in the stationary distribution of the transitions.
+    """An `initial` that starts each sequence in the stationary distribution of the transitions.
 
-    Where those depend on covariates, it is that of the matrix at the first step's covariates.
+    It has no parameters of its own, and training fits the transitions to the first states too. If the transitions
+    depend on covariates, it is the stationary distribution of the matrix at the first step's covariates.
     """
 
     def sizes(self, name: str, transition: Transition | None) -> dict[str, int]:
@@ -87,4 +97,4 @@ class Stationary(Initial):
         return expected.initial
 
     def problems_of_moves(self, transition: Transition, starts: Tree, moves: Tree) -> dict[str, Problem]:
-        return {"": Problem(transition, (starts, moves), _with_starts)}
+        return {"": Problem(transition, StartsAndMoves(starts, moves), _with_starts)}

@@ -25,7 +25,8 @@ from jhmm.models.mixture import Mixture
 from jhmm.numerics import is_traced, positions_in
 from jhmm.parameters.checks import read_count, read_nonnegative
 from jhmm.parameters.part import Spec
-from jhmm.parameters.reading import read_names
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import read_paths
 from jhmm.transitions.base import Transition
 
 Structure = Transition | type[Transition] | Spec
@@ -67,7 +68,7 @@ def fit_markov_chain(
     *,
     num_symbols: int | None = None,
     symbols: Iterable[Level] | None = None,
-    prior: Any = None,
+    prior: PriorLike = None,
     transition: Structure | None = None,
     **options: Any,
 ) -> MarkovChain | Fit:
@@ -99,7 +100,7 @@ def fit_markov_chain(
     table = table.encoded(functools.partial(encode_steps, alphabet, []))
     alphabet.check(table.steps, table.place)
     if transition is not None:
-        freeze = ("emission", *read_names(options.pop("freeze", ()), "freeze"))
+        freeze = ("emission", *read_paths(options.pop("freeze", ()), "freeze"))
         return fit_em(_with_structure(table, alphabet, transition), data, freeze=freeze, prior=prior, **options)
     codes, positions = alphabet.read(table.steps).astype(float), positions_in(table.sizes)
     require_room((4, len(codes), order + 1), "The contexts")

@@ -185,7 +185,7 @@ class _Problem(Struct):
 
 
 @functools.partial(compiled, runs=1)
-def _pose(
+def _set_up(
     model: CRF, packed: Packed | Shards, overflow: Any, l2: Array, *, frozen: frozenset[str], complete: bool
 ) -> tuple[_Problem, Array, Array]:
     """Return the problem, where to start, and the number of steps."""
@@ -214,6 +214,6 @@ def run_lbfgs(model: CRF, data: Batch | Shards, plan: Plan, l2: Array, overflow:
     complete = isinstance(data, Batch) and not is_traced(data.packed.inputs.labels, data.lengths)
     if isinstance(data, Batch) and complete:
         complete = bool(np.sum(np.asarray(data.packed.inputs.labels) >= 0) == np.sum(np.asarray(data.lengths)))
-    problem, start, size = _pose(model, data.packed, overflow, l2, frozen=plan.rules.frozen, complete=complete)
+    problem, start, size = _set_up(model, data.packed, overflow, l2, frozen=plan.rules.frozen, complete=complete)
     run = minimize(Partial(_Problem.objective, problem), start, plan, size)
     return run._replace(point=_model_at(problem, run.point))

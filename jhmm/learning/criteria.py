@@ -17,7 +17,7 @@ from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
 from jhmm.numerics import float_dtype, namespace, to_device
 from jhmm.parameters.checks import require
-from jhmm.parameters.reading import read_names, read_ties
+from jhmm.parameters.reading import read_paths, read_ties
 from jhmm.parameters.rules import Rules
 from jhmm.parameters.space import Space
 
@@ -36,7 +36,7 @@ def read_fitted(fit: Fit | Model, freeze: Any = (), tie: Any = (), prior: Any = 
     model, zeros = (fit.model, fit.zeros or {}) if isinstance(fit, Fit) else (fit, {})
     require_model(model)
     if isinstance(fit, Fit):
-        freeze, tie = fit.freeze + read_names(freeze, "freeze"), fit.tie + read_ties(tie)
+        freeze, tie = fit.freeze + read_paths(freeze, "freeze"), fit.tie + read_ties(tie)
         prior = fit.prior if prior is None else prior
     plan = read_plan(model, freeze=freeze, tie=tie, prior=prior, **options)
     return Fitted(model, plan, zeros, fit if isinstance(fit, RandomEffectsFit) else None)

@@ -16,7 +16,7 @@ from jhmm.learning.setup import (
     MAX_STEPS,
     TOL,
     Plan,
-    judged_by_precision,
+    checked_for_rounding,
     read_plan,
     require_observations,
     require_possible,
@@ -29,6 +29,8 @@ from jhmm.models.starts import Blueprint
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import refuse_unknown
 from jhmm.parameters.paths import fixed_entries
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import within
 
 FIT_OPTIONS = (*EM_OPTIONS, "num_restarts")
@@ -74,7 +76,7 @@ def fit_checked(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> F
     rehearse_fit(key, blueprint, batch, plan)
     result = fit_packed(key, blueprint, batch.packed, plan)
     require_possible(result.log_likelihood, result.model, batch)
-    return judged_by_precision(result, batch)
+    return checked_for_rounding(result, batch)
 
 
 def fit(
@@ -91,9 +93,9 @@ def fit(
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     hard: bool = False,
-    freeze: Any = (),
-    tie: Any = (),
-    prior: Any = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     progress: bool = False,
     **options: Any,
 ) -> Fit:

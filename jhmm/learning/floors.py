@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.walking import rows_by_path
+from jhmm.learning.degeneracy import MayCollapse
 from jhmm.models.base import Generative
 from jhmm.numerics import float_dtype
 from jhmm.parameters.part import Part
@@ -24,6 +25,7 @@ Floors = dict[str, Array]
 """By the path of a family, the least standard deviation of each feature, [1, D]. 0 is no floor."""
 
 
+@runtime_checkable
 class MayWiden(Protocol):
     """A family whose spread is no field of the kind "scale" or "covariance" in the units of the data."""
 
@@ -41,7 +43,8 @@ def _families(model: Generative) -> dict[str, Emission]:
     return {
         path: part
         for path, part in model.walk()
-        if isinstance(part, Emission) and hasattr(part, "collapsed") and (hasattr(part, "widened") or _spreads(part))
+        if isinstance(part, Emission) and isinstance(part, MayCollapse)
+        if isinstance(part, MayWiden) or _spreads(part)
     }
 
 
@@ -79,8 +82,8 @@ def floors_for(model: Generative, steps: Steps) -> Floors:
 
 def _widened(family: Part, least: Array) -> Part:
     """Raise scales to the floor, and add its square to the diagonal of covariances."""
-    if hasattr(family, "widened"):
-        return cast(MayWiden, family).widened(least)
+    if isinstance(family, MayWiden):
+        return family.widened(least)
     raised = {}
     for name, is_covariance in _spreads(family).items():
         value = getattr(family, name)
@@ -99,12 +102,10 @@ def above_floors(model: M, floors: Floors, rules: Rules) -> M:
         for name, higher in vars(_widened(family, least)).items():
             value, pattern = getattr(family, name), own.pattern(name)
             keeps_ties = (
-                pattern is None or not pattern.tied.any() or (pattern.is_by_state and not hasattr(family, "widened"))
+                pattern is None or not pattern.tied.any() or (pattern.is_by_state and not isinstance(family, MayWiden))
             )
             if name in family.declared and higher is not value and keeps_ties:
-                raised[joined(path, name)] = (
-                    higher if (movable := own.movable(name)) is True else jnp.where(movable, higher, value)
-                )
+                raised[joined(path, name)] = own.unless_frozen(name, higher, value)
     return model.with_fields(raised) if raised else model
 
 

@@ -28,14 +28,16 @@ from jhmm.learning.conjugate.model import (
     conjugacy_of,
     read_proper_priors,
     with_parts,
-    with_stand_ins,
 )
+from jhmm.learning.em_steps import as_successor, with_stand_ins
 from jhmm.learning.setup import read_plan, require_possible, require_unbroken_runs, with_ties_met
 from jhmm.memory import require_room
 from jhmm.models.base import Generative, Statistics, as_generative
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import float_dtype, is_traced, nan_unless, to_device
 from jhmm.parameters.checks import read_count, require
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules
 from jhmm.struct import Tree
 
@@ -124,7 +126,7 @@ def _one_by_one(data: object) -> object:
     return repeated.replace(packed=repeated.packed.replace(weights=None))
 
 
-def _read(model: M, data: object, prior: object, freeze: object, tie: object) -> tuple[M, Batch, Rules, Priors]:
+def _read(model: M, data: object, prior: PriorLike, freeze: PathsLike, tie: TiesLike) -> tuple[M, Batch, Rules, Priors]:
     # A draw for a state without steps may be as narrow as the prior allows, which says nothing about the data.
     batch = prepare_as_trained(as_generative(model), _one_by_one(data), is_start=True)
     require_unbroken_runs(batch)
@@ -133,7 +135,7 @@ def _read(model: M, data: object, prior: object, freeze: object, tie: object) ->
 
 
 def gibbs_step(
-    key: Array, model: M, data: Any, *, prior: Any = None, freeze: Any = (), tie: Any = ()
+    key: Array, model: M, data: Any, *, prior: PriorLike = None, freeze: PathsLike = (), tie: TiesLike = ()
 ) -> tuple[M, Array]:
     """Take one sweep of Gibbs sampling. Return the new model and the old one's total log-likelihood.
 
@@ -148,9 +150,7 @@ def gibbs_step(
     model, batch, rules, given = _read(model, data, prior, freeze, tie)
     new_model, total = _gibbs_step(key, model, batch.packed, rules, given)
     require_possible(total, model, batch)
-    if is_traced(model):  # it may be the carry of a loop, whose structure and types must not change
-        return jax.tree.map(lambda new, old: new.astype(jnp.result_type(old)), new_model, model), total
-    return new_model.named_after(batch.packed.inputs), total
+    return as_successor(new_model, model, batch.packed.inputs), total
 
 
 class _Chain(NamedTuple):
@@ -181,11 +181,11 @@ def sample_parameters(
     model: M,
     data: Any,
     *,
-    prior: Any = None,
+    prior: PriorLike = None,
     num_samples: int = 1000,
     num_warmup: int = 200,
-    freeze: Any = (),
-    tie: Any = (),
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
 ) -> M:
     """Draw models from p(parameters | x) by Gibbs sampling, from `model` on. Map over keys for several chains.
 

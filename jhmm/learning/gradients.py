@@ -18,14 +18,14 @@ from jhmm.engine import Packed, Shards, compiled, for_derivatives, rehearse
 from jhmm.learning.crf import require_labels, run_lbfgs
 from jhmm.learning.em import assess, fit_prepared
 from jhmm.learning.identification import require_distinct_covariates
-from jhmm.learning.loop import Evaluation, Run, train, with_troubles
+from jhmm.learning.loop import Evaluation, Iteration, Run, final_status, train
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
     MAX_STEPS,
     TOL,
     Plan,
+    checked_for_rounding,
     count_observations,
-    judged_by_precision,
     make_fit,
     read_plan,
     require_observations,
@@ -39,7 +39,9 @@ from jhmm.models.preparation import prepare_training, read_covariates
 from jhmm.numerics import limits
 from jhmm.parameters.checks import read_count, read_nonnegative, stored
 from jhmm.parameters.constraints import Scaling
+from jhmm.parameters.prior_reading import PriorLike
 from jhmm.parameters.priors import Normal
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules, within
 from jhmm.parameters.space import Free, Space, log_prior
 from jhmm.struct import Struct, Tree, static
@@ -86,7 +88,7 @@ class Coordinates(NamedTuple):
 
 
 def unconstrain(
-    model: Model, freeze: Any = (), covariates: Any = None, *, tie: Any = ()
+    model: Model, freeze: PathsLike = (), covariates: Any = None, *, tie: TiesLike = ()
 ) -> tuple[Free, Callable[[Free], Any]]:
     """Return `(free, rebuild)`: unconstrained arrays for any optimiser, by field name, and the way back to a model.
 
@@ -133,7 +135,7 @@ class _Descent(Struct):
 
         return optax.with_extra_args_support(optax.lbfgs(memory_size=20) if self.optimizer is None else self.optimizer)
 
-    def advance(self, packed: Packed | Shards, point: tuple[Free, Any, Array]) -> tuple[Evaluation, Any]:
+    def advance(self, packed: Packed | Shards, point: tuple[Free, Any, Array]) -> Iteration:
         import optax
 
         free, state, count = point
@@ -153,11 +155,11 @@ class _Descent(Struct):
         updates, state = self.transformation().update(grad, state, free, value=value, grad=grad, value_fn=loss)
         level = optax.tree.norm(grad, squared=True) < 100 * jnp.maximum(self.tol, limits().eps * (1 + abs(value)))
         evaluation = Evaluation(-value * self.size, -value * self.size, jnp.array(False), level)
-        return evaluation, (optax.apply_updates(free, updates), state, count + 1)
+        return Iteration(evaluation, (optax.apply_updates(free, updates), state, count + 1))
 
 
 @functools.partial(compiled, runs=1)
-def _set_out(model: Model, packed: Packed | Shards, descent: _Descent) -> tuple[Any, Any]:
+def _begin(model: Model, packed: Packed | Shards, descent: _Descent) -> tuple[Any, Any]:
     space = space_of(model, descent.rules, packed.some_rows().covariates)
     free = space.origin()
     return Partial(_rebuild, model, space), (free, descent.transformation().init(free), jnp.int32(0))
@@ -171,7 +173,7 @@ def _fit_gradient(model: Model, packed: Packed | Shards, plan: Plan, key: Any, o
         _Descent(plan.rules, plan.tol, key, optimizer, minibatch, model.view.size),
         count_observations(packed),
     )
-    rebuild, start = _set_out(model, packed, descent)
+    rebuild, start = _begin(model, packed, descent)
     advance = Partial(_Descent.advance, descent.replace(rebuild=rebuild, size=size))
     tol = plan.tol if minibatch is None else -np.inf
     run = train(advance, packed, start, size, plan.max_steps, tol, monotone=False, progress=plan.progress)
@@ -185,10 +187,11 @@ def _better_start(model: Generative, rough: Fit) -> Generative:
     return jax.tree.map(lambda new, old: jnp.where(was_far, new, old), rough.model, model)
 
 
-def near_the_data(model: Generative, batch: Batch | Shards, plan: Plan) -> Generative:
-    """Return a start for gradients, which move in units of its scales. EM mends those that are far from the data's.
+def warm_start(model: Generative, batch: Batch | Shards, plan: Plan) -> Generative:
+    """Return a start for gradient steps, after some EM on the emission if that is far from the data.
 
-    It leaves the chain alone, as a probability pushed to nearly 0 would have no gradient to come back by.
+    Gradient steps are in units of the start's scales, so those must be about right. The chain is left alone, as a
+    probability that EM pushed to nearly 0 would have no gradient to come back by.
     """
     held = plan.rules.holding(path for path, _ in model.fields() if within(path, model.observed) is None)
     if not all(paths.isdisjoint(held.frozen) for paths in plan.rules.linked_fields()):
@@ -198,7 +201,7 @@ def near_the_data(model: Generative, batch: Batch | Shards, plan: Plan) -> Gener
 
 @functools.partial(compiled, runs=1)
 def _to_fit(run: Run, start: Model, first: Evaluation, last: Evaluation, size: Array, plan: Plan) -> Fit:
-    run = run._replace(history=run.history.at[0].set(first.objective), status=with_troubles(run.status, last))
+    run = run._replace(history=run.history.at[0].set(first.objective), status=final_status(run.status, last))
     return make_fit(run, start, last.log_likelihood, size, plan)
 
 
@@ -208,7 +211,7 @@ def _fit_generative(
     model = start = start.named_after(batch.packed.inputs)
     first = assess(model, batch, plan)
     if optimizer is None and plan.max_steps:
-        model = near_the_data(model, batch, plan)
+        model = warm_start(model, batch, plan)
     run = _fit_gradient(model, batch.packed, plan, key, optimizer, minibatch)
     last, size = assess(run.point, batch, plan), count_observations(batch.packed)
     return _to_fit(run, start, first, last, size, plan.replace(progress=False))
@@ -242,9 +245,9 @@ def fit_gradient(
     *,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
-    freeze: Any = (),
-    tie: Any = (),
-    prior: Any = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     l2: Any = None,
     batch_size: int | None = None,
     key: Array | None = None,
@@ -282,6 +285,6 @@ def fit_gradient(
         penalty = stored(read_nonnegative(0 if l2 is None else l2, "l2", "")) if is_plain else None
         return _fit_conditional(model, batch, plan, penalty, key, optimizer, minibatch)
     if plan.rules.frozen >= dict(model.fields()).keys():
-        return judged_by_precision(fit_prepared(model, batch, plan), batch)
+        return checked_for_rounding(fit_prepared(model, batch, plan), batch)
     rehearse(_fit_generative, model, batch, plan.replace(progress=False), key, optimizer, minibatch)
-    return judged_by_precision(_fit_generative(model, batch, plan, key, optimizer, minibatch), batch)
+    return checked_for_rounding(_fit_generative(model, batch, plan, key, optimizer, minibatch), batch)

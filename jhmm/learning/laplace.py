@@ -144,7 +144,7 @@ class Laplace:
         value, slope = _log_prior(self._on_device, point[: self.size])
         return float(value), np.asarray(slope)
 
-    def _climb(
+    def _line_search(
         self, point: np.ndarray, deviations: np.ndarray, here: np.ndarray, steps: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Take each group's step, or so much of it as loses nothing. Return the deviations, and the pass at them."""
@@ -185,7 +185,7 @@ class Laplace:
             if (steps * slopes).sum(1).max() < tol**2 and abs(turn @ turn.mT - np.eye(len(scales))).max() < tol:
                 third = (up + down - 2 * here[:, None, 1:]).sum(1) / (2 * SPACING**2)
                 return self._estimate(point, modes, here, second[..., :size], bends, third)
-            modes, here = self._climb(point, modes, here, steps)
+            modes, here = self._line_search(point, modes, here, steps)
         return None
 
     def _estimate(

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 
 from jhmm import control
 from jhmm.engine import compiled
-from jhmm.learning.loop import Evaluation, Run, train, train_on_host
+from jhmm.learning.loop import Evaluation, Iteration, Run, train, train_on_host
 from jhmm.learning.setup import Plan
 from jhmm.numerics import is_traced, limits
 
@@ -77,7 +77,7 @@ def _cleared(memory: Any, flag: Array) -> Any:
     )
 
 
-def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> tuple[Evaluation, _Search]:
+def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> Iteration:
     """Try one step. If it meets Wolfe's conditions a new line begins there, and otherwise the bracket narrows."""
     best, step, position = search.best, search.step, search.trial()
     loss, gradient, log_likelihood, diagonal = objective(position)
@@ -111,7 +111,7 @@ def _advance(objective: Objective, tol: Array, size: Array, search: _Search) -> 
     level |= best.loss <= rounding  # it is never negative, so with separable labels this is all there is to gain
     evaluation = Evaluation(-best.loss, best.log_likelihood, jnp.array(False), level)
     following = _Search(best, direction, -abs(gain), step, shortest, longest, memory, units, search.num_lines + taken)
-    return evaluation, following
+    return Iteration(evaluation, following)
 
 
 @functools.partial(compiled, runs=20, consumes=True)
@@ -121,7 +121,7 @@ def _advance_in_place(
     """Take `count` steps, and return their evaluations, [STRIDE]. Only the last may stop, as only its point is kept."""
 
     def step(number: Array, carry: tuple[Evaluation, _Search]) -> tuple[Evaluation, _Search]:
-        new, search = _advance(objective, tol, size, carry[1])
+        new, search, _ = _advance(objective, tol, size, carry[1])
         new = new._replace(may_stop=new.may_stop & (number == count - 1))
         return jax.tree.map(lambda values, value: values.at[number].set(value), carry[0], new), search
 

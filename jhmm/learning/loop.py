@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,19 @@ class Evaluation(NamedTuple):
     log_likelihood: Array
     collapsed: Array
     may_stop: Array  # false where the slope shows that a flat stretch of the objective is no optimum
-    unbounded: Any = np.False_  # for `train`, it may be a function that tells, which is called where a run stops
+    unbounded: Array | np.bool_ = np.False_
 
 
-Advance = Callable[[Tree, Tree], tuple[Evaluation, Tree]]
-"""A `jax.tree_util.Partial` from (data, point) to that point's evaluation and the next point."""
+class Iteration(NamedTuple):
+    """What one step of a trainer gives."""
+
+    evaluation: Evaluation  # of the point that it was given
+    following: Tree  # the next point
+    is_unbounded: Callable[[], Array] | None = None  # a costly test of the given point, made only where a run stops
+
+
+Advance = Callable[[Tree, Tree], Iteration]
+"""A `jax.tree_util.Partial` that takes one step, given the data and a point."""
 
 
 class Run(NamedTuple):
@@ -45,18 +53,18 @@ class Run(NamedTuple):
     status: Array
 
 
-class Leaps(NamedTuple):
+class Acceleration(NamedTuple):
     """How a trainer's steps are accelerated."""
 
-    beyond: Callable[[Tree, Tree, Tree, Array], Tree]  # a `Partial` from (data, new, old, share of the move) to a point
+    extrapolate: Callable[[Tree, Tree, Tree, Array], Tree]  # a `Partial` from (data, new, old, momentum) to a point
     plain_steps: Array | int  # that come first
 
 
-class Stakes(NamedTuple):
-    """What the runs on one problem are judged against."""
+class Stopping(NamedTuple):
+    """What decides, beside `tol`, when the runs on one problem stop."""
 
     size: Array  # the number of observations
-    slack: Array | float = np.inf  # by how much for each, beyond rounding, the objective may lie below its peak
+    slack: Array | float = np.inf  # a run fails once it lies this much per observation below its peak
     rival: Array | float = -np.inf  # the objective that restarts are to beat
 
 
@@ -65,7 +73,7 @@ class _State(NamedTuple):
     proposal: Tree
     going: Array
     plain: Tree = None  # the next point without acceleration
-    streak: Tree = None  # the steps since the last leap that was rejected
+    streak: Tree = None  # the steps since an extrapolation was last rejected
 
 
 def _is_unfinished(run: Run) -> Array:
@@ -73,18 +81,18 @@ def _is_unfinished(run: Run) -> Array:
 
 
 def _record(
-    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, stakes: Stakes, *, monotone: bool
+    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, stopping: Stopping, *, monotone: bool
 ) -> _State:
     """Return the state once its proposal has been evaluated. A run that was not going stays as it is."""
-    before, count, objective, size = state.run, state.run.num_steps + 1, evaluation.objective, stakes.size
+    before, count, objective, size = state.run, state.run.num_steps + 1, evaluation.objective, stopping.size
     history = lax.dynamic_update_index_in_dim(before.history, objective, count, 0, allow_negative_indices=False)
     converged = has_converged(history, count, objective, tol, size, monotone) & (
         evaluation.may_stop | evaluation.collapsed
     )
     noise, peak = 64 * rounding(objective, size), jnp.where(history > -jnp.inf, history, -jnp.inf).max()
-    is_checked = jnp.isfinite(stakes.slack) & ~before.evaluation.collapsed
+    is_checked = jnp.isfinite(stopping.slack) & ~before.evaluation.collapsed
     converged &= ~(is_checked & (objective < before.evaluation.objective - noise))
-    has_fallen = is_checked & (objective < peak - noise - stakes.slack * size)
+    has_fallen = is_checked & (objective < peak - noise - stopping.slack * size)
     is_sound = jnp.isfinite(objective) & (size > 0) & ~has_fallen
     status = jnp.where(
         is_sound, jnp.where(converged, Status.CONVERGED.value, Status.OUT_OF_STEPS.value), Status.FAILED.value
@@ -96,18 +104,23 @@ def _record(
     return state._replace(run=run, proposal=_select(state.going, proposal, state.proposal), going=_is_unfinished(run))
 
 
-def _record_and_leap(
-    state: _State, evaluation: Evaluation, proposal: Tree, tol: Array, own: tuple[Tree, Stakes], leaps: Leaps
+def _record_accelerated(
+    state: _State,
+    evaluation: Evaluation,
+    proposal: Tree,
+    tol: Array,
+    own: tuple[Tree, Stopping],
+    acceleration: Acceleration,
 ) -> _State:
-    """As `_record`, with a next proposal beyond the plain one. A leap that lost is not recorded, and is no step."""
-    data, stakes = own
-    least = state.run.evaluation.objective - rounding(evaluation.objective, stakes.size) / 2
+    """As `_record`, and extrapolate the next proposal. One that lowered the objective does not count as a step."""
+    data, stopping = own
+    least = state.run.evaluation.objective - rounding(evaluation.objective, stopping.size) / 2
     accepted = state.going & ((state.streak <= 1) | (evaluation.objective >= least))
-    after = _record(state._replace(going=accepted), evaluation, proposal, tol, stakes, monotone=True)
+    after = _record(state._replace(going=accepted), evaluation, proposal, tol, stopping, monotone=True)
     streak = jnp.where(accepted & ~evaluation.collapsed, state.streak + 1, 0)
-    streak = jnp.where(after.run.num_steps < leaps.plain_steps, 0, streak)
+    streak = jnp.where(after.run.num_steps < acceleration.plain_steps, 0, streak)
     plain = _select(accepted, proposal, state.plain)
-    further = leaps.beyond(data, plain, state.plain, momentum(streak))
+    further = acceleration.extrapolate(data, plain, state.plain, momentum(streak))
     return after._replace(proposal=_select(streak > 1, further, plain), plain=plain, streak=streak)
 
 
@@ -121,28 +134,26 @@ def _tested(run: Run, stops: Array, test: Callable[[], Array]) -> Run:
     return run._replace(evaluation=run.evaluation._replace(unbounded=run.evaluation.unbounded | found & stops))
 
 
-def _keeps_going(run: Run, stakes: Stakes) -> Array:
+def _keeps_going(run: Run, stopping: Stopping) -> Array:
     """Return whether a restart may yet be the best. One that was abandoned goes on if the leader then collapses."""
     objective, collapsed = run.evaluation.objective, run.evaluation.collapsed
     own = jnp.where((run.status != Status.FAILED.value) & ~collapsed, objective, -jnp.inf)
-    best = jnp.maximum(lax.pmax(own, RESTARTS), stakes.rival)
-    return ~cannot_win(run.history, run.num_steps, objective, best, stakes.size) & ~(collapsed & (run.num_steps >= 4))
+    best = jnp.maximum(lax.pmax(own, RESTARTS), stopping.rival)
+    return ~cannot_win(run.history, run.num_steps, objective, best, stopping.size) & ~(collapsed & (run.num_steps >= 4))
 
 
 def _step(problem: Tree, state: _State, *, monotone: bool, axes: tuple[str, ...]) -> tuple[_State, Array]:
-    advance, tol, leaps, own = problem
+    advance, tol, acceleration, own = problem
 
-    def step(own: tuple[Tree, Stakes], state: _State) -> _State:
-        data, stakes = own
-        evaluation, proposal = advance(data, state.proposal)
-        test = evaluation.unbounded if callable(evaluation.unbounded) else None
-        evaluation = evaluation._replace(unbounded=np.False_) if test else evaluation
-        if leaps is None:
-            after = _record(state, evaluation, proposal, tol, stakes, monotone=monotone)
+    def step(own: tuple[Tree, Stopping], state: _State) -> _State:
+        data, stopping = own
+        evaluation, proposal, test = advance(data, state.proposal)
+        if acceleration is None:
+            after = _record(state, evaluation, proposal, tol, stopping, monotone=monotone)
         else:
-            after = _record_and_leap(state, evaluation, proposal, tol, own, leaps)
+            after = _record_accelerated(state, evaluation, proposal, tol, own, acceleration)
         if RESTARTS in axes:
-            after = after._replace(going=after.going & _keeps_going(after.run, stakes))
+            after = after._replace(going=after.going & _keeps_going(after.run, stopping))
         return after._replace(run=_tested(after.run, state.going & ~after.going, test)) if test else after
 
     for axis in reversed(axes):
@@ -162,22 +173,22 @@ def first_run(start: Tree, max_steps: int, shape: tuple[int, ...]) -> Run:
     return Run(start, Evaluation(nan, nan, false, false, false), history, full(-1, np.int32), status)
 
 
-def _first_state(start: Tree, max_steps: int, num_axes: int, leaps: bool = False) -> _State:
+def _first_state(start: Tree, max_steps: int, num_axes: int, is_accelerated: bool = False) -> _State:
     shape = jax.tree.leaves(start)[0].shape[:num_axes] if num_axes else ()
-    accelerated = (start, np.zeros(shape, np.int32)) if leaps else ()
+    accelerated = (start, np.zeros(shape, np.int32)) if is_accelerated else ()
     return _State(first_run(start, max_steps, shape), start, cast(Array, np.ones(shape, bool)), *accelerated)
 
 
-def _as_stakes(size: Array | Stakes) -> Stakes:
-    stakes = size if isinstance(size, Stakes) else Stakes(size)
-    shape = np.shape(stakes.size)
-    return Stakes(
-        stakes.size,
-        *(namespace(each).broadcast_to(namespace(each).asarray(each, float_dtype()), shape) for each in stakes[1:]),
+def _as_stopping(size: Array | Stopping) -> Stopping:
+    stopping = size if isinstance(size, Stopping) else Stopping(size)
+    shape = np.shape(stopping.size)
+    return Stopping(
+        stopping.size,
+        *(namespace(each).broadcast_to(namespace(each).asarray(each, float_dtype()), shape) for each in stopping[1:]),
     )
 
 
-def with_troubles(status: Tree, evaluation: Evaluation) -> Tree:
+def final_status(status: Tree, evaluation: Evaluation) -> Tree:
     """Return the status of a run that ended at a point with this evaluation."""
     xp = namespace(status, evaluation)
     status, collapsed, unbounded = map(xp.asarray, (status, evaluation.collapsed, evaluation.unbounded))
@@ -186,7 +197,7 @@ def with_troubles(status: Tree, evaluation: Evaluation) -> Tree:
 
 
 def _finished(run: Run) -> Run:
-    return run._replace(status=to_device(with_troubles(run.status, run.evaluation)))
+    return run._replace(status=to_device(final_status(run.status, run.evaluation)))
 
 
 @contextlib.contextmanager
@@ -208,27 +219,27 @@ def train(
     advance: Advance,
     data: Tree,
     start: Tree,
-    size: Array | Stakes,
+    size: Array | Stopping,
     max_steps: int,
     tol: float | Array,
     *,
     monotone: bool = True,
     axes: tuple[str, ...] = (),
-    leaps: Leaps | None = None,
+    acceleration: Acceleration | None = None,
     taken: int = 0,
     progress: bool = False,
 ) -> Run:
     """Repeat `advance` until the gain per observation is below `tol`.
 
     Args:
-        size: The number of observations, or more to judge by.
+        size: The number of observations, alone or with the other grounds for stopping.
         monotone: Whether a step never lowers the objective.
         axes: The names of leading axes of `start`. Along `RESTARTS`, those that cannot win do not keep the loop
             going. Along any other, `data` and `size` are mapped too.
         taken: The steps that earlier runs of the same job have taken.
     """
-    problem = (advance, tol, leaps, (data, _as_stakes(size)))
-    state = _first_state(start, max_steps, len(axes), leaps is not None)
+    problem = (advance, tol, acceleration, (data, _as_stopping(size)))
+    state = _first_state(start, max_steps, len(axes), acceleration is not None)
     with _progress_bar(max_steps, progress and not is_traced(problem, start), not taken) as report:
         return _finished(repeat(_step, problem, state, report, taken, monotone=monotone, axes=axes).run)
 
@@ -239,7 +250,7 @@ _record_alone = compiled(_record)
 def train_on_host(
     advance: Callable[[Tree], tuple[Evaluation, Tree]],
     start: Tree,
-    size: Array | Stakes,
+    size: Array | Stopping,
     max_steps: int,
     tol: float | Array,
     *,
@@ -250,7 +261,7 @@ def train_on_host(
     state = _first_state(start, max_steps, 0)
     with _progress_bar(max_steps, progress) as report:
         while state.going:
-            state = _record_alone(state, *advance(state.proposal), tol, _as_stakes(size), monotone=monotone)
+            state = _record_alone(state, *advance(state.proposal), tol, _as_stopping(size), monotone=monotone)
             if report is not None:
                 report(state)
     return _finished(state.run)

@@ -14,7 +14,7 @@ from jhmm.data.frames import Native
 from jhmm.data.indexes import by_id
 from jhmm.engine import compiled, is_outermost
 from jhmm.learning.criteria import read_fitted
-from jhmm.learning.gradients import near_the_data, space_of
+from jhmm.learning.gradients import space_of, warm_start
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.laplace import NO_MODES, Estimate, Laplace, Population
@@ -35,7 +35,8 @@ from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import float_dtype, to_device
 from jhmm.parameters.checks import read_nonnegative, require
 from jhmm.parameters.deviations import Deviations, can_vary, entries_varied
-from jhmm.parameters.reading import Ties, read_names
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike, read_paths
 from jhmm.parameters.rules import Rules
 from jhmm.struct import Tree
 
@@ -46,7 +47,7 @@ NEGLIGIBLE_GAIN = 0.01  # nats: a seventh of a standard error from the top
 
 
 @functools.partial(compiled, runs=1)
-def _survey(model: Model, covariates: Tree, named: dict[str, Array]) -> dict[str, tuple[Array, Array]]:
+def _varying_entries(model: Model, covariates: Tree, named: dict[str, Array]) -> dict[str, tuple[Array, Array]]:
     """Return, by path, which of the named entries can vary, and their typical shifts."""
     constraints = space_of(model, Rules(), covariates).constraints
     return {
@@ -59,7 +60,7 @@ def _read_deviations(
 ) -> tuple[Deviations, np.ndarray]:
     """Return the deviations that `vary=` names, and their first scales, [Q]."""
     covariates = batch.packed.on_host().some_rows().covariates
-    found = jax.device_get(_survey(model, covariates, entries_varied(model, vary, rules)))
+    found = jax.device_get(_varying_entries(model, covariates, entries_varied(model, vary, rules)))
     varies = {path: mask for path, (mask, _) in found.items() if mask.any()}
     for name in vary or [""]:
         own = entries_varied(model, (name,), rules) if name else {}
@@ -156,9 +157,9 @@ def fit_random_effects(
     scales: Mapping[str, ArrayLike] | None = None,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
-    freeze: str | Iterable[str] = (),
-    tie: str | Ties | list[str | tuple[str, ...]] = (),
-    prior: Tree = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     progress: bool = False,
 ) -> RandomEffectsFit:
     """Fit a population in which each sequence, or each group of them, has its own normal deviation of some fields.
@@ -198,8 +199,8 @@ def fit_random_effects(
         raise ValueError("data is one group, which shows no scale between groups; pass several sequences or groups.")
     start = start.named_after(batch.packed.inputs)
     if isinstance(start, Generative) and plan.max_steps and not isinstance(model, Fit):
-        start = near_the_data(start, batch, plan)
-    deviations, first_scales = _read_deviations(start, batch, plan.rules, read_names(vary, "vary"), scales)
+        start = warm_start(start, batch, plan)
+    deviations, first_scales = _read_deviations(start, batch, plan.rules, read_paths(vary, "vary"), scales)
 
     with jax.enable_x64():
         laplace = Laplace.of(start, batch, plan.rules, deviations, memberships)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jhmm import control
 from jhmm.data.containers import Steps, observations_per_sequence
 from jhmm.engine import Packed, compiled, is_outermost, mapped
-from jhmm.learning.em import Contest, run_em, to_fit
+from jhmm.learning.em import Round, run_em, to_fit
 from jhmm.learning.floors import Floors, above_floors, floors_for, is_far_below, no_floors
 from jhmm.learning.loop import RESTARTS, Run
 from jhmm.learning.outcome import Fit, Status
@@ -148,7 +148,7 @@ def fit_packed(key: Array, blueprint: Blueprint, packed: Packed, plan: Plan, sta
 
     def one_round(search: _Search, taken: int = 0) -> tuple[_Search, Fit]:
         starts, rival = _propose(key, search, blueprint, packed, budget=budget, stacked=stacked)
-        runs = run_em(starts, packed, size, plan, axes, Contest(rival, search.floors, search.is_floored), taken)
+        runs = run_em(starts, packed, size, plan, axes, Round(rival, search.floors, search.is_floored), taken)
         return _judge(search, runs, blueprint, packed, size, quiet, budget=budget, stacked=stacked)
 
     search = _first_search(blueprint, plan, budget, size.shape)

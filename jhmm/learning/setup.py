@@ -19,7 +19,8 @@ from jhmm.models.base import Generative, Model
 from jhmm.models.rounding import require_fine_precision
 from jhmm.numerics import is_traced, namespace, to_device
 from jhmm.parameters.checks import read_count
-from jhmm.parameters.reading import Names, Ties, read_names, read_rules, read_ties
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import Paths, PathsLike, Ties, TiesLike, read_paths, read_rules, read_ties
 from jhmm.parameters.rules import Rules
 from jhmm.parameters.space import conformed
 from jhmm.struct import Struct, static
@@ -41,7 +42,7 @@ class Plan(Struct):
     hard: bool = static()
     progress: bool = static(default=False)
     num_restarts: int | None = static(default=1)
-    freeze: Names = static(default=())  # as the user named them
+    freeze: Paths = static(default=())  # as the user named them
     tie: Ties = static(default=())
     plain_steps: int | None = None  # before EM is accelerated, if it is
 
@@ -49,9 +50,9 @@ class Plan(Struct):
 def read_plan(
     model: Model,
     *,
-    freeze: Any = (),
-    tie: Any = (),
-    prior: Any = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     hard: bool = False,
     max_steps: int = MAX_STEPS,
     tol: Any = TOL,
@@ -60,7 +61,7 @@ def read_plan(
     num_restarts: int | None = 1,
 ) -> Plan:
     """Check a trainer's options against the model."""
-    freeze, tie = read_names(freeze, "freeze"), read_ties(tie)
+    freeze, tie = read_paths(freeze, "freeze"), read_ties(tie)
     rules = read_rules(model, freeze, tie, prior, model.observed if isinstance(model, Generative) else "")
     if not is_traced(tol):
         if tol is None or np.ndim(tol) or np.isnan(tol):
@@ -68,8 +69,8 @@ def read_plan(
         tol = float(tol)
     max_steps = read_count(max_steps, "max_steps", least=0)
     num_restarts = None if num_restarts is None else read_count(num_restarts, "num_restarts")
-    leaps = accelerate and not hard and (is_traced(tol) or tol > 0)
-    plain_steps = PLAIN_STEPS if leaps else None
+    is_accelerated = accelerate and not hard and (is_traced(tol) or tol > 0)
+    plain_steps = PLAIN_STEPS if is_accelerated else None
     return Plan(rules, tol, max_steps, bool(hard), bool(progress), num_restarts, freeze, tie, plain_steps)
 
 
@@ -146,8 +147,8 @@ def require_observations(data: Batch | Shards) -> None:
         raise ValueError("There is no data to train on: all of it is empty, missing or of weight 0.")
 
 
-def judged_by_precision(fit: Fit, data: Batch | Shards) -> Fit:
-    """Return a fit, unless it is concrete, and so narrow that it is one of rounded values."""
+def checked_for_rounding(fit: Fit, data: Batch | Shards) -> Fit:
+    """Return the fit. Refuse a concrete one with states so narrow that the rounding of the data has changed them."""
     if not is_traced(fit.status):
         collapsed = fit.status == Status.COLLAPSED or not np.isfinite(fit.log_likelihood)
         require_fine_precision(fit.model.observer, originals.get(data), collapsed)

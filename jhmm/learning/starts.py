@@ -13,7 +13,7 @@ from jhmm import control
 from jhmm.data.containers import Batch
 from jhmm.data.frames import keep_columns
 from jhmm.data.reading import read
-from jhmm.data.table import unpack
+from jhmm.data.table import Table, unpack
 from jhmm.emissions.base import Emission
 from jhmm.emissions.binomial import Bernoulli
 from jhmm.emissions.by_chain import ByChain
@@ -24,12 +24,12 @@ from jhmm.learning.setup import require_observations
 from jhmm.models.base import NO_EM, Generative, Model
 from jhmm.models.coupled import CoupledHMM
 from jhmm.models.factorial import FactorialHMM
-from jhmm.models.hmm import HMM
+from jhmm.models.hmm import HMM, ReadsRuns
 from jhmm.models.hmm_mixture import HMMMixture
 from jhmm.models.hsmm import HSMM
 from jhmm.models.mixture import Mixture
-from jhmm.models.moves import Guide
 from jhmm.models.preparation import prepare_as_trained
+from jhmm.models.split_merge import Guide
 from jhmm.models.start_kinds import Excerpt, excerpt
 from jhmm.models.starts import Blueprint, Draw, is_template
 from jhmm.numerics import any_mapped, is_traced
@@ -61,17 +61,25 @@ def _read_num_states(num_states: Any, family: Any, transition: Any) -> Any:
     if num_states is None and not (transition is None or is_template(transition)):
         return transition.num_states if isinstance(transition, Part) else len(transition)
     if num_states is None and isinstance(family, Part):
-        num_states = family.size_of("K") if hasattr(family, "run_length") else family.num_states
+        num_states = family.size_of("K") if isinstance(family, ReadsRuns) else family.num_states
     return read_sizes(num_states)
 
 
-def columns_read_by(family: Any) -> tuple[str, ...] | None:
+def _columns_read_by(family: Any) -> tuple[str, ...] | None:
     """Return the columns of a table that a family names, if it does."""
     if isinstance(family, Spec):
-        return columns_read_by(family.options.get("families", family.options.get("family")))
+        return _columns_read_by(family.options.get("families", family.options.get("family")))
     if isinstance(family, Mapping):
         return tuple(map(str, family))
     return family.feature_names if isinstance(family, Emission) else None
+
+
+def read_for(family: Any, data: Any) -> tuple[Any, Table | None]:
+    """Return the data without the columns that a family does not read, and their table unless it is a traced batch."""
+    data = keep_columns(data, _columns_read_by(family))
+    if isinstance(data, Batch):
+        return data, None if is_traced(data) else unpack(data)
+    return data, read(data)
 
 
 def _spec_of(family: Any) -> Spec:
@@ -93,8 +101,7 @@ def read_blueprint(
     family: Any, data: Any, num_states: Any, options: Mapping[str, Any], others: Collection[str] = ()
 ) -> tuple[Blueprint, Batch]:
     """Check what is to be fitted against the data, and pack them. `others` are the caller's own keywords."""
-    data = keep_columns(data, columns_read_by(family))
-    table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
+    data, table = read_for(family, data)
     steps = data.packed.rows() if table is None else table.steps
     if steps.num_rows == 0:
         raise ValueError("There is no data to train on: every sequence is empty.")

@@ -13,9 +13,10 @@ from jhmm.data.arrays import is_number
 from jhmm.data.containers import Steps
 from jhmm.data.table import cast
 from jhmm.emissions.scoring import looks_back
-from jhmm.engine import compiled
-from jhmm.learning.em import evaluate, expect, maximize, needing_rows, slack_of
-from jhmm.learning.loop import Evaluation, Stakes, train_on_host
+from jhmm.engine import Packed, Shards, compiled
+from jhmm.learning.em import evaluate, slack_of
+from jhmm.learning.em_steps import expect, maximize, needing_rows
+from jhmm.learning.loop import Evaluation, Stopping, train_on_host
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -32,7 +33,8 @@ from jhmm.models.preparation import prepare_training
 from jhmm.numerics import is_traced
 from jhmm.parameters.checks import read_real, require, stored
 from jhmm.parameters.linear import covariate_readers
-from jhmm.parameters.prior_reading import takes_pseudo_counts
+from jhmm.parameters.prior_reading import PriorLike, takes_pseudo_counts
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.struct import Struct
 from jhmm.summaries import keeps_rows, scale
 from jhmm.transitions.continuous import continuous_parts
@@ -54,9 +56,9 @@ def fit_em_batches(
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     hard: bool = False,
-    freeze: Any = (),
-    tie: Any = (),
-    prior: Any = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     progress: bool = False,
 ) -> Fit:
     """Run exact EM, as `fit_em` does, with only one batch in memory at a time.
@@ -97,7 +99,7 @@ def fit_em_batches(
 
     size = stored(np.array(sum(sizes)))
     model = with_ties_met(model, plan)
-    run = train_on_host(advance, model, Stakes(size, slack_of(model)), plan.max_steps, plan.tol, progress=progress)
+    run = train_on_host(advance, model, Stopping(size, slack_of(model)), plan.max_steps, plan.tol, progress=progress)
     total = run.evaluation.log_likelihood
     if plan.hard:  # the run knows only the best paths' share
         parts = _each_batch(batches, lambda data: float(statistics_of(run.point, data, False).log_likelihood))
@@ -116,7 +118,7 @@ class OnlineEM(Struct):
 
 
 def online_em_start(
-    model: Generative, *, decay: float = 0.6, freeze: Any = (), tie: Any = (), prior: Any = 0.01
+    model: Generative, *, decay: float = 0.6, freeze: PathsLike = (), tie: TiesLike = (), prior: PriorLike = 0.01
 ) -> OnlineEM:
     """Begin stepwise EM, which updates the model after every batch and never sees one again.
 
@@ -159,7 +161,7 @@ def _of_fixed_size(statistics: Statistics) -> Statistics:
 
 
 @compiled
-def _online_step(state: OnlineEM, packed: Any) -> tuple[OnlineEM, Array]:
+def _online_step(state: OnlineEM, packed: Packed | Shards) -> tuple[OnlineEM, Array]:
     new, seen = _of_fixed_size(expect(state.model, packed)), state.num_batches + 1
     share = (seen + 1) ** -state.decay
     average = new if state.statistics is None else scale(state.statistics, 1 - share) + scale(new, share)

@@ -19,8 +19,8 @@ from jhmm.data.containers import Batch, Steps
 from jhmm.emissions.additive import AdditiveGaussian, Products
 from jhmm.emissions.base import split_missing
 from jhmm.engine import Packed, compiled, marginals
-from jhmm.learning.em import maximize
-from jhmm.learning.loop import Evaluation, train
+from jhmm.learning.em_steps import maximize
+from jhmm.learning.loop import Evaluation, Iteration, train
 from jhmm.learning.outcome import Outcome
 from jhmm.learning.setup import MAX_STEPS, Plan, count_observations, read_plan, require_observations, with_ties_met
 from jhmm.models.base import Statistics
@@ -28,6 +28,8 @@ from jhmm.models.factorial import FactorialHMM
 from jhmm.models.preparation import prepare
 from jhmm.numerics import einsum, finite_max, safe_log
 from jhmm.parameters.part import Part
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules
 from jhmm.parameters.space import log_prior
 from jhmm.transitions.dense import Dense
@@ -140,14 +142,14 @@ def _statistics(model: Any, packed: Packed, sweep: _Sweep) -> Statistics:
     )
 
 
-def _advance(rules: Rules, packed: Packed, point: tuple[Any, Array]) -> tuple[Evaluation, Any]:
+def _advance(rules: Rules, packed: Packed, point: tuple[Any, Array]) -> Iteration:
     model, before = point
     sweep = _sweep(model, packed, before)
     bound = packed.weighted_total(sweep.bounds)
     evaluation = Evaluation(bound + log_prior(model, rules), bound, jnp.array(False), jnp.array(True))
     if rules.frozen != dict(model.fields()).keys():
         model = maximize(model, _statistics(model, packed, sweep), rules)
-    return evaluation, (model, sweep.marginals)
+    return Iteration(evaluation, (model, sweep.marginals))
 
 
 def _run(model: Any, batch: Batch, plan: Plan) -> MeanField:
@@ -186,9 +188,9 @@ def fit_mean_field(
     *,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
-    freeze: Any = (),
-    tie: Any = (),
-    prior: Any = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
     progress: bool = False,
 ) -> MeanField:
     """Raise that bound by variational EM from a model, with an M-step after each sweep. Options as for `fit_em`."""

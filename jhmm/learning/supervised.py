@@ -9,19 +9,18 @@ from jax import Array
 
 from jhmm.chain.views import like_labels
 from jhmm.data.arrays import refuse
-from jhmm.data.containers import Batch
-from jhmm.data.frames import keep_columns
-from jhmm.data.reading import read
-from jhmm.data.table import cast_labels, unpack
+from jhmm.data.table import cast_labels
 from jhmm.engine import Packed, compiled
 from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import Plan, count_observations, judged_by_precision, read_plan, require_possible
-from jhmm.learning.starts import columns_read_by, draw_start, read_blueprint
+from jhmm.learning.setup import Plan, checked_for_rounding, count_observations, read_plan, require_possible
+from jhmm.learning.starts import draw_start, read_blueprint, read_for
 from jhmm.models.starts import Blueprint, is_template
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import Part
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike
 
 
 @compiled
@@ -48,9 +47,9 @@ def fit_supervised(
     data: Any,
     num_states: Any = None,
     *,
-    prior: Any = None,
-    freeze: Any = (),
-    tie: Any = (),
+    prior: PriorLike = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
     **options: Any,
 ) -> Fit:
     """Count and normalise, on data with a label at every step. `num_states` defaults to the largest label plus one.
@@ -63,8 +62,7 @@ def fit_supervised(
     >>> jhmm.fit_supervised(jhmm.emissions.Categorical, data).model.transition.matrix.round(3).tolist()
     [[0.5, 0.5], [0.0, 1.0]]
     """
-    data = keep_columns(data, columns_read_by(family))
-    table = (None if is_traced(data) else unpack(data)) if isinstance(data, Batch) else read(data)
+    data, table = read_for(family, data)
     steps = data.packed.inputs if table is None else table.steps
     labels = cast_labels(steps.labels)
     if labels is None:
@@ -89,4 +87,4 @@ def fit_supervised(
     # the M-step is not in closed form, as for gaps under a full covariance or a mixture in each state.
     result = _count(blueprint, batch.packed, plan)
     require_possible(result.log_likelihood, result.model, batch)
-    return judged_by_precision(result, batch)
+    return checked_for_rounding(result, batch)

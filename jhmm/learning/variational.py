@@ -21,11 +21,11 @@ from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.categorical import Categorical
 from jhmm.emissions.wrapper import StandIn
-from jhmm.engine import Packed, Shards, compiled, expectations, summed
+from jhmm.engine import Packed, Shards, compiled, summed
 from jhmm.learning.conjugate.base import Excess, PerCount
-from jhmm.learning.conjugate.model import Conjugates, Priors, read_proper_priors, with_parts, with_stand_ins
-from jhmm.learning.em import expect
-from jhmm.learning.loop import Evaluation, train
+from jhmm.learning.conjugate.model import Conjugates, Priors, read_proper_priors, with_parts
+from jhmm.learning.em_steps import expect, statistics_under, with_stand_ins
+from jhmm.learning.loop import Evaluation, Iteration, train
 from jhmm.learning.outcome import Outcome
 from jhmm.learning.setup import (
     MAX_STEPS,
@@ -38,7 +38,9 @@ from jhmm.learning.setup import (
 )
 from jhmm.models.base import Generative, Statistics, as_generative
 from jhmm.models.preparation import prepare_training
+from jhmm.parameters.prior_reading import PriorLike
 from jhmm.parameters.priors import Prior
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules, joined, within
 from jhmm.struct import Tree
 
@@ -122,14 +124,10 @@ def _expected_chain(model: Generative, excesses: dict[str, PerCount], packed: Pa
 
 
 def _expect(packed: Packed, model: Generative, excesses: dict[str, PerCount]) -> Statistics:
-    chain = _expected_chain(model, excesses, packed)
-    totals, statistics = expectations(chain, packed, Partial(type(model).summarize, model))
-    return statistics.replace(log_likelihood=packed.weighted_total(totals))
+    return statistics_under(_expected_chain(model, excesses, packed), packed, model)
 
 
-def _advance(
-    model: Generative, rules: Rules, prior: Priors, packed: Packed | Shards, posterior: Priors
-) -> tuple[Evaluation, Priors]:
+def _advance(model: Generative, rules: Rules, prior: Priors, packed: Packed | Shards, posterior: Priors) -> Iteration:
     conjugates, anchors, excesses = Conjugates.of(model, rules), {}, {}
     for path, each in conjugates.parts.items():
         anchors[path], excesses[path] = each.expected_log_density(posterior[path])
@@ -138,7 +136,8 @@ def _advance(
     statistics = summed(_expect, packed, averaged, of_moves)
     divergences = (each.divergence(posterior[path], prior[path]) for path, each in conjugates.parts.items())
     bound = statistics.log_likelihood - sum(divergences)
-    return Evaluation(bound, bound, jnp.array(False), jnp.array(True)), conjugates.posterior(prior, statistics)
+    evaluation = Evaluation(bound, bound, jnp.array(False), jnp.array(True))
+    return Iteration(evaluation, conjugates.posterior(prior, statistics))
 
 
 @compiled
@@ -159,9 +158,9 @@ def fit_variational(
     model: Generative,
     data: Any,
     *,
-    prior: Any = None,
-    freeze: Any = (),
-    tie: Any = (),
+    prior: PriorLike = None,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
     progress: bool = False,

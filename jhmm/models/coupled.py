@@ -15,8 +15,8 @@ from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels, require_emission
 from jhmm.memory import require_states
 from jhmm.models.base import Moves
-from jhmm.models.factorial import SeveralChains
 from jhmm.models.markovian import for_each
+from jhmm.models.several_chains import SeveralChains
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, rough_conditional
 from jhmm.parameters.checks import read_probabilities, same_states, stored
 from jhmm.parameters.part import Part, Problem

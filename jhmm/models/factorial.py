@@ -1,6 +1,5 @@
 """Independent chains with one joint observation."""
 
-import abc
 import functools
 import math
 from typing import Any, Self
@@ -12,7 +11,7 @@ from jax.tree_util import Partial
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
-from jhmm.chain.operators import Operator, Step
+from jhmm.chain.operators import Compound, Step
 from jhmm.chain.semirings import LINEAR, Semiring
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
@@ -20,10 +19,11 @@ from jhmm.emissions.base import Emission
 from jhmm.emissions.by_chain import TOO_MANY_CHAINS, ByChain, JointSize
 from jhmm.emissions.independent import require_emission
 from jhmm.engine import simulate_path
-from jhmm.initials.base import as_initial, read_initial
+from jhmm.initials.base import as_initial
 from jhmm.memory import require_states
-from jhmm.models.base import Generative, Moves
+from jhmm.models.base import Moves
 from jhmm.models.markovian import Markov, for_each, initial_of, moves_of, structure_of
+from jhmm.models.several_chains import SeveralChains
 from jhmm.models.starts import Blueprint, Draw, MakeEmission, is_template
 from jhmm.parameters.checks import same_states
 from jhmm.parameters.part import Problem
@@ -34,40 +34,33 @@ from jhmm.transitions.dense import Dense, as_transition
 MOST_MERGED = 32  # states of neighbouring chains that move as one, since tiny matrix products are slow
 
 
-class _Product(Operator):
-    """One operator for each digit of the inner state, applied in turn. `log_weights` is a tuple of theirs."""
-
-    chains: tuple[Operator, ...]
+class _Product(Compound):
+    """One operator for each digit of the inner state, applied in turn."""
 
     @property
     def num_states(self) -> int:
-        return math.prod(chain.num_states for chain in self._operators())
-
-    def _operators(self) -> list[Operator]:
-        return [
-            chain.replace(log_weights=weights) for chain, weights in zip(self.chains, self.log_weights, strict=True)
-        ]
+        return math.prod(chain.num_states for chain in self.operators())
 
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         stages: list[tuple[int, Step]] = []
-        for chain in self._operators():
+        for chain in self.operators():
             size, move = chain.num_states, chain.step(semiring, reverse)
             if semiring is LINEAR and stages and stages[-1][0] * size <= MOST_MERGED:
                 matrix = jnp.kron(*(apply(jnp.eye(count), None) for count, apply in (stages.pop(), (size, move))))
                 size, move = len(matrix), functools.partial(_times, matrix)
             stages.append((size, move))
 
-        def push_all(values: Array, inputs: Any) -> Array:
+        def move_all(values: Array, inputs: Any) -> Array:
             for size, apply in stages:  # move the leading digit, and rotate it to the end
                 moved = apply(values.reshape(size, -1), None)
                 values = moved.reshape(size, -1, values.shape[1]).swapaxes(0, 1).reshape(values.shape)
             return values
 
-        return push_all
+        return move_all
 
     def expand(self, counts: tuple[Array, ...]) -> tuple[Array, ...] | None:
         matrices = tuple(
-            own if chain.is_dense else chain.expand(own) for chain, own in zip(self.chains, counts, strict=True)
+            own if chain.is_dense else chain.expand(own) for chain, own in zip(self.parts, counts, strict=True)
         )
         return None if any(matrix is None for matrix in matrices) else matrices
 
@@ -82,32 +75,6 @@ def _joint_opening(view: View, openings: tuple[Any, ...], inputs: Steps) -> Arra
     return view.spread(
         tuple(jnp.zeros((count, size)) if each is None else each for each, size in zip(scores, view.shape, strict=True))
     ).T
-
-
-class SeveralChains(Generative):
-    """What models of M chains share: `initials`, and results and labels that are tuples with one entry a chain."""
-
-    initials: tuple[Any, ...]
-
-    def _read_initials(self, initials: Any, **others: Any) -> None:
-        if not len(initials) or any(len(other) != len(initials) for other in others.values()):
-            found = ", ".join(f"{name} has {len(other)}" for name, other in {"initials": initials, **others}.items())
-            raise ValueError(f"Give one entry for each chain: {found}.")
-        self._assign(initials=tuple(read_initial(each, f"initials[{m}]").as_field() for m, each in enumerate(initials)))
-
-    @property
-    @abc.abstractmethod
-    def chain_sizes(self) -> tuple[int, ...]:
-        """The number of states of each chain."""
-
-    @property
-    def num_states(self) -> int:
-        """The number of joint states."""
-        return math.prod(self.chain_sizes)
-
-    @property
-    def view(self) -> View:
-        return View(self.chain_sizes, tuple(range(len(self.initials))))
 
 
 class FactorialHMM(SeveralChains):
@@ -210,13 +177,11 @@ class FactorialHMM(SeveralChains):
     def dynamics(self) -> Chain:
         require_states(self.num_states, TOO_MANY_CHAINS)
         chains = [each.chain() for each in self._chains()]
-        weights, bare = zip(
-            *((c.transition.log_weights, c.transition.replace(log_weights=None)) for c in chains), strict=True
-        )
+        operator = _Product.of([each.transition for each in chains])
         log_initial = self.view.spread(tuple(each.log_initial[None] for each in chains))[0]
         openings = tuple(each.opening for each in chains)
         opening = Partial(_joint_opening, self.view, openings) if any(openings) else None
-        return Chain(log_initial, _Product(weights, bare), None, self.view, None, opening)
+        return Chain(log_initial, operator, None, self.view, None, opening)
 
     def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
         starts = (

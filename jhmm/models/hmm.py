@@ -1,7 +1,7 @@
 """The hidden Markov model."""
 
 import math
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
 from jax import Array
@@ -25,6 +25,15 @@ from jhmm.struct import Tree
 from jhmm.transitions.base import Transition
 from jhmm.transitions.dense import Dense, as_transition
 from jhmm.transitions.higher_order import HigherOrder
+
+
+@runtime_checkable
+class ReadsRuns(Protocol):
+    """A family that depends on several recent states, as `SwitchingMean` does."""
+
+    @property
+    def run_length(self) -> int:
+        """How many."""
 
 
 class HMM(Generative):
@@ -51,7 +60,7 @@ class HMM(Generative):
     def __init__(self, initial: Any, transition: Any, emission: Emission, final: Any = None) -> None:
         initial, transition, final = read_initial(initial), as_transition(transition), read_final(final)
         sizes = {"transition": transition.num_states, "emission": require_emission(emission, "emission").num_states}
-        if hasattr(emission, "run_length") and transition.inner.shown.is_plain and emission.num_states > 1:
+        if isinstance(emission, ReadsRuns) and transition.inner.shown.is_plain and emission.num_states > 1:
             raise ValueError(
                 f"A {type(emission).__name__} depends on the last {emission.run_length} states, so its transition must "
                 f"be transitions.HigherOrder(matrix, emission_order={emission.run_length})."
@@ -80,7 +89,7 @@ class HMM(Generative):
         by_state = any("K" in field.axes or field.declared.axes is None for _, field in structure.fields())
         runs = structure.inner.emitting.sizes()
         emission = make_emission(JointSize.of_runs(num_states, runs))
-        if type(structure) is Dense and emission.num_states > runs and hasattr(emission, "run_length"):
+        if type(structure) is Dense and emission.num_states > runs and isinstance(emission, ReadsRuns):
             structure = HigherOrder(structure.matrix, emission_order=emission.run_length)
         model = cls(initial_of(initial, structure, steps), structure, emission, final)
         exchangeable = anonymous and final is None and structure.exchangeable and (is_drawn or not by_state)

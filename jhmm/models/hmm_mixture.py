@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
-from jhmm.chain.operators import Operator, Step
+from jhmm.chain.operators import Compound, Operator, Step
 from jhmm.chain.semirings import Semiring
 from jhmm.chain.views import Lookup, View
 from jhmm.clustering import cluster, memberships, standardize
@@ -49,28 +49,23 @@ class _Blocks(Operator):
         ).reshape(values.shape)
 
 
-class _Diagonal(Operator):
-    """A matrix with any operators of one size on its diagonal. `log_weights` is a tuple of theirs."""
-
-    blocks: tuple[Operator, ...]
-
-    def _operators(self) -> list[Operator]:
-        return [block.replace(log_weights=own) for block, own in zip(self.blocks, self.log_weights, strict=True)]
+class _Diagonal(Compound):
+    """A matrix with any operators of one size on its diagonal."""
 
     @property
     def reads_inputs(self) -> bool:
-        return any(block.reads_inputs for block in self.blocks)
+        return any(block.reads_inputs for block in self.parts)
 
     @property
     def num_states(self) -> int:
-        return sum(block.num_states for block in self._operators())
+        return sum(block.num_states for block in self.operators())
 
     @property
     def width(self) -> int:
-        return sum(block.width for block in self._operators())
+        return sum(block.width for block in self.operators())
 
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
-        steps = [block.step(semiring, reverse) for block in self._operators()]
+        steps = [block.step(semiring, reverse) for block in self.operators()]
         return lambda values, inputs: jnp.concatenate(
             [step(own, inputs) for step, own in zip(steps, jnp.split(values, len(steps)), strict=True)]
         )
@@ -259,9 +254,8 @@ class HMMMixture(Generative):
         opening = varying and Partial(_opening, varying, log_initial)
         if not isinstance(self.transitions, tuple):
             return Chain(log_initial, _Blocks(log_probabilities(self.transitions)), None, self.view, None, opening)
-        blocks = [each.operator() for each in self.transitions]
-        weights, bare = zip(*((each.log_weights, each.replace(log_weights=None)) for each in blocks), strict=True)
-        return Chain(log_initial, _Diagonal(weights, bare), None, self.view, None, opening)
+        blocks = _Diagonal.of([each.operator() for each in self.transitions])
+        return Chain(log_initial, blocks, None, self.view, None, opening)
 
     def summarize_moves(self, expected: Expected) -> tuple[Tree, Tree]:
         count, shown = len(self.initials), self._inner().shown

@@ -1,7 +1,7 @@
 """The hidden semi-Markov model, whose stays have a distribution of their own."""
 
 import operator
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,16 @@ from jhmm.transitions.dense import Dense, as_transition
 from jhmm.transitions.table import Table as MoveTable
 
 
+@runtime_checkable
+class CanDropStays(Protocol):
+    """A structure that can give its moves conditional on a change of state."""
+
+    def without_stays(self) -> Transition:
+        """Return those moves. A state that is never left still stays."""
+
+
 class _Stays(Operator):
-    """An inner state is a state and how long it has lasted, so a last stay is cut short with no more ado.
+    """An inner state is a state and how long it has lasted, so the censored last stay needs no special case.
 
     `log_weights` are those of the operator `jumps` between states, and the hazards, [2, K, longest].
     """
@@ -62,13 +70,13 @@ class _Stays(Operator):
             new = jnp.pad(entered[:, None], ((0, 0), (0, stays.shape[1] - 1), (0, 0)))
             return jnp.where(is_new, new, older).reshape(values.shape)
 
-        def pull(values: Array, inputs: Any) -> Array:
+        def move_back(values: Array, inputs: Any) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
             later = jnp.pad(stays[:, 1:], ((0, 0), (0, 1), (0, 0)), constant_values=semiring.zero)
             left = semiring.times(ending, jump(stays[:, 0], inputs)[:, None])
             return semiring.add(semiring.times(going_on, later), left).reshape(values.shape)
 
-        return pull if reverse else move
+        return move_back if reverse else move
 
     def expand(self, counts: Any) -> Array | None:
         jumps = counts[0] if self.jumps.is_dense else self.jumps.expand(counts[0])
@@ -108,7 +116,7 @@ class HSMM(Generative):
             raise ValueError("An HSMM takes transitions of the first order.")
         if isinstance(transition, Continuous):
             raise ValueError("An HSMM counts its stays in steps, so its transition cannot be Continuous; use an HMM.")
-        if transition.reads_covariates and hasattr(transition, "without_stays"):
+        if transition.reads_covariates and isinstance(transition, CanDropStays):
             transition = transition.without_stays()
         else:
             with jax.ensure_compile_time_eval():
@@ -158,7 +166,7 @@ class HSMM(Generative):
         structure = structure_of(
             (1 - np.eye(num_states)) / (num_states - 1) if transition is Dense else transition, steps, num_states
         )
-        if transition is not Dense and hasattr(structure, "without_stays"):
+        if transition is not Dense and isinstance(structure, CanDropStays):
             with jax.ensure_compile_time_eval():
                 structure = structure.without_stays()
         model = cls(

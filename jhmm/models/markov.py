@@ -11,6 +11,7 @@ from jax import Array
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Redraw
+from jhmm.data.arrays import name_step
 from jhmm.data.containers import Steps
 from jhmm.data.levels import Levels, numbers_of, to_column
 from jhmm.emissions.categorical import Categorical
@@ -105,7 +106,7 @@ class MarkovChain(Generative):
 
     def probs_after(self, symbols: Any) -> Array:
         """Return the distribution of the next symbol, [V], after a sequence so far, of which the last k count."""
-        past = self.emission.encode(to_column(symbols, "symbols"), lambda index: f"step {index[0]}")
+        past = self.emission.encode(to_column(symbols, "symbols"), name_step)
         return self.emission.following(jnp.asarray(numbers_of(past, "symbols")))
 
     def dynamics(self) -> Chain:

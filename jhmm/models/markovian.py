@@ -1,6 +1,6 @@
 """What the models share that hold an initial distribution and a transition structure."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -66,12 +66,20 @@ def structure_of(transition: Any, steps: Steps, num_states: int) -> Transition:
     return structure
 
 
+@runtime_checkable
+class HasFirstState(Protocol):
+    """A structure whose paths may all begin in one state, as those of a left-to-right chain do."""
+
+    def first_state(self) -> int | None:
+        """Return that state, if there is one."""
+
+
 def initial_of(initial: Any, structure: Transition, steps: Steps) -> Any:
     """Return what `initial=` stands for in `fit`. By default it is uniform, unless the structure has a first state."""
     size = structure.num_states
     if initial is not None:
         return instance_of(initial, steps, size)
-    first = structure.first_state() if hasattr(structure, "first_state") and steps.labels is None else None
+    first = structure.first_state() if isinstance(structure, HasFirstState) and steps.labels is None else None
     return np.full(size, 1 / size) if first is None else np.arange(size) == first
 
 

@@ -10,8 +10,7 @@ from jhmm.emissions.base import Emission
 from jhmm.emissions.spread import MOST_ROUNDING, Widths
 from jhmm.emissions.walking import each_family, innermost, values_of
 from jhmm.models.base import Model
-from jhmm.numerics import float_dtype, is_traced, limits
-from jhmm.parameters.checks import USE_FLOAT64
+from jhmm.numerics import USE_FLOAT64, float_dtype, is_traced, limits
 
 
 class HasWidths(Protocol):
@@ -35,7 +34,7 @@ def _check_regression(y: np.ndarray, intercepts: np.ndarray, scales: np.ndarray)
     y, eps = y[np.isfinite(y)], float(limits().eps)
     if not y.size or not np.ptp(y):
         return
-    # A state that fits its rows exactly has collapsed to the rounding of its own terms, which is then no news.
+    # A state that fits its rows exactly has collapsed to the rounding of its own terms, and is reported as that.
     is_tiny = scales < 1e-5 * y.std()
     if not (is_tiny.all() and scales.max() > eps * np.sqrt(np.mean(y**2))):
         _refuse_moved(y, scales.max(), "the widest state")

@@ -14,7 +14,7 @@ from jhmm.clustering import memberships, standardize
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
 from jhmm.emissions.independent import Channels
-from jhmm.models.moves import Guide, moved
+from jhmm.models.split_merge import Guide, moved
 from jhmm.models.start_kinds import Excerpt, clusters_of, counts_moves, in_time_order
 from jhmm.numerics import einsum, safe_divide
 from jhmm.parameters.part import Part, Spec, by_name, like

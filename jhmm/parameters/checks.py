@@ -8,10 +8,19 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import refuse, to_array, to_float
-from jhmm.numerics import carrying_nan, float_dtype, is_traced, limits, namespace, nan_unless, safe_log, to_device
+from jhmm.numerics import (
+    USE_FLOAT64,
+    carrying_nan,
+    float_dtype,
+    is_traced,
+    limits,
+    namespace,
+    nan_unless,
+    safe_log,
+    to_device,
+)
 
 SUM_TOLERANCE = 1e-5
-USE_FLOAT64 = "enable float64 with jax.config.update('jax_enable_x64', True)"
 NOT_DEFINITE = "but a covariance must be symmetric positive definite"
 
 
@@ -150,6 +159,8 @@ def read_count(value: Any, name: str, least: int = 1) -> int:
 
 def normalize(values: Any) -> Array:
     """Scale non-negative values, [..., K], to sum to 1 along the last axis.
+
+    Constructors refuse probabilities that do not sum to 1, so pass counts or rounded figures through this first.
 
     >>> import jhmm
     >>> jhmm.normalize([[1, 3], [2, 2]]).tolist()

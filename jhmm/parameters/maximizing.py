@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol, Self, TypeVar, cast
+from typing import Protocol, Self, TypeVar, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ P = TypeVar("P", bound=Part)
 Objective = Callable[[Tree, Tree], Terms]  # of a part and its statistics
 
 
+@runtime_checkable
 class HasClosedForm(Protocol):
     """A part that knows its own maximum. See `Part.closed_form`."""
 
@@ -125,7 +126,7 @@ def in_closed_form(part: Part, rules: Rules) -> set[str]:
     """Return the paths of the fields that the part's `update` serves for under some rules."""
     fields, linked = dict(part.fields()), set().union(*rules.linked_fields())
     normal = {path for path, prior in rules.priors.items() if isinstance(prior, Normal)}
-    if not hasattr(part, "update"):
+    if not isinstance(part, HasClosedForm):
         return set()
     if not part.closed_form:
         return set() if rules.frozen or rules.patterns or normal else set(fields)
@@ -161,10 +162,12 @@ def _solve(problem: Problem, rules: Rules) -> Part:
 
 
 def _keeping_frozen(new: Part, old: Part, rules: Rules) -> Part:
-    moved, kept = dict(new.fields()), {}
-    for path, field in old.fields():
-        if (movable := rules.movable(path)) is not True:
-            kept[path] = field.value if movable is False else jnp.where(movable, moved[path].value, field.value)
+    moved = dict(new.fields())
+    kept = {
+        path: rules.unless_frozen(path, moved[path].value, field.value)
+        for path, field in old.fields()
+        if rules.movable(path) is not True
+    }
     return new.with_fields(kept) if kept else new
 
 

@@ -32,7 +32,7 @@ def as_slopes(weights: Array) -> Array:
     return weights[:, None] if weights.ndim == 2 else lax.collapse(weights.swapaxes(1, 2), 2, 4)
 
 
-class Line(NamedTuple):
+class MatrixNormal(NamedTuple):
     """A prior on a regression's coefficients given its covariance S, as a matrix normal distribution."""
 
     mean_count: Array  # [K]
@@ -73,12 +73,12 @@ class Conjugate(Prior):
         more = {field: shape for field, shape in more.items() if given[field] is not None}
         return filled._with_shapes(name, weights=weights, weight_count=counts, **more)
 
-    def line(self, shape: Shape) -> Line:
+    def line(self, shape: Shape) -> MatrixNormal:
         """Return the part that is on the coefficients, once fitted to a regression whose weights have this shape."""
         own = vars(self)
         slopes, counts = (as_slopes(jnp.broadcast_to(own[field], shape)) for field in ("weights", "weight_count"))
         precision = counts[:, :1] * jnp.eye(slopes.shape[2])[None]
-        return Line(
+        return MatrixNormal(
             jnp.broadcast_to(self.mean_count, shape[:1]),
             jnp.broadcast_to(0.0 if own["centre"] is None else own["centre"], precision.shape[:2]),
             jnp.broadcast_to(self.mean.reshape(len(self.mean), -1), slopes.shape[:2]),

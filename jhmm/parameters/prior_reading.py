@@ -1,8 +1,11 @@
 """Read `prior=`, and put each prior on the fields that take it."""
 
 from collections.abc import Iterator, Mapping
+from typing import Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
+from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.parameters.checks import read_nonnegative
 from jhmm.parameters.constraints import Probability, Real
@@ -10,6 +13,20 @@ from jhmm.parameters.part import Field, Part, by_name
 from jhmm.parameters.paths import Fields, fields_named
 from jhmm.parameters.priors import Dirichlet, Normal, Prior, PseudoCounts
 from jhmm.parameters.rules import joined
+
+PriorLike: TypeAlias = Prior | ArrayLike | Mapping | tuple | None
+"""What `prior=` takes: a prior, pseudo-counts, or a dict of those by path, which may nest as the parts do."""
+
+
+@runtime_checkable
+class CanStay(Protocol):
+    """A table of transitions, some of whose entries stay in their state."""
+
+    def table(self) -> Array:
+        """Return its probabilities."""
+
+    def moves(self) -> Array:
+        """Return by how many states each entry moves."""
 
 
 def _split_priors(prior: object, path: str, name: str) -> Iterator[tuple[str, str, object]]:
@@ -62,10 +79,10 @@ def _attach(prior: Prior, name: str, fields: Fields, is_field: bool) -> Iterator
 
 
 def _with_stickiness(attached: dict[str, Prior], name: str, fields: Fields) -> dict[str, Prior]:
-    """Add any stickiness to the entries that stay in a state, which a table of transitions knows by its `moves`."""
+    """Add any stickiness to the entries that stay in a state."""
     sticky = {path: own for path, own in attached.items() if isinstance(own, Dirichlet) and own.stickiness is not None}
     found, owners = dict(attached), {path: fields[path].owner for path in sticky}
-    if sticky and not any(hasattr(owner, "moves") for owner in owners.values()):
+    if sticky and not any(isinstance(owner, CanStay) for owner in owners.values()):
         raise ValueError(
             f"{name} has a stickiness, but {list(sticky)} is no table from jhmm.transitions. Give it concentrations "
             "alone, in an array with larger values where you want them."
@@ -73,7 +90,7 @@ def _with_stickiness(attached: dict[str, Prior], name: str, fields: Fields) -> d
     for path, prior in sticky.items():
         owner, field = owners[path], fields[path]
         found[path] = prior.replace_unchecked(stickiness=None)
-        if hasattr(owner, "moves") and hasattr(owner, "table"):
+        if isinstance(owner, CanStay):
             shape = (2,) if field.declared.kind.constraint is Probability else field.value.shape
             found[path] = prior.staying_at(jnp.broadcast_to(owner.moves() == 0, owner.table().shape).reshape(shape))
     return found

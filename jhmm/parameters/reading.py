@@ -14,11 +14,15 @@ from jhmm.parameters.paths import Fields, entries_named, fields_named, fixed_ent
 from jhmm.parameters.prior_reading import read_priors
 from jhmm.parameters.rules import UNTIED, Pattern, Rules
 
-Names = tuple[str, ...]
-Ties = tuple[str | Names, ...]
+Paths = tuple[str, ...]
+Ties = tuple[str | Paths, ...]
+PathsLike = str | Iterable[str] | None
+"""What `freeze=` takes: one path, or several."""
+TiesLike = str | Iterable[str | Iterable[str]] | None
+"""What `tie=` takes: one path, or a list of paths and of tuples of paths."""
 
 
-def read_names(names: object, argument: str) -> Names:
+def read_paths(names: object, argument: str) -> Paths:
     """Return one path, or several, as a tuple."""
     if names is None or (type(names) is tuple and not names):
         return ()
@@ -31,8 +35,8 @@ def read_names(names: object, argument: str) -> Names:
 def read_ties(tie: object) -> Ties:
     """Return `tie=` as a tuple of paths and of groups of paths."""
     if type(tie) is not tuple and (isinstance(tie, str) or not isinstance(tie, Iterable)):
-        return read_names(tie, "tie")
-    return tuple(each if isinstance(each, str) else read_names(each, "tie") for each in tie)
+        return read_paths(tie, "tie")
+    return tuple(each if isinstance(each, str) else read_paths(each, "tie") for each in tie)
 
 
 class _Entries:
@@ -81,7 +85,7 @@ class _Entries:
         leaders = np.take_along_axis(numbers, chosen.argmax(0)[None], 0)
         self.edges.append(np.stack(np.broadcast_arrays(numbers, leaders))[:, chosen])
 
-    def tie_group(self, names: Names) -> None:
+    def tie_group(self, names: Paths) -> None:
         """Tie selections entry by entry, or all the entries of a single one."""
         found = [list(entries_named(self.model, self.fields, name, "tie")) for name in names]
         if len({len(each) for each in found}) != 1 or not found[0]:
@@ -113,7 +117,7 @@ class _Entries:
 
 
 @functools.lru_cache(256)
-def _read_patterns(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...], freeze: Names, tie: Ties) -> Rules:
+def _read_patterns(structure: PyTreeDef, shapes: tuple[tuple[int, ...], ...], freeze: Paths, tie: Ties) -> Rules:
     model = jax.tree.unflatten(structure, [np.broadcast_to(np.float32(0), shape) for shape in shapes])
     fields = dict(model.fields())
     own_ties = [path for path, field in fields.items() if field.declared.tied and field.owner.tied]
@@ -162,7 +166,7 @@ def read_rules(model: Part, freeze: object = (), tie: object = (), prior: object
     """Check what a trainer is to respect against a model."""
     leaves, structure = jax.tree.flatten(model)
     rules = _read_patterns(
-        structure, tuple([getattr(leaf, "shape", ()) for leaf in leaves]), read_names(freeze, "freeze"), read_ties(tie)
+        structure, tuple([getattr(leaf, "shape", ()) for leaf in leaves]), read_paths(freeze, "freeze"), read_ties(tie)
     )
     _require_one_value(model, rules)
     return rules if prior is None else rules.replace_unchecked(priors=read_priors(model, prior, usual))

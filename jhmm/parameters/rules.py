@@ -121,6 +121,11 @@ class Rules(Struct):
             return path not in self.frozen
         return ~pattern.frozen if like is None else ~pattern.frozen.reshape(like.shape)
 
+    def unless_frozen(self, path: str, new: Array, old: Array) -> Array:
+        """Return a field's new values, but its old ones at the entries that are frozen."""
+        movable = self.movable(path)
+        return (new if movable else old) if isinstance(movable, bool) else jnp.where(movable, new, old)
+
     def pooled(self, path: str, sums: Array) -> Array:
         """Give tied entries the mean of their sums. Those have one for each entry or each state, and may have more."""
         if (pattern := self.pattern(path)) is None or not pattern.tied.any():

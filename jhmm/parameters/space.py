@@ -1,7 +1,7 @@
 """The values that a part may take under some rules, as a function of unconstrained numbers."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -170,11 +170,16 @@ def jittered(part: P, noise: Array, held: Iterable[str] = ()) -> P:
     return part.with_fields(space.values(free))
 
 
-def prior_terms(part: Part, rules: Rules) -> dict[str, Array]:
-    """Return the terms of each prior's log density, up to a constant, by path.
+@runtime_checkable
+class HasMultiplicities(Protocol):
+    """A table in which one entry may stand for several cells, each of which takes the prior."""
 
-    A table whose entries stand for several cells each says for how many in `multiplicities()`.
-    """
+    def multiplicities(self) -> Array:
+        """Return the number of cells for each entry."""
+
+
+def prior_terms(part: Part, rules: Rules) -> dict[str, Array]:
+    """Return the terms of each prior's log density, up to a constant, by path."""
     if not rules.priors:
         return {}
     fields, found = dict(part.fields()), {}
@@ -189,7 +194,7 @@ def prior_terms(part: Part, rules: Rules) -> dict[str, Array]:
             values = [getattr(field.owner, name) for name in conjugate_fields(field)]
             is_chance = field.declared.kind.constraint is Probability
             terms = prior.log_density(*(map(both_outcomes, values) if is_chance else values))
-            found[path] = terms * field.owner.multiplicities() if hasattr(field.owner, "multiplicities") else terms
+            found[path] = terms * field.owner.multiplicities() if isinstance(field.owner, HasMultiplicities) else terms
         elif path in shares:
             constraint = space.constraints[path]
             terms = shares[path] * prior.log_density(constraint.linked(constraint.current))

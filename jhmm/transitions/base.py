@@ -49,6 +49,11 @@ def move_terms(operator: Operator, statistics: Tree) -> Terms:
     return Terms.together(Terms(*pair) for pair in pairs)
 
 
+def flows_of(matrix: Array) -> tuple[Array, Array, Array]:
+    """Return each row's sum to the left of the diagonal, on it, and to its right, [K] each."""
+    return jnp.tril(matrix, -1).sum(1), jnp.diagonal(matrix), jnp.triu(matrix, 1).sum(1)
+
+
 class Transition(Part):
     """How the state moves. A structure declares its parameters and defines `operator`; the rest follows from that.
 
@@ -114,8 +119,7 @@ class Transition(Part):
 
     def flows(self) -> tuple[Array, Array, Array]:
         """Return each state's probabilities, [K], of moving back, staying and moving on, where covariates are 0."""
-        matrix = self.as_matrix()
-        return jnp.tril(matrix, -1).sum(1), jnp.diagonal(matrix), jnp.triu(matrix, 1).sum(1)
+        return flows_of(self.as_matrix())
 
     def stationary(self) -> Array:
         """Return the distribution that a step leaves unchanged, or NaN if there is more than one."""

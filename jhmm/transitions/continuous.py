@@ -18,53 +18,30 @@ from jhmm.data.arrays import Place
 from jhmm.data.containers import Steps
 from jhmm.data.factors import Design, GivenFactors
 from jhmm.data.frames import Native
-from jhmm.data.levels import Numbers
 from jhmm.data.times import between
-from jhmm.engine import compiled
-from jhmm.numerics import einsum, is_traced, limits, namespace, safe_divide, safe_log
-from jhmm.parameters.checks import read_count, read_nonnegative, read_real, require, stored
-from jhmm.parameters.constraints import Constraint, Pairing, Positive, Scaling, Slopes
+from jhmm.numerics import einsum, is_traced, namespace, safe_divide, safe_log
+from jhmm.parameters.checks import read_nonnegative, read_real, require, stored
+from jhmm.parameters.constraints import Constraint, Pairing, Positive, Slopes
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.linear import Sloped
 from jhmm.parameters.maximizing import numerically
 from jhmm.parameters.part import Part, Terms
 from jhmm.parameters.priors import Gamma, Normal
 from jhmm.parameters.rules import Rules, by_newton
-from jhmm.parameters.tables import visited
 from jhmm.struct import Tree, static
 from jhmm.summaries import Rows
 from jhmm.transitions.base import Transition, by_column, require_covariates
+from jhmm.transitions.generators import generators_of, matrices_over, read_exact, read_rates
+from jhmm.transitions.jumps import Jumps
 from jhmm.transitions.long_run import stationary_of
 
 P = TypeVar("P", bound=Part)
-Names = str | Iterable[str] | None
 
 NEEDS_TIMES = "{} is Continuous, so it needs the time of each step, but there are none; pass them with times=."
 
 
-def _read_rates(rates: Native) -> Numbers:
-    """Check intensities, and return them with a diagonal of 0."""
-    rates = read_real(rates, "rates", "K, K")
-    if rates.shape[0] != rates.shape[1]:
-        raise ValueError(f"rates has shape {rates.shape}, but must be square, [K, K].")
-    xp, stays = namespace(rates), np.eye(len(rates), dtype=bool)
-    away = read_nonnegative(xp.where(stays, 0, rates), "rates", "K, K")
-    leaving = away.sum(1, keepdims=True)
-    is_set = ~stays | (rates == 0) | (abs(rates + leaving) <= 1e-3 * leaving)  # printed generators are rounded
-    cause = "but the diagonal must be 0, or minus the rest of its row. Rates are intensities, not probabilities"
-    return away + 0 * require(rates, is_set, "rates", cause)
-
-
-def _read_exact(exact: int | Iterable[int], num_states: int) -> tuple[int, ...]:
-    listed = exact if isinstance(exact, Iterable) and np.ndim(list(exact)) else [exact]
-    states = sorted({read_count(state, "A state in exact", least=0) for state in listed})
-    if states and states[-1] >= num_states:
-        raise ValueError(f"exact holds {states[-1]}, but states count from 0 to {num_states - 1}.")
-    return tuple(states)
-
-
 class _Flow(Varying):
-    """Its matrices come as probabilities first, so the fast passes are spared their logarithms."""
+    """Matrices that are computed as probabilities, so that a pass in plain probabilities need not take logarithms."""
 
     direct: Callable[[Tree], Array]  # exp(change), as a `jax.tree_util.Partial`
 
@@ -77,22 +54,23 @@ class _Flow(Varying):
 
 
 class Continuous(Sloped, Transition):
-    """A chain that may move at any moment, and is seen at the `times=` of the data.
+    """Transitions in continuous time: the state may change at any moment, and is seen at the `times=` of the data.
 
-    Over an interval t its moves have the probabilities exp(Q t). Off its diagonal, the generator is
+    Over an interval of length t, the transition matrix is exp(Q t). Off its diagonal, the generator Q is
 
         Q[i, j] = rates[i, j] exp(weights[i, j] . x)        for the covariates x at the start of the interval
 
-    In `fit`, pass `transition=Continuous`, or `Continuous.spec(allowed=, exact=, columns=)`, where `allowed`, [K, K],
-    marks the moves that can happen. It then reads only the covariates named in `columns`.
+    To learn one in `fit`, pass `transition=Continuous`, or `Continuous.spec(allowed=, exact=, columns=)`. There
+    `allowed`, [K, K], marks the moves that can happen, and only the covariates named in `columns` act on the rates.
 
     Args:
-        rates: The intensity of each move per unit of time, [K, K]. A 0 forbids its move. The diagonal is 0, or that
-            of a generator.
-        weights: The effects of P covariates on the rates' logarithms, [K, K, P].
-        columns: The names of those covariates in a dict or a table, and `factors` the levels of categorical ones.
-        exact: States that are never left, and are entered at the very time of their step, as death is. Entering such a
-            state d from i has the density sum_k exp(Q t)[i, k] Q[k, d].
+        rates: The intensity of each move per unit of time, [K, K]. A 0 forbids its move. The diagonal must be 0, or
+            minus the sum of the rest of its row.
+        weights: The effects of P covariates on the logarithms of the rates, [K, K, P].
+        columns: The names of those covariates in a dict or a table.
+        exact: Absorbing states whose time of entry is known exactly, as that of death is. Entering such a state d
+            from i has the density `sum_k exp(Q t)[i, k] Q[k, d]`.
+        factors: The levels of each text or categorical covariate, by name. The first level is the reference.
 
     >>> import jhmm
     >>> illness = jhmm.transitions.Continuous([[0, 0.5], [0, 0]])
@@ -114,12 +92,12 @@ class Continuous(Sloped, Transition):
         self,
         rates: Native,
         weights: Native = None,
-        columns: Names = None,
+        columns: str | Iterable[str] | None = None,
         exact: int | Iterable[int] = (),
         factors: GivenFactors = None,
     ) -> None:
-        rates = _read_rates(rates)
-        exact = _read_exact(exact, len(rates))
+        rates = read_rates(rates)
+        exact = read_exact(exact, len(rates))
         cause = "but a state in exact is never left, so its row must be 0"
         rates = require(rates, (rates == 0) | ~np.isin(np.arange(len(rates)), exact)[:, None], "rates", cause)
         self._assign(rates=stored(rates), weights=weights, columns=columns, exact=exact, factors=factors)
@@ -133,14 +111,14 @@ class Continuous(Sloped, Transition):
         cls,
         steps: Steps,
         num_states: int,
-        columns: Names = None,
+        columns: str | Iterable[str] | None = None,
         allowed: Native = None,
         exact: int | Iterable[int] = (),
     ) -> Self:
-        """A state then lasts for about two of the data's intervals."""
+        """Return placeholder rates at which a state lasts for about two of the data's intervals."""
         if steps.times is None:
             raise ValueError(NEEDS_TIMES.format("transition"))
-        exact, xp = _read_exact(exact, num_states), namespace(steps.times)
+        exact, xp = read_exact(exact, num_states), namespace(steps.times)
         moves = ~np.eye(num_states, dtype=bool)
         if allowed is None:
             moves &= ~np.isin(np.arange(num_states), exact)[:, None]
@@ -177,7 +155,7 @@ class Continuous(Sloped, Transition):
     @property
     def generator(self) -> Array:
         """Q where any covariates are 0, [K, K]. Its rows sum to 0."""
-        return _with_diagonal(self.rates)
+        return generators_of(self.rates)
 
     def generator_at(self, covariates: Native) -> Array:
         """Return Q at covariates [T, P], as [T, K, K], or at one row [P], as [K, K].
@@ -190,7 +168,7 @@ class Continuous(Sloped, Transition):
         if not self.reads_covariates:
             return self.generator
         rows, single = self.read_rows(require_covariates(covariates))
-        generators = _with_diagonal(jnp.moveaxis(self._rates_at(rows), -1, 0))
+        generators = generators_of(jnp.moveaxis(self._rates_at(rows), -1, 0))
         return generators[0] if single else generators
 
     def matrix_over(self, elapsed: ArrayLike, covariates: Native = None) -> Array:
@@ -206,7 +184,7 @@ class Continuous(Sloped, Transition):
         generators = self.generator if covariates is None else self.generator_at(covariates)
         if generators.ndim > 2 and elapsed.shape not in ((), generators.shape[:1]):
             raise ValueError(f"elapsed has shape {elapsed.shape}, but covariates has {len(generators)} rows.")
-        return _matrices_over(generators, elapsed)
+        return matrices_over(generators, elapsed)
 
     def as_matrix(self, covariates: Tree = None) -> Array:
         """Return the probabilities of moving over one unit of time."""
@@ -219,7 +197,7 @@ class Continuous(Sloped, Transition):
         return super().stationary() if self.reads_covariates else stationary_of(self.rates)
 
     def flows(self) -> tuple[Array, Array, Array]:
-        """Return those of the jumps between states."""
+        """Return the probabilities, [K] each, that a state's next jump goes back, never comes, and goes on."""
         leaving = self.rates.sum(1)
         back, on = (safe_divide(each.sum(1), leaving) for each in (jnp.tril(self.rates), jnp.triu(self.rates)))
         return back, 1.0 * (leaving == 0), on
@@ -295,29 +273,16 @@ class Continuous(Sloped, Transition):
         return found[..., 0] if covariates is None else Rows(covariates, jnp.moveaxis(found, -1, 0))
 
     def objective(self, statistics: Array | Rows) -> Terms:
-        """That of a Poisson regression of the jumps, with the time in the state left as the exposure."""
-        covariates, found = (statistics.x, statistics.weights) if isinstance(statistics, Rows) else (None, statistics)
-        jumps, exposure = _split(jnp.moveaxis(found.reshape(-1, *self.rates.shape), 0, -1))
-        rates, size = self._rates_at(covariates), self.num_states
-        # Time is counted in mean stays, so that the terms do not depend on its unit.
-        stays = exposure.sum(-1, keepdims=True) / (1 + jumps.sum((1, 2), keepdims=True))
-        weights = jnp.concatenate([jumps, safe_divide(exposure, stays)], 1)
-        logs = jnp.where(jumps > 0, safe_log(rates * stays), 0)
-        values = jnp.concatenate([logs, -stays * rates.sum(1, keepdims=True)], 1)
-        scalings = {} if covariates is None else {"weights": Scaling.of(covariates, weights.sum((0, 1)))}
-        return Terms(weights.reshape(size, -1), values.reshape(size, -1), scalings)
+        jumps = Jumps.of(statistics)
+        return jumps.objective(self._rates_at(jumps.covariates))
 
     def update(self, statistics: Array | Rows, rules: Rules) -> Self:
-        """Without covariates, a rate is its expected jumps over the expected time in the state left."""
         if isinstance(statistics, Rows) or isinstance(rules.priors.get("rates"), Normal):
             return numerically(self, statistics, rules)
-        jumps, exposure = (each[..., 0] for each in _split(statistics[..., None]))
-        exposure = jnp.broadcast_to(exposure, jumps.shape)
-        if isinstance(prior := rules.prior("rates"), Gamma):
-            jumps, exposure = jumps + prior.shape - 1, exposure + prior.rate
-        jumps, exposure = (rules.pooled("rates", jnp.where(self.rates > 0, each, 0)) for each in (jumps, exposure))
-        rates = jnp.maximum(safe_divide(jumps, exposure), limits().tiny / limits().eps)  # as 0 would forbid the move
-        return self.replace_unchecked(rates=jnp.where(visited(exposure), rates, self.rates))
+        return self.replace_unchecked(rates=Jumps.of(statistics).best_rates(self.rates, rules))
+
+    def unbounded(self, statistics: Rows, free: Array) -> Array:
+        return Jumps.of(statistics).unbounded(self.rates, self.weights, self._rates_at(statistics.x), free)
 
     def fixed_entries(self) -> dict[str, np.ndarray]:
         states = np.arange(self.num_states)
@@ -342,26 +307,6 @@ class Continuous(Sloped, Transition):
     def start(self, stay: Array, noise: Array) -> Self:
         rates = 2 * self.rates * (1 - stay) * jnp.exp(2 * noise.reshape(self.rates.shape) - 1)
         return self.replace_unchecked(rates=rates, weights=jax.tree.map(jnp.zeros_like, self.weights))
-
-
-def _with_diagonal(rates: Array) -> Array:
-    """Return the generators of rates [..., K, K]."""
-    stays = np.broadcast_to(np.eye(rates.shape[-1], dtype=bool), rates.shape)
-    return jnp.where(stays, 0 - rates.sum(-1, keepdims=True), rates)
-
-
-def _split(statistics: Array) -> tuple[Array, Array]:
-    """Return the jumps, [K, K, n], and the time in each state, [K, 1, n]."""
-    stays = np.eye(len(statistics), dtype=bool)[..., None]
-    return jnp.where(stays, 0, statistics), jnp.where(stays, statistics, 0).sum(1, keepdims=True)
-
-
-@compiled
-def _matrices_over(generators: Array, elapsed: Array) -> Array:
-    size, shape = generators.shape[-1], jnp.broadcast_shapes(generators.shape[:-2], elapsed.shape)
-    rates = jnp.where(np.eye(size, dtype=bool)[..., None], 0, jnp.moveaxis(generators.reshape(-1, size, size), 0, -1))
-    matrices = exponential(Generator(rates), jnp.broadcast_to(elapsed, shape).ravel())
-    return jnp.moveaxis(matrices, -1, 0).reshape(*shape, size, size)
 
 
 def _is_continuous(node: object) -> bool:

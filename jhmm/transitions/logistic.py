@@ -18,7 +18,7 @@ from jhmm.parameters.logits import Logits
 from jhmm.parameters.tables import rough_table
 from jhmm.struct import Tree, static
 from jhmm.summaries import Rows
-from jhmm.transitions.base import Transition, require_covariates
+from jhmm.transitions.base import Transition, flows_of, require_covariates
 
 
 class Logistic(Logits, Transition):
@@ -65,8 +65,7 @@ class Logistic(Logits, Transition):
         return Rows(self.select(expected.inputs.covariates), expected.by_step())
 
     def flows(self) -> tuple[Array, Array, Array]:
-        matrix = jax.nn.softmax(self.intercepts.clip(-30, 30), where=self.intercepts > -jnp.inf)
-        return jnp.tril(matrix, -1).sum(1), jnp.diagonal(matrix), jnp.triu(matrix, 1).sum(1)
+        return flows_of(jax.nn.softmax(self.intercepts.clip(-30, 30), where=self.intercepts > -jnp.inf))
 
     def without_stays(self) -> Self:
         """Return the moves given that the state changes. One that never does stays."""

@@ -245,7 +245,7 @@ def test_weights_that_run_to_infinity_are_not_converged_and_a_prior_holds_them()
 
 
 @pytest.mark.exhaustive
-def test_troubles_are_judged_entry_by_entry():
+def test_collapse_and_divergence_are_judged_entry_by_entry():
     rng = np.random.default_rng(0)
     covariates = np.c_[rng.lognormal(0, 1.5, 360), rng.normal(size=360)]
     model = jhmm.HMM([0.5, 0.5], STICKY, emissions.LogisticRegression(np.zeros((2, 2)), [0, 0]))

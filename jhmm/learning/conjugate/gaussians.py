@@ -16,7 +16,7 @@ from jhmm.emissions.spread import Moments, outer
 from jhmm.learning.conjugate.base import Conjugacy
 from jhmm.learning.conjugate.wishart import Conditional, Free, MatrixNormalWishart, Values
 from jhmm.numerics import any_mapped, cholesky, diagonal, einsum, safe_divide
-from jhmm.parameters.normal_priors import Conjugate, Line, NormalInverseGamma, NormalInverseWishart
+from jhmm.parameters.normal_priors import Conjugate, MatrixNormal, NormalInverseGamma, NormalInverseWishart
 from jhmm.parameters.rules import Pattern, Rules
 from jhmm.struct import Struct, Tree
 from jhmm.summaries import Frame
@@ -24,8 +24,8 @@ from jhmm.summaries import Frame
 SHARE = 0.01  # the default prior counts as this much of a row, and expects this share of the data's variance
 
 
-class _Doubt(Struct):
-    """What a row's score loses as the parameters are uncertain: a constant, and more for inputs far from the centre."""
+class _Penalty(Struct):
+    """The excess of a Gaussian: a constant, and for a regression a loss that grows away from the inputs' centre."""
 
     constant: Array  # [K, F], for each feature that is a problem of its own
     centre: Array  # [K, P]
@@ -74,13 +74,13 @@ class Gaussians(Conjugacy[Emission, Conjugate]):
         """Return the slopes, [B, D, P], and which inputs have free ones."""
         return jnp.zeros((*shape, 0)), np.ones((shape[0], 0), bool)
 
-    def _line(self, prior: Conjugate) -> Line:
+    def _line(self, prior: Conjugate) -> MatrixNormal:
         count, size = self.values.intercepts.shape
         mean = jnp.broadcast_to(prior.mean, getattr(self.part, self.mean_name).shape).reshape(count, size)
         counts = jnp.broadcast_to(prior.mean_count, self.shape).ravel()
-        return Line(counts, jnp.zeros((count, 0)), mean, self.values.slopes, jnp.zeros((count, 0, 0)))
+        return MatrixNormal(counts, jnp.zeros((count, 0)), mean, self.values.slopes, jnp.zeros((count, 0, 0)))
 
-    def _fields(self, line: Line) -> dict[str, Array]:
+    def _fields(self, line: MatrixNormal) -> dict[str, Array]:
         """Undo `_line`."""
         mean = line.mean.reshape(getattr(self.part, self.mean_name).shape)
         return {"mean": mean, "mean_count": line.mean_count.reshape(self.shape)}
@@ -107,7 +107,7 @@ class Gaussians(Conjugacy[Emission, Conjugate]):
         found = {}
         for name, new in ((self.mean_name, values.intercepts), (self.spread_name, spreads)):
             old = getattr(self.part, name)
-            found[name] = jnp.where(self._movable(name), new.reshape(old.shape), old)
+            found[name] = self.rules.unless_frozen(name, new.reshape(old.shape), old)
         return self.part.with_fields(found)
 
     def _residuals(self, statistics: Tree) -> Residuals:
@@ -129,7 +129,7 @@ class Gaussians(Conjugacy[Emission, Conjugate]):
         means, variances = (jnp.tile(each, self.shape[0]).reshape(count, -1) for each in (means, variances))
         precision, scale = (each[:, None] * jnp.eye(each.shape[1])[None] for each in jnp.split(variances, [width], 1))
         zeros = jnp.zeros_like(self.values.slopes)
-        line = Line(jnp.full(count, SHARE), means[:, :width], means[:, width:], zeros, precision)
+        line = MatrixNormal(jnp.full(count, SHARE), means[:, :width], means[:, width:], zeros, precision)
         return self._as_prior(MatrixNormalWishart(line, jnp.full(count, size + 2.0), scale))
 
     def written_out(self, prior: Conjugate) -> Conjugate:
@@ -169,11 +169,11 @@ class Gaussians(Conjugacy[Emission, Conjugate]):
     def mean(self, distribution: Conjugate) -> Emission:
         return self._with_values(self._given(distribution).mean())
 
-    def expected_log_density(self, distribution: Conjugate) -> tuple[Emission, _Doubt]:
+    def expected_log_density(self, distribution: Conjugate) -> tuple[Emission, _Penalty]:
         given, half = self._given(distribution), self.values.intercepts.shape[1] / 2
         values, of_spread = given.anchor()
         constant = (of_spread - half * given.variance_at_centre()).reshape(self.shape[0], -1)
-        return self._with_values(values), _Doubt(constant, given.line.centre, half**0.5 * given.whitener())
+        return self._with_values(values), _Penalty(constant, given.line.centre, half**0.5 * given.whitener())
 
     def divergence(self, posterior: Conjugate, prior: Conjugate) -> Array:
         return self._given(posterior).divergence(self._given(prior))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeVar
 import jax.numpy as jnp
 
 from jhmm.emissions.autoregression import Autoregression
-from jhmm.emissions.base import Emission, split_missing
+from jhmm.emissions.base import split_missing
 from jhmm.emissions.diagonal import DiagonalGaussian, Normal
 from jhmm.emissions.gaussian import Gaussian
 from jhmm.emissions.glm import LinearRegression
@@ -125,16 +125,3 @@ def with_parts(model: M, parts: Mapping[str, Part]) -> M:
     """Return the model with the values of some parts, by their paths."""
     values = {joined(path, name): field.value for path, part in parts.items() for name, field in part.fields()}
     return model.with_fields(values)
-
-
-def with_stand_ins(model: M, stand_in: Callable[[str, Emission], Emission]) -> M:
-    """Return the model with `stand_in(path, family)` in place of each family, from the innermost outwards."""
-
-    def inside(path: str, part: Part) -> dict[str, Part]:
-        families = {name: member for name, member in part.members().items() if isinstance(member, Emission)}
-        return {
-            name: stand_in(own := joined(path, name), family.with_members(inside(own, family)))
-            for name, family in families.items()
-        }
-
-    return model.with_members(inside("", model))

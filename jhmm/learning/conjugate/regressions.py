@@ -11,7 +11,7 @@ from jhmm.emissions.linear_gaussian import LinearGaussian
 from jhmm.learning.conjugate.gaussians import Gaussians
 from jhmm.learning.conjugate.wishart import Values
 from jhmm.numerics import einsum
-from jhmm.parameters.normal_priors import Conjugate, Line, as_slopes
+from jhmm.parameters.normal_priors import Conjugate, MatrixNormal, as_slopes
 from jhmm.parameters.rules import Pattern
 
 
@@ -32,16 +32,16 @@ class Regressions(Gaussians):
     def _slopes(self, shape: tuple[int, ...]) -> tuple[Array, np.ndarray]:
         return as_slopes(vars(self.part)["weights"]), _by_input(self._movable("weights"))[:, 0]
 
-    def _line(self, prior: Conjugate) -> Line:
+    def _line(self, prior: Conjugate) -> MatrixNormal:
         return prior.line(vars(self.part)["weights"].shape)
 
-    def _fields(self, line: Line) -> dict[str, Array]:
+    def _fields(self, line: MatrixNormal) -> dict[str, Array]:
         weights = self._as_weights(line.slopes)
         own = {"weights": weights, "weight_count": jnp.zeros((1,) * weights.ndim)}
         return super()._fields(line) | own | {"centre": line.centre, "weight_precision": line.precision}
 
     def _with_values(self, values: Values) -> Emission:
-        weights = jnp.where(self._movable("weights"), self._as_weights(values.slopes), vars(self.part)["weights"])
+        weights = self.rules.unless_frozen("weights", self._as_weights(values.slopes), vars(self.part)["weights"])
         return super()._with_values(values).with_fields({"weights": weights})
 
     def _residuals(self, statistics: Residuals) -> Residuals:

@@ -14,7 +14,7 @@ from jhmm.emissions.least_squares import Residuals
 from jhmm.emissions.spread import outer
 from jhmm.learning.conjugate.gammas import draw_log_gamma, log_shortfall, shape_divergence
 from jhmm.numerics import cholesky, diagonal, einsum, inverse_of_lower, limits
-from jhmm.parameters.normal_priors import Line
+from jhmm.parameters.normal_priors import MatrixNormal
 
 
 class Values(NamedTuple):
@@ -68,7 +68,7 @@ def _between(first: Array, second: Array, share: Array) -> Array:
 class MatrixNormalWishart(NamedTuple):
     """A covariance S is InverseWishart(`degrees`, `scale`), and the coefficients follow `line` given S."""
 
-    line: Line
+    line: MatrixNormal
     degrees: Array  # [B]
     scale: Array  # [B, D, D]
 
@@ -89,7 +89,9 @@ class MatrixNormalWishart(NamedTuple):
         miss, turn = miss - _predicted(change, run), slopes - line.slopes + change
         left += einsum("bip,bpq,bjq->bij", turn, line.precision, turn) + outer(weight * miss, miss)
         mean = _between(line.mean, intercepts + _predicted(slopes, inputs) + residuals, share)
-        line = Line(line.mean_count + count, _between(line.centre, inputs, share), mean, slopes + change, precision)
+        line = MatrixNormal(
+            line.mean_count + count, _between(line.centre, inputs, share), mean, slopes + change, precision
+        )
         return type(self)(line, free.shared(self.degrees, count), _definite(free.shared(self.scale, left)))
 
     def given(self, values: Values, free: Free) -> "Conditional":
@@ -109,14 +111,14 @@ class MatrixNormalWishart(NamedTuple):
             slopes -= _solved(pull * free.slopes[:, None], _whitener(precision))
             more, squares = more + (~free.slopes).sum(1) + fixed[:, 0], known.squares(slopes, values.intercepts)
             centre, mean = jnp.where(fixed, 0, line.centre), jnp.where(fixed, values.intercepts, line.mean)
-            line = Line(line.mean_count, centre, mean, slopes, precision)
+            line = MatrixNormal(line.mean_count, centre, mean, slopes, precision)
         return Conditional(line, free.shared(self.degrees, more), free.shared(self.scale, squares), values, free)
 
 
 class Conditional(NamedTuple):
     """As `MatrixNormalWishart`, where the frozen parameters have their `values` for certain."""
 
-    line: Line
+    line: MatrixNormal
     degrees: Array
     scale: Array
     values: Values
