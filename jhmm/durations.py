@@ -1,4 +1,7 @@
-"""How long a state of an `HSMM` lasts, as a formula. A stay is from 1 to `longest` steps, and the rest is cut off."""
+"""Distributions of the length of a stay in each state of an `HSMM`.
+
+A stay lasts from 1 to `longest` steps. Each distribution is cut off there, and scaled to sum to 1.
+"""
 
 import abc
 from typing import TYPE_CHECKING, Any, Self
@@ -99,7 +102,12 @@ class _Formula(Durations):
 
 
 class Poisson(_Formula):
-    """A stay is one step more than a Poisson count with the mean `rates`, [K]."""
+    """A stay lasts one step plus a Poisson count.
+
+    Args:
+        rates: The mean of that count in each state, [K].
+        longest: The most steps that a stay can have.
+    """
 
     longest: int = static()
 
@@ -108,7 +116,13 @@ class Poisson(_Formula):
 
 
 class NegativeBinomial(_Formula):
-    """A stay is one step more than a negative binomial count with the mean `rates` and `dispersions`, both [K]."""
+    """A stay lasts one step plus a negative binomial count, which varies more than a Poisson one.
+
+    Args:
+        rates: The mean m of that count in each state, [K].
+        dispersions: Its dispersion r, [K], which gives it the variance m + m² / r.
+        longest: The most steps that a stay can have.
+    """
 
     dispersions: Array = parameter("positive", 2, axes="K")
     longest: int = static()

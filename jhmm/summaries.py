@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.numerics import is_traced, namespace
-from jhmm.struct import Struct
+from jhmm.struct import Struct, Tree
 
 
 class Pieces(Struct, abc.ABC):
@@ -28,7 +28,7 @@ class Pieces(Struct, abc.ABC):
 class Rows(Pieces):
     """The rows themselves with their posteriors, for a part that has no statistics of fixed size."""
 
-    x: Any  # [n, ...]
+    x: Tree  # [n, ...]
     weights: Array  # [n, K, ...]
 
     def scaled(self, factor: Array) -> Self:
@@ -71,10 +71,10 @@ class Centred(Struct, abc.ABC):
         """Return the statistics of the same weighted rows about other parameters."""
 
 
-def _aligned(left: Any, right: Any) -> Any:
+def _aligned(left: Tree, right: Tree) -> Tree:
     """Return `left` about the centres of `right`."""
 
-    def align(own: Any, other: Any) -> Any:
+    def align(own: Tree, other: Tree) -> Tree:
         if not isinstance(own, Centred):
             return own
         same = not is_traced(own.frame, other.frame) and all(map(np.array_equal, own.frame.pieces, other.frame.pieces))
@@ -83,8 +83,8 @@ def _aligned(left: Any, right: Any) -> Any:
     return jax.tree.map(align, left, right, is_leaf=lambda node: node is None or isinstance(node, Centred | Pieces))
 
 
-def _map(on_pieces: Callable[..., Any], on_arrays: Callable[..., Any], *trees: Any) -> Any:
-    def either(*nodes: Any) -> Any:
+def _map(on_pieces: Callable[..., Tree], on_arrays: Callable[..., Tree], *trees: Tree) -> Tree:
+    def either(*nodes: Tree) -> Tree:
         if any(isinstance(node, Pieces) for node in nodes):
             return on_pieces(*nodes)
         return None if nodes[0] is None else on_arrays(*nodes)
@@ -92,7 +92,7 @@ def _map(on_pieces: Callable[..., Any], on_arrays: Callable[..., Any], *trees: A
     return jax.tree.map(either, *trees, is_leaf=lambda node: node is None or isinstance(node, Pieces))
 
 
-def add(left: Any, right: Any) -> Any:
+def add(left: Tree, right: Tree) -> Tree:
     """Return the statistics of two sets of rows together, even if different models gathered them."""
 
     def join(*pieces: Pieces) -> Pieces:
@@ -101,12 +101,12 @@ def add(left: Any, right: Any) -> Any:
     return _map(join, lambda a, b: a + b, _aligned(left, right), right)
 
 
-def scale(statistics: Any, factor: Array) -> Any:
+def scale(statistics: Tree, factor: Array) -> Tree:
     """Return the statistics with every row counted `factor` times."""
     return _map(lambda pieces: pieces.scaled(factor), lambda sums: factor * sums, statistics)
 
 
-def separate(statistics: Any, is_first: Array) -> tuple[Any, Any]:
+def separate(statistics: Tree, is_first: Array) -> tuple[Tree, Tree]:
     """Return the tree twice: with only what adds over parts of the data, and with only the `Pieces` to be stacked.
 
     A frame is the same in all parts, so the first alone adds it, and no copy is kept for each.
@@ -119,7 +119,7 @@ def separate(statistics: Any, is_first: Array) -> tuple[Any, Any]:
     return _map(to_add, lambda sums: sums, statistics), stacked
 
 
-def rejoin(sums: Any, stacked: Any) -> Any:
+def rejoin(sums: Tree, stacked: Tree) -> Tree:
     """Undo `separate`, for pieces that have since been stacked along a new leading axis."""
 
     def pool(frame: Frame | None, pieces: Pieces) -> Pieces:
@@ -140,7 +140,7 @@ class _Mapped(Pieces):
         return self.replace_unchecked(inner=self.inner.scaled(factor))
 
 
-def swap_pieces(statistics: Any) -> Any:
+def swap_pieces(statistics: Tree) -> Tree:
     """Put the axis of pieces before a mapped one, so that they can be joined, or else put it back."""
 
     def swap(pieces: Pieces) -> Pieces:
@@ -152,6 +152,6 @@ def swap_pieces(statistics: Any) -> Any:
     return _map(swap, lambda sums: sums, statistics)
 
 
-def keeps_rows(statistics: Any) -> bool:
+def keeps_rows(statistics: Tree) -> bool:
     """Return whether statistics grow with the data."""
     return any(isinstance(node, Rows) for node in jax.tree.leaves(statistics, lambda node: isinstance(node, Rows)))

@@ -1,6 +1,6 @@
-"""The mathematics of a chain, and its queries for scores from anywhere.
+"""The queries for log weights that you supply yourself, and the classes for writing a transition or a model.
 
-The modules here hold semirings, operators and one step of each recursion. `jhmm.engine` runs those steps.
+The modules of this package hold the mathematics: semirings, operators and one step of each recursion.
 """
 
 from jhmm.chain.band import Band

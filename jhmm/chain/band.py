@@ -16,10 +16,15 @@ def band_targets(shape: tuple[int, ...], offset: int) -> tuple[np.ndarray, np.nd
 
 
 class Band(Operator):
-    """State i moves to `i + offset + c` with the log weight `log_weights[i, c]`, [K, width]. A step costs O(K width).
+    """Log weights of the moves to nearby states, which the functions of `jhmm.chain` take as `log_transition`.
 
-    The functions of `jhmm.chain` take it as `log_transition`. The weights need not be normalised, -inf forbids a move,
-    and entries that would lead past the first or last state are ignored.
+    A step costs O(K width).
+
+    Args:
+        log_weights: `log_weights[i, c]` is that of the move from state i to `i + offset + c`, [K, width]. The weights
+            need not be normalised, and -inf forbids a move. Entries that would lead past the first or the last state
+            are ignored.
+        offset: The move that the first column stands for. With 0 it is staying.
 
     >>> import jhmm, numpy as np
     >>> stay_or_advance = jhmm.chain.Band(np.zeros((3, 2)), 0)

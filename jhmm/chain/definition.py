@@ -12,9 +12,11 @@ from jhmm.struct import Struct, Tree, static
 
 
 class Chain(Struct):
-    """A path's log weight is its initial weight, plus its transitions and scores, plus its final weight.
+    """All that the recursions know of a model. To make one in a model of your own, use `Chain.of`.
 
-    Its functions are `jax.tree_util.Partial`s. Its K states are the inner ones, which `view` turns into results.
+    The log weight of a path is the sum of its initial weight, its transitions, its steps' scores and its final weight.
+    The K states here are the inner ones, which `view` turns into those that results show. Fields that are functions
+    must be `jax.tree_util.Partial`s.
     """
 
     log_initial: Array  # [K], or [K, n] for n chains side by side; at most 0
@@ -28,7 +30,7 @@ class Chain(Struct):
 
     @classmethod
     def of(cls, log_initial: Array, transition: Operator, log_final: Array | None = None) -> Self:
-        """Return a chain whose states are the ones shown, as `Model.dynamics` gives it."""
+        """Return the chain for a model's `dynamics`, from log weights [K] on the first and any on the last state."""
         return cls(log_initial, transition, None, View((len(log_initial),)), log_final)
 
     @property

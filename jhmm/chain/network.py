@@ -15,7 +15,7 @@ from jax import Array
 
 from jhmm.chain.operators import Operator, Step
 from jhmm.chain.semirings import LOG, MAX, Semiring, aligned
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 
 Scope = tuple[Hashable, ...]
 """The variable on each axis of a table."""
@@ -137,7 +137,7 @@ class Network(Operator):
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         tables = [semiring.from_log(table) for table in self.log_weights]
 
-        def move(values: Array, inputs: Any) -> Array:
+        def move(values: Array, inputs: Tree) -> Array:
             return contract(semiring, [values.reshape(*self.shape, -1), *tables], *self._problem(reverse)).reshape(
                 values.shape
             )

@@ -33,10 +33,10 @@ def scatter_rows(successors: Array, values: Array) -> Array:
 
 
 class Operator(Struct, abc.ABC):
-    """Transition weights, in whatever form is cheap to apply. Each is at most 1, unless it reads inputs.
+    """The base class of transition weights, held in whatever form is cheap to apply.
 
-    A structure defines `step` alone. Its posterior step and its expected counts, which are shaped like
-    `log_weights`, are that function's derivatives.
+    A subclass defines `num_states` and `step`. Smoothing and the expected counts, which are shaped like `log_weights`,
+    come from the derivatives of `step`. No weight may exceed 1, unless the weights depend on each step's inputs.
     """
 
     log_weights: Tree
@@ -58,7 +58,10 @@ class Operator(Struct, abc.ABC):
 
     @abc.abstractmethod
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
-        """Return the map from v to the sum over i of v[i] A[i, j], or in reverse over j of A[i, j] v[j]."""
+        """Return the function that moves values v, [K, n], across one transition A, given the step's inputs.
+
+        It gives `sum_i v[i] A[i, j]`, or in `reverse` `sum_j A[i, j] v[j]`, with the semiring's sum and product.
+        """
 
     def rows(self, states: Array, inputs: Tree) -> Array:
         """Return the log weights of leaving each state, [n] -> [K, n]."""
@@ -87,13 +90,13 @@ class Operator(Struct, abc.ABC):
 
 
 class Matrix(Operator):
-    """Log weights [K, K], the same at every step."""
+    """The operator of a full matrix of `log_weights`, [K, K], that is the same at every step."""
 
     is_dense = True
 
     @classmethod
     def of(cls, matrix: Array) -> Self:
-        """Return the operator of a matrix of probabilities. Zeros are welcome, in derivatives too."""
+        """Return the operator of a matrix of probabilities, [K, K]. Derivatives stay finite at its zeros."""
         return cls(safe_log(matrix))
 
     @property

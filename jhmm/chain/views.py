@@ -14,10 +14,16 @@ from jhmm.struct import Struct, Tree, static
 
 
 class View(Struct):
-    """An inner state is a number with one digit for each entry of `shape`, and some digits show.
+    """How the S inner states of a chain map to the states that results and labels show.
 
-    `shown` is one axis, for results that are one array, or a tuple of axes, for a tuple of arrays, or with
-    `names` a dict of them. Below, `inputs` are those of the same n steps.
+    An inner state is a tuple of digits, numbered as by `np.ravel_multi_index`. In an `HSMM` it is a state and how long
+    that has lasted, so the view is `View((K, longest))`, which shows digit 0. In the methods, `inputs` are those of the
+    same n steps.
+
+    Args:
+        shape: The number of values of each digit.
+        shown: The digit that results show. With a tuple of digits, results are tuples of arrays.
+        names: A name for each digit in that tuple, which makes results dicts.
     """
 
     shape: tuple[int, ...] = static()
@@ -26,7 +32,7 @@ class View(Struct):
 
     @property
     def size(self) -> int:
-        """S."""
+        """The number of inner states, S."""
         return math.prod(self.shape)
 
     @property
@@ -49,12 +55,15 @@ class View(Struct):
         """Return one digit of inner states."""
         return states // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
 
-    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Any:
-        """Return the states [n] that inner ones [n] show. Of any choice left: the best, or with a key a draw."""
+    def states(self, path: Array, inputs: Tree, key: Array | None = None) -> Any:
+        """Return the states, [n], that a path of inner states shows.
+
+        A variable that the inner states leave open takes its most probable value, or with a `key` a random one.
+        """
         return path if self.is_plain else self.each(lambda axis: jnp.where(path < 0, -1, self.digit(path, axis)))
 
-    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
-        """Sum weights [n, S] over all else than each variable, to [n, K]."""
+    def marginals(self, values: Array, inputs: Tree, semiring: Semiring = LINEAR) -> Any:
+        """Sum weights on the inner states, [n, S], to weights on each shown variable, [n, K]."""
 
         def total(axis: int) -> Array:
             split = values.T.reshape(math.prod(self.shape[:axis]), self.shape[axis], -1, len(values))
@@ -62,8 +71,8 @@ class View(Struct):
 
         return values if self.is_plain else self.each(total)
 
-    def spread(self, scores: Any) -> Array:
-        """Return scores [n, S] as the sum of scores [n, K] for all variables, or in a dict for some."""
+    def spread(self, scores: Tree) -> Array:
+        """Give each inner state the sum of its variables' scores, [n, K] each -> [n, S]. A dict may leave some out."""
         if self.is_plain:
             return scores
         axes = self.each(lambda axis: axis)
@@ -75,7 +84,7 @@ class View(Struct):
 
         return jax.tree.reduce(jnp.add, jax.tree.map(widen, scores, axes))
 
-    def label_sizes(self, labels: Any) -> Any:
+    def label_sizes(self, labels: Tree) -> Any:
         """Return the number of states for each array of labels. Refuse labels that are not in the results' form."""
         sizes = self.sizes()
         if isinstance(sizes, dict) and isinstance(labels, dict):
@@ -86,7 +95,7 @@ class View(Struct):
             raise ValueError(f"For this model, labels and paths are {one if isinstance(sizes, int) else many}.")
         return sizes
 
-    def restrict(self, scores: Array, labels: Any, allowed: Any = None) -> Array:
+    def restrict(self, scores: Array, labels: Tree, allowed: Tree = None) -> Array:
         """Forbid, in scores [n, S], the states that labels [n], or the sets `allowed` beside them, rule out."""
         if labels is None:
             return scores
@@ -106,10 +115,10 @@ class Lookup(View):
     def sizes(self) -> int:
         return max(self.targets) + 1
 
-    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Array:
+    def states(self, path: Array, inputs: Tree, key: Array | None = None) -> Array:
         return jnp.where(path < 0, -1, jnp.array(self.targets, jnp.int32)[path])
 
-    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Array:
+    def marginals(self, values: Array, inputs: Tree, semiring: Semiring = LINEAR) -> Array:
         return semiring.segment_sum(values.T, jnp.array(self.targets, jnp.int32), self.sizes()).T
 
     def spread(self, scores: Array) -> Array:

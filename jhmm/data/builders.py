@@ -26,15 +26,17 @@ def sequence(
     observed: Any = None,
     times: Native = None,
 ) -> Sequence:
-    """Describe one sequence. Parts with a pandas index are aligned on that of `x`.
+    """Describe one sequence whose observations come with labels, covariates, times or a mask.
+
+    Observations alone need no wrapping. Arguments that have a pandas index are aligned on that of `x`.
 
     Args:
-        x: The observations, [T] or [T, D], a table, or a dict or tuple of channels. NaN marks a missing value.
-        length: The number of real steps, where the rest is padding. It may be traced.
-        labels: Known states, [T], with -1 where unknown, or booleans [T, K] for the states that each step allows.
-            With several chains, a tuple or dict of such.
-        covariates: Inputs that the model conditions on, [T, P], a dict or a table.
-        observed: A mask, [T] or the shape of `x`, that is false where a value is missing.
+        x: The observations: an array [T] or [T, D], a table, or a dict or tuple of channels. NaN marks a missing value.
+        length: The number of real steps, if the rest is padding. It may be traced.
+        labels: The known states, [T], with -1 where unknown. Booleans [T, K] give the set of states that each step
+            allows. For a model of several chains, it is a tuple or a dict of such arrays.
+        covariates: Inputs that the model conditions on: an array [T, P], a dict or a table.
+        observed: A mask, [T] or in the shape of `x`, that is false where a value is missing.
         times: Each step's time, [T], as increasing numbers. Only a model in continuous time reads them.
 
     >>> import jhmm
@@ -79,15 +81,15 @@ def batch(
     weights: Any = None,
     times: Native = None,
 ) -> Batch:
-    """Pack many sequences, once, for one model of all of them. The result passes through `jit`.
+    """Pack many sequences that one model is to explain. The result can be used in many calls, and passed into `jit`.
 
     Args:
-        data: A list of sequences of any lengths, or an array [N, T, ...] (or a dict of such arrays).
-        lengths: For an array, the number of real steps of each sequence, [N]. It may be traced.
-        labels: Known states, in the form of `data`, with -1 where unknown, or sets of them as in `sequence`.
-        covariates: Inputs that the model conditions on, in the form of `data`.
+        data: A list of sequences of any lengths, or a padded array [N, T, ...], or a dict of such arrays.
+        lengths: For a padded array, the number of real steps of each sequence, [N]. It may be traced.
+        labels: The known states, as a list or a padded array like `data`. See `sequence`.
+        covariates: Inputs that the model conditions on, as a list or a padded array like `data`.
         weights: How many times each sequence counts in training, [N].
-        times: Each step's time, in the form of `data`.
+        times: Each step's time, as a list or a padded array like `data`.
 
     >>> import jhmm
     >>> jhmm.batch([[0, 2, 1], [2]]).lengths.tolist()
@@ -107,7 +109,9 @@ def batch(
 
 
 def stack(sequences: list[Any]) -> Sequence:
-    """Pad sequences along a new leading axis, for `jax.vmap` and a model each.
+    """Pad N sequences to one length, and stack them along a leading axis [N] for `jax.vmap`.
+
+    Use it to give each sequence a model of its own. For one model of all sequences, `batch` is faster.
 
     >>> import jax, jhmm
     >>> model = jhmm.HMM([1.0], [[1.0]], jhmm.emissions.Poisson([2.0]))
@@ -142,20 +146,20 @@ def split(
     weights: Any = None,
     times: Native = None,
 ) -> Batch:
-    """Make a batch from one long table. `.to_rows()` on a per-step result then follows the table's rows.
+    """Make a batch from one long table that holds many sequences.
 
-    `by`, `labels` and `times` may name a column of `rows`, and `covariates` several. A column that serves as ids,
-    labels or times, or is named as a covariate, is no observation. Parts with a pandas index are aligned on that of
-    `rows`.
+    `by`, `labels` and `times` may each be the name of a column of `rows`, and `covariates` a list of names. Those
+    columns are then not observations. Arguments that have a pandas index are aligned on that of `rows`. On a result
+    with a value for each step, `.to_rows()` gives the values in the order of the table's rows.
 
     Args:
-        rows: The observations of all sequences, [R, ...], or a table.
-        lengths: The length of each sequence, [N], where they lie one after another.
-        by: In place of `lengths`, an id for each row, [R]. Rows of one id need not be adjacent, and
+        rows: The observations of all sequences: an array [R, ...], or a table.
+        lengths: The length of each sequence, [N], if they lie one after another.
+        by: In place of `lengths`, the id of each row's sequence, [R]. The rows of one id need not be adjacent, and
             keep their order. The batch's `.ids` lists the ids in order of first appearance.
-        labels: Known states, [R], with -1 where unknown, or booleans [R, K] for the states that each row allows.
+        labels: The known states, [R], with -1 where unknown, or booleans [R, K] for the states that each row allows.
         covariates: Inputs that the model conditions on, [R, ...].
-        weights: How many times each sequence counts in training: [N], or by id in a dict or a pandas Series.
+        weights: How many times each sequence counts in training: an array [N], or a dict or a pandas Series by id.
         times: Each row's time, [R], which must increase within each sequence.
 
     >>> import jhmm

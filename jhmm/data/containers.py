@@ -75,7 +75,13 @@ class Sequence(Struct):
 
 
 class Batch(Struct):
-    """Many sequences packed for one model, from `jhmm.batch` or `jhmm.split`."""
+    """N sequences, packed for one model, from `jhmm.batch` or `jhmm.split`.
+
+    `len(batch)` is N. `batch[i]` is one sequence, and a slice, a mask or a list of numbers gives a smaller batch.
+
+    Attributes:
+        ids: The id of each sequence, if the batch came from `split(by=)`.
+    """
 
     packed: Packed
     table_rows: Array | np.ndarray | None  # [R], the row of the split table that each step came from
@@ -87,7 +93,7 @@ class Batch(Struct):
 
     @property
     def longest(self) -> int:
-        """The width of padded results."""
+        """The number of steps that results are padded to."""
         return padded_width(self.width, self.is_bound, self.lengths)
 
     @property

@@ -23,10 +23,10 @@ from jhmm.data.levels import (
 from jhmm.numerics import is_traced, namespace
 from jhmm.struct import Tree
 
-Part = Numbers | Coded | Columns
+Leaf = Numbers | Coded | Columns
 
 
-def _is_part(node: object) -> bool:
+def _is_leaf(node: object) -> bool:
     return isinstance(node, Columns | Coded)
 
 
@@ -48,19 +48,19 @@ def _join_column(pieces: list[Numbers], kinds: list[Kind], name: str) -> tuple[N
     return namespace(pieces).concatenate(pieces), shared
 
 
-def _kind_of(part: Part, name: str | None) -> Kind:
+def _kind_of(part: Leaf, name: str | None) -> Kind:
     if isinstance(part, MixedColumns):
         return part.kinds[part.names.index(name)]
     return part.levels if isinstance(part, Coded) else None
 
 
-def _join(parts: list[Part], numbers: list[int]) -> Part:
+def _join(parts: list[Leaf], numbers: list[int]) -> Leaf:
     """Join one channel of the sequences with these numbers."""
     first = next((i for i, part in enumerate(parts) if isinstance(part, Columns)), 0)
     names = getattr(parts[first], "names", None)
     shape = jax.tree.leaves(parts[first])[0].shape[1:] if names is None else (len(names),)
 
-    def values_of(part: Part, number: int) -> Numbers:
+    def values_of(part: Leaf, number: int) -> Numbers:
         if not isinstance(part, Columns):
             values = part.values if isinstance(part, Coded) else part
             if values.shape[1:] == shape or {shape, values.shape[1:]} == {(), (1,)}:
@@ -123,7 +123,7 @@ def join(items: list[Steps]) -> Steps:
     numbers = [number for number, item in enumerate(items) if item.num_rows] or [0]
     if 0 < len(untimed := [number for number in numbers if items[number].times is None]) < len(numbers):
         raise ValueError(f"sequence {untimed[0]} has no times, but others have; give times= to all or to none.")
-    flat = [jax.tree.flatten(items[number], _is_part) for number in numbers]
+    flat = [jax.tree.flatten(items[number], _is_leaf) for number in numbers]
     for number, (_, structure) in zip(numbers, flat, strict=True):
         if not operator.eq(structure, flat[0][1]):
             raise ValueError(

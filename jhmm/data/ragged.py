@@ -24,10 +24,10 @@ def padded_width(width: int, is_bound: bool, lengths: Array) -> int:
 
 
 class Ragged(Struct):
-    """One array per sequence, each at its own length, as a pytree.
+    """A result with a value for each step of N sequences, which may differ in length.
 
-    `padded()`, `mask` and `lengths` work anywhere. Indexing, iteration, `to_list()` and `to_rows()` need concrete
-    lengths.
+    `ragged[i]` is the array of sequence i. `padded()`, `mask` and `lengths` also work under `jit` and `vmap`. Indexing,
+    iteration, `to_list()` and `to_rows()` do not, as their shapes depend on the lengths.
 
     >>> import jhmm, numpy as np
     >>> model = jhmm.HMM([0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]], jhmm.emissions.Normal([0, 5], [1, 1]))
@@ -45,7 +45,7 @@ class Ragged(Struct):
 
     @property
     def longest(self) -> int:
-        """The width of `padded()`."""
+        """The number of steps in `padded()`."""
         return padded_width(self.width, self.is_bound, self.lengths)
 
     @property

@@ -14,9 +14,10 @@ from jhmm.struct import Tree
 
 
 def shard(data: Tree, mesh: Mesh) -> Shards:
-    """Deal whole sequences out over all devices of a mesh, for `e_step`, `em_step`, `fit_em` and `fit_gradient`.
+    """Divide whole sequences among the devices of a mesh, for training on all of them at once.
 
-    Only sufficient statistics then cross devices. With several processes, each passes its own sequences.
+    `e_step`, `em_step`, `fit_em`, `fit_gradient` and `fit_variational` take the result as their data. Only sufficient
+    statistics or gradients then pass between devices. With several processes, each passes its own sequences.
     """
     batch = data if isinstance(data, Batch) else read(data).pack_to_keep()
     shards = distribute(batch.packed, batch.packed.inputs.blanks(), mesh)

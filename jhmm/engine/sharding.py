@@ -16,7 +16,7 @@ from jhmm.summaries import rejoin, separate
 
 
 class Shards(Struct):
-    """Data from `jhmm.shard`: some sequences on each device of a mesh."""
+    """Sequences that `jhmm.shard` has divided among the devices of a mesh."""
 
     stacked: Packed  # of one shape for all devices, along a leading axis
     numbers: Tree  # [devices, M], each sequence's place in the data of the process that gave it

@@ -24,11 +24,18 @@ def _log_probs(view: View, initial: "Softmax", inputs: Steps) -> Array:
 
 
 class Softmax(Logits, Initial):
-    """Probabilities of K states, as the softmax of `intercepts` [K] plus `weights` [K, P] times the covariates.
+    """Probabilities of K states that depend on covariates x, by multinomial logistic regression.
 
-    It can be a model's `initial`, which reads the first step's covariates, or the `weights` of a `jhmm.Mixture`.
-    Training holds the logit of state 0 at zero. `columns` names the covariates to take from a dict or a table, and
-    `factors` gives the levels of text or categorical ones by name.
+        p(state k | x) = softmax(intercepts + weights @ x)[k]
+
+    As a model's `initial`, it reads the covariates of the first step. It can also be the `weights` of a `jhmm.Mixture`
+    or an `HMMMixture`. Training holds the logit of state 0 at zero, so that state is the reference.
+
+    Args:
+        weights: The effects of P covariates, [K, P].
+        intercepts: The logits where the covariates are 0, [K].
+        columns: The names of those covariates in a dict or a table. By default all are read, by position.
+        factors: The levels of each text or categorical covariate, by name. The first level is the reference.
     """
 
     weights: Array = parameter("real", 0, axes="K P")

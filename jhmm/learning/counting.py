@@ -72,16 +72,19 @@ def fit_markov_chain(
     transition: Structure | None = None,
     **options: Any,
 ) -> MarkovChain | Fit:
-    """Count which symbol follows each context of `order` symbols. A symbol with a gap in its context is not counted.
+    """Fit a Markov chain to observed symbols, by counting which symbol follows each context.
+
+    A symbol with a gap in its context is not counted. The data cannot be traced.
 
     Args:
-        data: Concrete symbols, which are text, categories or numbers from 0, as one sequence or many.
-        num_symbols: V. By default it is the largest symbol plus one.
-        symbols: The whole alphabet, where text or categories may lack some of it.
-        prior: A pseudo-count for every symbol after every context.
-        transition: A structure to learn in place of counts, as in `fit`, such as `Continuous` for data with `times=`.
-            The result is then the `Fit` of an `HMM` whose states are the symbols, and `prior` and further `options`
-            are those of `fit_em`.
+        data: Symbols, as one sequence or many. They are text, categories or whole numbers from 0.
+        order: The number of earlier symbols that make up a context.
+        num_symbols: The size of the alphabet, V. By default it is the largest symbol plus one.
+        symbols: The whole alphabet, for text or categories of which the data may lack some.
+        prior: A pseudo-count, added for every symbol after every context.
+        transition: A structure to learn in place of the counts, as in `fit`, such as `Continuous` for data with
+            `times=`. The result is then the `Fit` of an `HMM` whose states are the symbols, and `prior` and further
+            `options` are those of `fit_em`.
 
     >>> import jhmm
     >>> jhmm.fit_markov_chain([0, 0, 1, 0, 0, 1, 0], order=2).probs_after([0, 0]).tolist()
@@ -118,9 +121,14 @@ def fit_markov_chain(
 
 
 def fit_noisy_or(causes: Any, outcomes: Any, **options: Any) -> Fit:
-    """Fit by EM the chance that each observed cause, [T, P], sets off a binary outcome, [T]. Options as for `fit_em`.
+    """Fit a noisy-OR model by EM: the probability that each observed cause, by itself, sets off a binary outcome.
 
-    The model is a `Mixture` of one `NoisyOrRegression`, so the chances are `.model.emission.weights[0]`.
+    The fit's model is a `Mixture` of one `NoisyOrRegression`, so those probabilities are `.model.emission.weights[0]`.
+
+    Args:
+        causes: Which of P causes are present in each row, [T, P].
+        outcomes: 0 or 1 for each row, [T].
+        options: As for `fit_em`.
     """
     data = sequence(outcomes, covariates=causes)
     return fit_em(Mixture([1], NoisyOrRegression.template(data.steps, 1)), data, **options)

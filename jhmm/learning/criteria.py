@@ -55,10 +55,11 @@ def count_parameters(fitted: Fitted) -> Any:
 
 
 def num_parameters(model: Fit | Model, freeze: Any = (), *, tie: Any = ()) -> int:
-    """Count free parameters. What is frozen, tied or left out by a structure does not count.
+    """Return the number of free parameters. Frozen entries and structural zeros do not count, and tied ones count once.
 
-    A `Fit` knows what it held, and the zeros that it started with. In a bare model every zero counts as an estimate.
-    The scales of random effects count, but not the groups' own deviations.
+    A `Fit` knows its own `freeze` and `tie`, and the zeros that it started with. For a bare model, pass `freeze` and
+    `tie` again; each of its zeros counts as an estimate. The scales of random effects count, but the groups' own
+    deviations do not.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1, 0], [[0.9, 0.1], [0, 1]], jhmm.emissions.Poisson([1, 5]))
@@ -107,17 +108,19 @@ def criterion_of(
 
 
 def aic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()) -> Array:
-    """Return 2 k - 2 log L, over all sequences, for k as `num_parameters` gives it. Lower is better.
+    """Return Akaike's criterion, 2 k - 2 log L, for the k of `num_parameters`. Lower is better.
 
-    A `Fit` needs no data, unless it is to be judged on others.
+    L is the likelihood of all sequences. A `Fit` knows it, and needs `data` only to be scored on other data.
     """
     return criterion_of("aic", model, data, freeze, tie)
 
 
 def bic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = (), count: str = "steps") -> Array:
-    """Return k log n - 2 log L, as `aic` does, for n steps at which something was observed.
+    """Return the Bayesian information criterion, k log n - 2 log L. Lower is better. The arguments are as for `aic`.
 
-    With `count="sequences"`, n is the number of sequences with any such step, as in panel studies. It needs the data.
+    Args:
+        count: With `"steps"`, n is the number of steps at which anything was observed. With `"sequences"`, it is the
+            number of sequences that have such a step, as in panel studies, and `data` must be given.
 
     >>> import jhmm
     >>> model, data = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1])), jhmm.batch([[0, 0, 0], [0, 0]])

@@ -99,25 +99,30 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> Fit:
-    """Fit an HMM to data: run EM from many starts, and from moves of the best so far, and keep the best.
+    """Fit a model to data, with no starting values. It runs EM from many starts, and returns the best fit.
 
-    States come in ascending order of the mean of the first feature, unless labels, a structure or given
-    values fix which is which. For `max_steps`, `tol`, `hard`, `freeze`, `tie`, `prior` and `progress`, see `fit_em`.
+    With four states or more, it also tries to improve the best fit by merging two states and splitting a third.
+    States come in ascending order of the mean of the first feature, unless labels, a structure or given values fix
+    which is which. `max_steps`, `tol`, `hard`, `freeze`, `tie`, `prior` and `progress` are as for `fit_em`.
 
     Args:
         key: A JAX random key.
-        family: An emission class, a `Family.spec(...)`, a dict of those by channel, or an instance to start from.
+        family: The emission. It is a class such as `emissions.Normal`, a class with options such as
+            `Categorical.spec(num_symbols=4)`, a dict of those by column or channel, or an instance to start from.
         data: One sequence or many.
-        num_states: K. It may be left out if an instance shows it. A tuple, one for each chain, fits a
-            `FactorialHMM`, or with a tuple of families a `CoupledHMM`.
-        model: The class to fit, where the other arguments do not show it, such as `jhmm.Mixture`.
-        initial: Probabilities [K] to start from, `jhmm.Stationary()`, or the class `jhmm.Softmax`.
-        transition: A structure to learn (`Dense`, the default, `Switch`, `Logistic` or `HigherOrder`, or a
-            `.spec(...)` of one), or an instance to start from.
+        num_states: The number of states, K. It may be left out if `family` or `transition` is an instance. A tuple,
+            with a number for each chain, fits a `FactorialHMM`, or with a tuple of families a `CoupledHMM`.
+        model: The class of model to fit, such as `jhmm.Mixture`. By default it follows from the other arguments, and is
+            mostly `HMM`.
+        initial: Probabilities [K] to start from, `jhmm.Stationary()`, or the class `jhmm.Softmax` for a first state
+            that depends on covariates.
+        transition: The structure to learn: `Dense` (the default), `Switch`, `Logistic`, `HigherOrder` or `Continuous`
+            from `jhmm.transitions`, or a `.spec(...)` of one. A matrix or an instance is a value to start from.
         final: Fixed weights on the last state, [K].
-        num_restarts: The number of starts. By default it goes on until they agree, as far as the data's size affords.
-        options: The family's own, such as `num_symbols=` or `tied=`, and the model's: `longest=` and `durations=`
-            for an `HSMM`, `num_clusters=`, `weights=` and `shared_emission=` for an `HMMMixture`, and
+        num_restarts: The number of starts. By default, starts are added until enough of them agree on the best optimum,
+            up to a limit that is lower for large data.
+        options: The family's own options, such as `num_symbols=` or `tied=`, and the model's: `longest=` and
+            `durations=` for an `HSMM`, `num_clusters=`, `weights=` and `shared_emission=` for an `HMMMixture`, and
             `parents=` for a `CoupledHMM`.
 
     >>> import jax, jhmm
@@ -131,10 +136,10 @@ def fit(
 
 
 def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None = None, **options: Any) -> Fit:
-    """Fit a `jhmm.Mixture` to rows, as `fit` fits an HMM, and with its options.
+    """Fit a `jhmm.Mixture` of `num_components` components to independent rows. It takes the options of `fit`.
 
-    With labels on some or all rows and a dict of families, this is naive Bayes. `weights=` gives probabilities
-    [K] to start from, or the class `jhmm.Softmax` for weights that depend on covariates.
+    `weights=` gives the components' probabilities to start from, [K], or the class `jhmm.Softmax` for probabilities
+    that depend on covariates. With labels on some or all rows, and a dict of families, the result is naive Bayes.
 
     >>> import jax, jhmm
     >>> fit = jhmm.fit_mixture(jax.random.key(0), jhmm.emissions.Poisson, [30, 1, 32, 31], num_components=2)
@@ -147,9 +152,13 @@ def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None =
 
 
 def refit(key: Array, model: Model, data: Any, **options: Any) -> Fit:
-    """Fit a model of the same shape from random starts, as `fit` does. It takes `num_restarts` and `fit_em`'s options.
+    """Fit a model of the same structure as `model` from random starts, as `fit` does.
 
-    Zeros in tables and frozen fields stay as they are. States keep no particular order.
+    Use it for a model that `fit` cannot build, such as a `DBN`. Zeros in tables and frozen fields keep their values.
+    The states come in no particular order.
+
+    Args:
+        options: `num_restarts`, `max_steps`, `tol`, `hard`, `freeze`, `tie`, `prior` and `progress`, as for `fit`.
     """
     refuse_unknown(options, FIT_OPTIONS, "refit")
     batch = prepare_as_trained(as_generative(model), data, is_start=True)

@@ -137,9 +137,12 @@ def _read(model: M, data: object, prior: PriorLike, freeze: PathsLike, tie: Ties
 def gibbs_step(
     key: Array, model: M, data: Any, *, prior: PriorLike = None, freeze: PathsLike = (), tie: TiesLike = ()
 ) -> tuple[M, Array]:
-    """Take one sweep of Gibbs sampling. Return the new model and the old one's total log-likelihood.
+    """Take one sweep of Gibbs sampling: draw the paths z given the model, and then a new model given those paths.
 
-    It draws z ~ p(z | x, model), and then a model from p(parameters | x, z). Options as for `sample_parameters`.
+    The options are as for `sample_parameters`.
+
+    Returns:
+        The new model, and the total log-likelihood of the data under the old one.
 
     >>> import jax, jhmm
     >>> model = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1]))
@@ -187,15 +190,23 @@ def sample_parameters(
     freeze: PathsLike = (),
     tie: TiesLike = (),
 ) -> M:
-    """Draw models from p(parameters | x) by Gibbs sampling, from `model` on. Map over keys for several chains.
+    """Draw models from the posterior p(parameters | data) by Gibbs sampling.
 
-    Every field of the result has a leading axis, [num_samples, ...]. A probability or a rate that is zero stays zero.
-    States may swap their numbers between draws, which `match_states` and `permute` undo.
+    Each part that is not frozen must have a conjugate prior. A probability or a rate that starts at zero stays zero.
+    `freeze` and `tie` are as for `fit_em`.
 
     Args:
-        prior: Conjugate priors, in the forms that `fit_em` takes. A part without one gets a weak one that is scaled
-            to the data. `freeze` and `tie` are as for `fit_em` too.
-        num_warmup: The sweeps to take before the first that is kept.
+        key: A JAX random key. For several chains, map over keys with `jax.vmap`.
+        model: The model to start from.
+        data: One sequence or many.
+        prior: Conjugate priors, in the forms that `fit_em` takes. A part without one gets a weak prior that is scaled
+            to the data.
+        num_samples: The number of sweeps to keep.
+        num_warmup: The number of sweeps to take and discard before those.
+
+    Returns:
+        A stack of models, in which every field has a leading axis [num_samples]. States may swap their numbers between
+            draws; `match_states` and `permute` undo that.
 
     >>> import jax, jhmm
     >>> start = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1]))

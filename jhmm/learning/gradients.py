@@ -90,11 +90,19 @@ class Coordinates(NamedTuple):
 def unconstrain(
     model: Model, freeze: PathsLike = (), covariates: Any = None, *, tie: TiesLike = ()
 ) -> tuple[Free, Callable[[Free], Any]]:
-    """Return `(free, rebuild)`: unconstrained arrays for any optimiser, by field name, and the way back to a model.
+    """Turn a model into unconstrained arrays, for an optimiser or a sampler of your own.
 
-    `free` measures the change from `model`, so it starts at zero and belongs with its own `rebuild`. Its units
-    do not depend on the scale of the observations, nor on that of the `covariates` if you pass some rows of
-    those. `rebuild` keeps zeros, ties and what is frozen, so the numbers of some entries have no effect.
+    Args:
+        model: The model to start from.
+        freeze: The fields or entries to leave out, as for `fit_em`.
+        covariates: Some rows of covariates. If given, weights move in units that suit their scale.
+        tie: The entries that share a value, as for `fit_em`.
+
+    Returns:
+        `(free, rebuild)`. `free` is a dict of arrays by path, and `rebuild(free)` is a valid model for any values of
+            them. They measure the change from `model`, so they start at zero, and belong only with their own `rebuild`.
+            Their units do not depend on the scale of the observations. `rebuild` keeps zeros, ties and frozen entries,
+            so some entries of `free` have no effect.
 
     >>> import jax, jhmm
     >>> free, rebuild = jhmm.unconstrain(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([2])))
@@ -169,10 +177,8 @@ _call = compiled(operator.call, runs=1)
 
 
 def _fit_gradient(model: Model, packed: Packed | Shards, plan: Plan, key: Any, optimizer: Any, minibatch: Any) -> Run:
-    descent, size = (
-        _Descent(plan.rules, plan.tol, key, optimizer, minibatch, model.view.size),
-        count_observations(packed),
-    )
+    descent = _Descent(plan.rules, plan.tol, key, optimizer, minibatch, model.view.size)
+    size = count_observations(packed)
     rebuild, start = _begin(model, packed, descent)
     advance = Partial(_Descent.advance, descent.replace(rebuild=rebuild, size=size))
     tol = plan.tol if minibatch is None else -np.inf
@@ -253,17 +259,22 @@ def fit_gradient(
     key: Array | None = None,
     progress: bool = False,
 ) -> Fit:
-    """Maximise the likelihood from a given model by its gradient. Other options are as for `fit_em`.
+    """Fit a model by gradient ascent on the log-likelihood, starting from the values that it has.
+
+    It trains any model, and is the trainer for a `CRF`. `max_steps`, `tol`, `freeze`, `tie`, `prior` and `progress` are
+    as for `fit_em`.
 
     Args:
-        optimizer: Any optax optimiser; L-BFGS by default. It sees the loss per observation, over the arrays
-            of `unconstrain`. Pass the same object again to reuse compiled code. If an EM step on the emission
-            would gain over a nat per observation, the default's first step begins with up to three of those.
-        l2: For a `CRF`: the objective is the log-likelihood minus `l2` times the sum of the squared weights, as with
-            CRFsuite's `c2`. It is short for `prior=priors.Normal(0, (2 * l2) ** -0.5)`.
-        batch_size: For a stochastic optimiser, how many sequences to draw for each step. `.history` then
-            holds noisy estimates, and all `max_steps` are taken.
-        key: The random key for those draws.
+        model: The model to start from.
+        data: One sequence or many, or the result of `jhmm.shard`.
+        optimizer: Any optax optimiser. It minimises the loss per observation over the arrays of `unconstrain`. Pass
+            the same object again to reuse compiled code. The default is L-BFGS, after up to three EM steps on the
+            emission if the start is so far from the data that the first gains over a nat per observation.
+        l2: For a `CRF`, a penalty of `l2` times the sum of the squared weights, as CRFsuite's `c2` is. It is short for
+            `prior=priors.Normal(0, (2 * l2) ** -0.5)`.
+        batch_size: The number of sequences to draw for each step of a stochastic optimiser such as Adam. `.history`
+            then holds noisy estimates, and all `max_steps` are taken.
+        key: The JAX random key for those draws.
     """
     batch = prepare_training(model, data, is_start=True)
     if l2 is not None and (isinstance(model, Generative) or prior is not None):

@@ -20,22 +20,26 @@ MOST_PADDING = 3  # times the data, beyond which sequences of unlike lengths are
 
 
 class RandomEffectsFit(Fit):
-    """A `Fit` of a population of G groups. `model` is the population's, and `log_likelihood` is the marginal one."""
+    """The `Fit` of a population of G groups, from `fit_random_effects`.
 
-    scales: dict[str, Array] = dataclasses.field(
-        kw_only=True
-    )  # by path, each entry's standard deviation between groups, or 0
-    deviations: dict[str, Array] = dataclasses.field(
-        kw_only=True
-    )  # by path, each group's most probable deviations, [G, *field]
-    models: Model = dataclasses.field(kw_only=True)  # with those deviations, along a leading axis [G]
-    groups: tuple[Hashable, ...] = static(kw_only=True)  # in order of first appearance
-    memberships: Array | None = dataclasses.field(
-        kw_only=True
-    )  # [N], each sequence's group; None where each is a group by itself
+    Attributes:
+        model: The population's model, which is that of a group with no deviations.
+        log_likelihood: The marginal log-likelihood, with the deviations integrated out by Laplace's method.
+        scales: By path, each entry's standard deviation between groups. It is 0 for an entry that does not vary.
+        deviations: By path, each group's most probable deviations, with a leading axis [G].
+        models: Each group's model with those deviations, stacked along a leading axis [G].
+        groups: The names of the groups, in order of first appearance.
+        memberships: The number of each sequence's group, [N], or None if each sequence is a group by itself.
+    """
+
+    scales: dict[str, Array] = dataclasses.field(kw_only=True)
+    deviations: dict[str, Array] = dataclasses.field(kw_only=True)
+    models: Model = dataclasses.field(kw_only=True)
+    groups: tuple[Hashable, ...] = static(kw_only=True)
+    memberships: Array | None = dataclasses.field(kw_only=True)
 
     def model_of(self, group: Hashable) -> Model:
-        """Return one group's model."""
+        """Return the model of one group, given its name in `groups`."""
         if group not in self.groups:
             raise ValueError(f"There is no group {group!r}; the groups begin {list(self.groups[:5])}.")
         return jax.tree.map(lambda leaf: leaf[self.groups.index(group)], self.models)

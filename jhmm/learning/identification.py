@@ -16,7 +16,7 @@ from jhmm.parameters.rules import Rules, joined
 def require_distinct_covariates(model: Model, batch: Batch | Shards, rules: Rules) -> None:
     """Refuse a covariate that is constant, or follows from others, in the rows that some part is to be fitted to.
 
-    A prior, or frozen weights, may tell them apart. Refuse too one whose intercepts could not be held.
+    A prior, or frozen weights, may tell them apart. Also refuse one so far from 0 that an intercept could overflow.
     """
     if not isinstance(batch, Batch) or batch.packed.inputs.covariates is None or is_traced(batch):
         return

@@ -80,9 +80,9 @@ class _Posteriors(NamedTuple):
     precisions: np.ndarray  # [G, Q], as shares of the prior's
 
     @classmethod
-    def of(cls, bends: np.ndarray, scales: np.ndarray) -> Self:
-        """Away from a mode the surface may bend upwards. The size of that bend then serves, as in `newton`."""
-        precisions, directions = np.linalg.eigh(np.eye(len(scales)) + scales[:, None] * bends * scales)
+    def of(cls, curvatures: np.ndarray, scales: np.ndarray) -> Self:
+        """Away from a mode the surface may bend upwards. The curvature's size then serves, as in `newton`."""
+        precisions, directions = np.linalg.eigh(np.eye(len(scales)) + scales[:, None] * curvatures * scales)
         return cls(scales[:, None] * directions, np.maximum(abs(precisions), LEAST_PRECISION))
 
     def log_determinants(self) -> np.ndarray:
@@ -114,7 +114,7 @@ class Estimate(NamedTuple):
     objective: float  # with the log prior
     gradient: np.ndarray
     modes: np.ndarray  # [G, Q]
-    bends: np.ndarray  # [G, Q, Q], -l''
+    curvatures: np.ndarray  # [G, Q, Q], -l''
     mixed: np.ndarray  # [G, Q, P], the derivatives of l by a deviation and a coordinate
 
 
@@ -163,13 +163,13 @@ class Laplace:
             steps = np.where(holds, steps, steps / 4)
         return np.where(holds, deviations + steps, deviations), np.where(holds, there, here)
 
-    def at(self, point: np.ndarray, modes: np.ndarray, bends: np.ndarray, tol: float) -> Estimate | None:
+    def at(self, point: np.ndarray, modes: np.ndarray, curvatures: np.ndarray, tol: float) -> Estimate | None:
         """Find the modes by Newton's method, from a guess of them and of -l''. Return None if that fails.
 
         It stops within `tol` standard deviations, and corrects the result for the step that is left.
         """
         size, scales = self.size, np.exp(point[self.size :])
-        here, axes = self._pass(point, modes), _Posteriors.of(bends, scales).axes()
+        here, axes = self._pass(point, modes), _Posteriors.of(curvatures, scales).axes()
         for _ in range(MAX_STEPS):
             up, down = (
                 np.stack([self._pass(point, modes + side * axis)[:, 1:] for axis in np.moveaxis(axes, 2, 0)], 1)
@@ -178,13 +178,13 @@ class Laplace:
             if not all(np.isfinite(each).all() for each in (here, up, down)):
                 return None
             second = np.linalg.solve(axes.mT, (up - down) / (2 * SPACING))  # [G, Q, P + Q]
-            bends, before = -(second[..., size:] + second[..., size:].mT) / 2, axes
-            posteriors, slopes = _Posteriors.of(bends, scales), here[:, 1 + size :] - modes / scales**2
+            curvatures, before = -(second[..., size:] + second[..., size:].mT) / 2, axes
+            posteriors, slopes = _Posteriors.of(curvatures, scales), here[:, 1 + size :] - modes / scales**2
             axes, steps = posteriors.axes(), posteriors.solve(slopes)
             turn = np.linalg.solve(axes, before)
             if (steps * slopes).sum(1).max() < tol**2 and abs(turn @ turn.mT - np.eye(len(scales))).max() < tol:
                 third = (up + down - 2 * here[:, None, 1:]).sum(1) / (2 * SPACING**2)
-                return self._estimate(point, modes, here, second[..., :size], bends, third)
+                return self._estimate(point, modes, here, second[..., :size], curvatures, third)
             modes, here = self._line_search(point, modes, here, steps)
         return None
 
@@ -194,12 +194,12 @@ class Laplace:
         near: np.ndarray,
         here: np.ndarray,
         mixed: np.ndarray,
-        bends: np.ndarray,
+        curvatures: np.ndarray,
         third: np.ndarray,
     ) -> Estimate:
         """Put the terms together, from a pass `near` the modes. `third` is the gradient of -log det / 2 through l''."""
         size, scales = self.size, np.exp(point[self.size :])
-        posteriors, slopes = _Posteriors.of(bends, scales), here[:, 1 + size :] - near / scales**2
+        posteriors, slopes = _Posteriors.of(curvatures, scales), here[:, 1 + size :] - near / scales**2
         steps, pulls = posteriors.solve(slopes), posteriors.solve(third[:, size:])
         values = here[:, 0] - (((near / scales) ** 2).sum(1) + posteriors.log_determinants()) / 2
         values += ((slopes / 2 + third[:, size:]) * steps).sum(1)
@@ -211,7 +211,7 @@ class Laplace:
         (prior, prior_slope), weights = self._prior(point), self.groups.weights
         gradient = np.concatenate([weights @ by_coordinate + prior_slope, weights @ by_scale])
         total = float(weights @ values)
-        return Estimate(point, total, total + prior, np.where(self.usable, gradient, 0), modes, bends, mixed)
+        return Estimate(point, total, total + prior, np.where(self.usable, gradient, 0), modes, curvatures, mixed)
 
     def begin(self, scales: np.ndarray, modes: np.ndarray | None = None, tol: float = 1e-2) -> Estimate | None:
         """Return the estimate at the population's start."""
@@ -222,11 +222,9 @@ class Laplace:
         """Return the estimate at a point nearby. The search begins where the modes would be if l were quadratic."""
         point, size = before.point + change, self.size
         old, new = np.exp(before.point[size:]), np.exp(point[size:])
-        axes, slopes = (
-            _Posteriors.of(before.bends, new).axes(),
-            before.mixed @ change[:size] + before.modes * (old**-2 - new**-2),
-        )
-        return self.at(point, before.modes + _times(axes @ axes.mT, slopes), before.bends, tol)
+        axes = _Posteriors.of(before.curvatures, new).axes()
+        slopes = before.mixed @ change[:size] + before.modes * (old**-2 - new**-2)
+        return self.at(point, before.modes + _times(axes @ axes.mT, slopes), before.curvatures, tol)
 
     def rough_information(self, at: Estimate) -> np.ndarray:
         """Return minus the Hessian as it would be if l were quadratic. It takes a pass for each coordinate."""
@@ -239,7 +237,7 @@ class Laplace:
         joint, here = np.zeros((size, size)), slope(at.point)
         for place in np.flatnonzero(self.usable[:size]):
             joint[place] = (here - slope(at.point + spacing * (np.arange(len(at.point)) == place))) / spacing
-        axes, z = _Posteriors.of(at.bends, scales).axes(), at.modes / scales
+        axes, z = _Posteriors.of(at.curvatures, scales).axes(), at.modes / scales
         shares = (axes @ axes.mT) / scales[:, None] / scales  # of the prior's variance that is left
         forces = np.concatenate([at.mixed, 2 * (z / scales)[..., None] * np.eye(len(scales))], 2)  # on the modes
         information = -np.einsum("g,gqi,gqj->ij", weights, *2 * [axes.mT @ forces], optimize=True)

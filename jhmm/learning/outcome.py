@@ -11,13 +11,24 @@ from jhmm.struct import Struct, describe, static
 
 
 class Status(enum.IntEnum):
-    """Why a fit ended."""
+    """Why training ended.
+
+    Attributes:
+        CONVERGED: The gain per observation and step fell below `tol`.
+        OUT_OF_STEPS: `max_steps` were taken first.
+        COLLAPSED: A state shrank onto repeated values or a few rows. The likelihood then has no maximum, and its value
+            cannot be compared with that of other fits.
+        FAILED: The objective became NaN or infinite, or EM lowered it. The model is the last one before that.
+        UNBOUNDED: The likelihood rises as some weights on covariates run to infinity, as when one group never has an
+            outcome or never makes a move. The likelihood and the other estimates can be used. A `priors.Normal` on the
+            weights keeps them finite.
+    """
 
     CONVERGED = 0
     OUT_OF_STEPS = 1
-    COLLAPSED = 2  # a state shrank onto repeated values, which gives a likelihood that means nothing
-    FAILED = 3  # the objective was NaN or infinite
-    UNBOUNDED = 4  # the likelihood rises as some weights run to infinity, so it has no maximum
+    COLLAPSED = 2
+    FAILED = 3
+    UNBOUNDED = 4
 
     def __repr__(self) -> str:
         return f"Status.{self.name}"
@@ -43,7 +54,7 @@ class Outcome(Struct):
 
     @property
     def status(self) -> Any:
-        """A `Status`, or under or after a transform integers that compare with one."""
+        """Why training ended, as a `Status`. Under or after `jit` or `vmap`, it is integers that compare with one."""
         if is_traced(codes := vars(self)["status_code"]):
             return codes
         codes = np.asarray(codes)
@@ -56,25 +67,38 @@ class Outcome(Struct):
 
 
 class Fit(Outcome):
-    """A trained model, and how its training went."""
+    """A trained model, and how its training went. `.status` says why it ended, and `.converged` whether it converged.
+
+    Attributes:
+        model: The trained model.
+        log_likelihood: That model's log-likelihood of the data, summed over sequences by their weights.
+        history: The objective at the start and after each step, [max_steps + 1], padded with NaN. It includes the
+            log density of any prior.
+        num_steps: The number of steps taken.
+        num_observations: The number of steps of the data at which anything was observed, counted by their weights.
+        freeze: The paths that training kept fixed.
+        tie: The ties that it kept.
+        prior: Its priors, by the path of each field.
+    """
 
     model: Any
-    log_likelihood: Array  # of that very model, summed over sequences by their weights
-    history: Array  # [max_steps + 1], the objective at the start and after each step, then NaN
+    log_likelihood: Array
+    history: Array
     num_steps: Array
     status_code: Array
-    num_observations: Any = None  # the steps at which anything was observed, counted by their weights
-    freeze: tuple[str, ...] = static(default=())  # these three are as the trainer was given them
+    num_observations: Any = None
+    freeze: tuple[str, ...] = static(default=())
     tie: tuple[str | tuple[str, ...], ...] = static(default=())
-    prior: dict[str, Any] | None = None  # by the path of each field
+    prior: dict[str, Any] | None = None
     zeros: dict[str, Array] | None = None  # by path, the entries that were on a boundary from the start
     start_objectives: Array | None = None  # `restarts`, and NaN for the starts that were not needed
 
     @property
     def restarts(self) -> Array:
-        """The final objective of each start, or -inf if it collapsed or failed. A start's moves count towards it.
+        """The final objective of each start of `fit`, or -inf for one that collapsed or failed.
 
-        Under or after a transform, starts that were not needed are NaN.
+        A start is credited with what later merges and splits of its states gained. Under or after `jit` or `vmap`, the
+        array has a fixed size, with NaN for the starts that were not needed.
         """
         if self.start_objectives is None:
             return namespace(self).take_along_axis(self.history, self.num_steps[..., None], -1)

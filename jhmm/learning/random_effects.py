@@ -162,23 +162,27 @@ def fit_random_effects(
     prior: PriorLike = None,
     progress: bool = False,
 ) -> RandomEffectsFit:
-    """Fit a population in which each sequence, or each group of them, has its own normal deviation of some fields.
+    """Fit a model with random effects: each sequence, or each group of sequences, has its own values of some fields.
 
-    In group g, link(field) = link(population's field) + u_g, with u_g ~ Normal(0, scales^2), entry by entry. The link
-    is the logarithm of a positive number, the logit of a probability, and for a real number none. The population and
-    the scales maximise the marginal likelihood, in which Laplace's method integrates out each u_g.
+    In group g, each entry that varies is
 
-    `max_steps`, `tol`, `progress`, and the population's `freeze`, `tie` and `prior`, are as for `fit_em`.
+        link(value in group g) = link(population's value) + u_g        with u_g ~ Normal(0, scale^2)
+
+    The link is the logarithm for a positive number, the logit for a probability, and the identity for a real number.
+    The population's values and the scales maximise the marginal likelihood, in which Laplace's method integrates out
+    each u_g. It cannot be called under `jit`, `vmap` or `grad`.
+
+    `max_steps`, `tol` and `progress` are as for `fit_em`. So are `freeze`, `tie` and `prior`, which apply to the
+    population's values.
 
     Args:
-        model: Where the population starts: best a `Fit` of all groups together, which brings its own constraints.
+        model: The population's starting values. A `Fit` of all groups together is the best start, and brings its own
+            `freeze`, `tie` and `prior`.
         data: N sequences.
-        vary: The fields or entries that differ between groups, such as `("emission.means", "transition")`.
-        groups: The group of each sequence, [N]. For data split by ids, a dict or a pandas Series is matched by id.
-        scales: Where the scales start, by path. With `max_steps=0`, the result is the likelihood at those.
-
-    Returns:
-        A `Fit` that also has `.scales`, a dict by path, and `.models`, stacked by group in the order of `.groups`.
+        vary: The paths of the fields or entries that differ between groups, such as `("emission.means", "transition")`.
+        groups: The group of each sequence, [N]. By default each sequence is its own group. For data that were split by
+            ids, a dict or a pandas Series is matched by id.
+        scales: The starting scales, by path. With `max_steps=0`, the result holds the likelihood at those.
 
     >>> import jhmm
     >>> model = jhmm.HMM([1], [[1]], jhmm.emissions.Normal([0], [1]))

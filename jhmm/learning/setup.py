@@ -128,10 +128,8 @@ def require_unbroken_runs(data: Batch | Shards) -> None:
         return
     packed = data.packed.on_host()
     observed = observations_per_sequence(packed.replace(inputs=packed.inputs.replace(scored=None)))
-    order, scored = (
-        max(lags.shape[1] for lags in jax.tree.leaves(packed.inputs.lags)),
-        count_observations(packed).item(),
-    )
+    order = max(lags.shape[1] for lags in jax.tree.leaves(packed.inputs.lags))
+    scored = count_observations(packed).item()
     if scored < 0.5 * (usable := packed.weighted_total(np.maximum(np.asarray(observed) - order, 0))):
         raise ValueError(
             f"An autoregression scores a step only if the {order} before it have no gap, which leaves {scored:.0f} of "

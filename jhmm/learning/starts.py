@@ -206,6 +206,9 @@ def draw_start(
 
 
 def initialize(key: Array, family: Any, data: Any, num_states: Any = None, **options: Any) -> Any:
-    """Return one starting model, as `fit` makes them, and with its arguments other than those of `fit_em`."""
+    """Return one random starting model, of the kind that `fit` draws, to pass to a trainer such as `fit_gradient`.
+
+    The arguments are those of `fit` that describe the model, such as `transition=` and the family's options.
+    """
     blueprint, batch = read_blueprint(family, data, num_states, options)
     return draw_start(key, key, 0, blueprint, batch.packed).named_after(batch.packed.inputs)

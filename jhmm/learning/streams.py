@@ -61,11 +61,14 @@ def fit_em_batches(
     prior: PriorLike = None,
     progress: bool = False,
 ) -> Fit:
-    """Run exact EM, as `fit_em` does, with only one batch in memory at a time.
+    """Run EM on data that do not fit in memory, holding one batch at a time.
+
+    Each step sums the statistics of all batches, so it is a step of `em_step` on all the data. The other options are as
+    for `fit_em`.
 
     Args:
-        batches: Batches of whole sequences, gone through once to count them and once for each step: a
-            collection, or a function that returns a fresh iterator.
+        batches: Batches of whole sequences: a collection, or a function that returns a fresh iterator. They are read
+            once to be counted, and once more for each step.
     """
     if isinstance(batches, Iterator):
         raise ValueError("batches is an iterator, which one step would use up; pass a function that makes it anew.")
@@ -108,7 +111,7 @@ def fit_em_batches(
 
 
 class OnlineEM(Struct):
-    """The state of stepwise EM. `.model` is the estimate so far."""
+    """The state of online EM, from `online_em_start` or `online_em_step`. `.model` is the estimate so far."""
 
     model: Any
     statistics: Statistics | None  # a running average over batches
@@ -120,12 +123,17 @@ class OnlineEM(Struct):
 def online_em_start(
     model: Generative, *, decay: float = 0.6, freeze: PathsLike = (), tie: TiesLike = (), prior: PriorLike = 0.01
 ) -> OnlineEM:
-    """Begin stepwise EM, which updates the model after every batch and never sees one again.
+    """Begin online (stepwise) EM, in which `online_em_step` updates the model after every batch.
+
+    It keeps a running average of the batches' statistics, so no batch is read twice. `freeze` and `tie` are as for
+    `fit_em`.
 
     Args:
-        decay: Batch n, from 0, enters the running statistics with the weight (n + 2) ** -decay. From above
-            0.5, which forgets fastest, to 1, which averages all batches alike.
-        prior: As for `fit_em`. The default keeps what early batches lack from becoming impossible for good.
+        model: The model to start from.
+        decay: Batch n, counted from 0, enters the average with the weight `(n + 2) ** -decay`. It must be above 0.5,
+            where old batches are forgotten fastest, and at most 1, where all batches count alike.
+        prior: As for `fit_em`. The default is a small pseudo-count, without which a symbol or a move that the first
+            batches lack would become impossible for good.
     """
     model = as_generative(model)
     decay = read_real(decay, "decay", "")
@@ -171,7 +179,10 @@ def _online_step(state: OnlineEM, packed: Packed | Shards) -> tuple[OnlineEM, Ar
 
 
 def online_em_step(state: OnlineEM, data: Any) -> tuple[OnlineEM, Array]:
-    """Learn from one batch of whole sequences. Return the new state, and the batch's log-likelihood before that.
+    """Update the model from one batch of whole sequences.
+
+    Returns:
+        The new state, and the batch's total log-likelihood under the model before the update.
 
     >>> import jhmm
     >>> state = jhmm.online_em_start(jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1])))

@@ -38,12 +38,19 @@ TOL = 1e-6
 
 
 class MeanField(Outcome):
-    """An approximate posterior, and for `fit_mean_field` the model that it belongs to."""
+    """An approximate posterior, from `mean_field` or `fit_mean_field`. It has a `.status`, as a `Fit` does.
+
+    Attributes:
+        model: The model that it belongs to, which `fit_mean_field` has trained.
+        marginals: The approximate posterior of each chain's states, as a tuple of arrays [T, K_m].
+        lower_bound: A lower bound on the log-likelihood: one number, or [N] for many sequences.
+        history: The total bound after each sweep, [max_steps + 1], padded with NaN.
+    """
 
     model: FactorialHMM
-    marginals: Any  # a tuple with [T, K_m] for each chain
-    lower_bound: Array  # on the log-likelihood, which it is not: a scalar, or [N] for many sequences
-    history: Array  # [max_steps + 1], the total bound after each sweep, then NaN
+    marginals: Any
+    lower_bound: Array
+    history: Array
     num_steps: Array
     status_code: Array
 
@@ -172,10 +179,14 @@ def _require_additive(model: Any) -> None:
 
 
 def mean_field(model: FactorialHMM, data: Any, *, max_steps: int = 100, tol: float = TOL) -> MeanField:
-    """Approximate the posterior of a `FactorialHMM` with an `AdditiveGaussian`, in time linear in the number of chains.
+    """Approximate the posterior of a `FactorialHMM` that has too many chains for exact inference.
 
-    It returns each chain's `.marginals`, and a `.lower_bound` on the log-likelihood, from sweeps over the chains
-    that stop when the bound gains less than `tol` per observation.
+    The emission must be an `AdditiveGaussian`. The posterior is taken to be a product over the chains, and a sweep
+    smooths each chain in turn given the others, so its time is linear in their number.
+
+    Args:
+        max_steps: The most sweeps to take.
+        tol: Stop when a sweep raises the lower bound by less than this per observation.
     """
     _require_additive(model)
     batch = prepare(model, data)
@@ -193,7 +204,10 @@ def fit_mean_field(
     prior: PriorLike = None,
     progress: bool = False,
 ) -> MeanField:
-    """Raise that bound by variational EM from a model, with an M-step after each sweep. Options as for `fit_em`."""
+    """Fit a `FactorialHMM` by variational EM: each sweep of `mean_field` is followed by an M-step.
+
+    It starts from `model`, and raises the lower bound on the log-likelihood. The options are as for `fit_em`.
+    """
     _require_additive(model)
     if not all(isinstance(transition, Dense) for transition in model.transitions):
         raise ValueError("fit_mean_field learns Dense transitions only; pass each structure's .matrix.")

@@ -52,10 +52,16 @@ def fit_supervised(
     tie: TiesLike = (),
     **options: Any,
 ) -> Fit:
-    """Count and normalise, on data with a label at every step. `num_states` defaults to the largest label plus one.
+    """Fit a model to data in which every step is labelled with its state, by counting and normalising.
 
-    It takes `model=`, `initial=`, `transition=`, `final=` and the family's options as `fit` does. A state that is never
-    left moves to all alike, and one that never occurs emits what the data do as a whole.
+    A state that is never left in the data gets equal probabilities of moving to each state. One that never occurs gets
+    the emission of all the data together. `prior`, `freeze` and `tie` are as for `fit_em`.
+
+    Args:
+        family: The emission, as for `fit`.
+        data: One sequence or many, with `labels=`.
+        num_states: K. By default it is the largest label plus one.
+        options: `model=`, `initial=`, `transition=`, `final=` and the family's own options, as for `fit`.
 
     >>> import jhmm
     >>> data = jhmm.sequence([0, 0, 1, 1, 1], labels=[0, 0, 1, 1, 1])

@@ -46,13 +46,21 @@ from jhmm.struct import Tree
 
 
 class VariationalFit(Outcome):
-    """An approximate posterior of a model's parameters, from `fit_variational`."""
+    """An approximate posterior of a model's parameters, from `fit_variational`. It has a `.status`, as a `Fit` does.
 
-    model: Generative  # the posterior's mean
-    posterior: dict[str, Prior]  # by the path of each part that is not frozen; it can be given as a `prior=`
-    prior: dict[str, Prior]  # likewise, with the defaults filled in
-    lower_bound: Array  # on the log evidence, summed over sequences by their weights
-    history: Array  # [max_steps + 1], the bound after the first update and after each step, then NaN
+    Attributes:
+        model: The model at the posterior's mean.
+        posterior: One of `jhmm.priors` for each part that is not frozen, by path. It can be the `prior=` for more data.
+        prior: The prior in the same form, with the defaults filled in.
+        lower_bound: The lower bound on the log evidence, log p(data).
+        history: The bound after the first update and after each step, [max_steps + 1], padded with NaN.
+    """
+
+    model: Generative
+    posterior: dict[str, Prior]
+    prior: dict[str, Prior]
+    lower_bound: Array
+    history: Array
     num_steps: Array
     status_code: Array
 
@@ -165,14 +173,20 @@ def fit_variational(
     tol: float = TOL,
     progress: bool = False,
 ) -> VariationalFit:
-    """Approximate the posterior of the parameters by variational Bayes, from the paths that `model` finds likely.
+    """Approximate the posterior of a model's parameters theta by variational Bayes.
 
-    Each step raises `.lower_bound`, which is E_q log p(x, z, theta) - E_q log q(z) q(theta), and at most log p(x).
-    It can be compared across numbers of states. `.posterior` is a dict of priors by path, and `.model` its mean.
+    The posterior is taken to be a product q(z) q(theta) over the paths z and the parameters. Each step raises
+
+        lower_bound = E_q log p(x, z, theta) - E_q log q(z) q(theta)  <=  log p(x)
+
+    which can be compared across numbers of states. Each part that is not frozen must have a conjugate prior. `freeze`,
+    `tie`, `max_steps`, `tol` and `progress` are as for `fit_em`.
 
     Args:
-        prior: Conjugate priors, in the forms that `fit_em` takes. A part without one gets a weak one that is scaled
-            to the data. The other options are as for `fit_em` too.
+        model: The model whose posterior over paths is the first q(z).
+        data: One sequence or many, or the result of `jhmm.shard`.
+        prior: Conjugate priors, in the forms that `fit_em` takes. A part without one gets a weak prior that is scaled
+            to the data.
 
     >>> import jhmm
     >>> start = jhmm.HMM([1], [[1]], jhmm.emissions.Poisson([1]))

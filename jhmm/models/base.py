@@ -44,12 +44,19 @@ NO_DRAWS = (
 
 
 class Statistics(Struct):
-    """Expected sufficient statistics, from `e_step`. Those of two calls add, with `+`."""
+    """Expected sufficient statistics, from `e_step`. Those of two calls add with `+`.
 
-    initial: Any  # [K], expected starts
-    transition: Any  # expected moves, shaped like the structure's table
-    emission: Any  # the family's own
-    log_likelihood: Any = None  # the total
+    Attributes:
+        initial: The expected number of sequences that start in each state, [K].
+        transition: The expected number of each move, in the shape of the transition's table.
+        emission: The family's own statistics.
+        log_likelihood: The total log-likelihood of the data.
+    """
+
+    initial: Tree
+    transition: Tree
+    emission: Tree
+    log_likelihood: Any = None
 
     def __add__(self, other: "Statistics") -> "Statistics":
         return add(self, other)
@@ -74,14 +81,18 @@ def _no_scores(num_states: int, steps: Steps) -> Array:
 
 
 class Model(Part):
-    """Something that queries can run on: it gives a chain, and has an emission that scores the steps."""
+    """The base class of all models, which is what queries such as `log_likelihood` and `viterbi` take.
+
+    A model gives a chain of hidden states, and holds an emission that scores each step in each state. It is an
+    immutable pytree: `replace` returns a copy with some fields changed.
+    """
 
     observed: ClassVar[str] = "emission"  # the field that holds the emission
     bare: ClassVar[tuple[str, ...]] = ()  # the fields that are members though they hold arrays, tuples or dicts
 
     @abc.abstractmethod
     def dynamics(self) -> Chain:
-        """Return the chain without its scorer, such as `jhmm.chain.Chain.of(log_initial, operator)`."""
+        """Return how the hidden state starts and moves, as in `jhmm.chain.Chain.of(log_initial, operator)`."""
 
     def members(self) -> dict[str, Part]:
         fields = ((name, vars(self)[name]) for name in self._defaults)
@@ -103,11 +114,11 @@ class Model(Part):
 
     @property
     def observer(self) -> Emission:
-        """The emission, or several as one."""
+        """The emission. A model with several families gives them as one."""
         return getattr(self, self.observed)
 
     def chain(self, inputs: Steps) -> Chain:
-        """Return the chain for data of the kind of `inputs`."""
+        """Return `dynamics()` with a function that scores steps like those in `inputs`."""
         return self.dynamics().replace(
             scorer=Partial(_scores, for_data(self.observer, inputs), self.emitting, self.view)
         )
@@ -134,10 +145,10 @@ def _of_dynamics(model: Model, statistics: tuple[Tree, Tree]) -> Terms:
 
 
 class Generative(Model):
-    """A model of the probability of states and observations, which can be sampled, and trained by EM.
+    """The base class of the models that can be sampled and trained by EM, which is all but the `CRF`.
 
-    One of your own declares its parameters, holds a family in the field `emission`, and defines `dynamics`. Newton's
-    method then finds the M-step of those parameters. The built-in models split that step among their members.
+    To write your own, declare its parameters with `jhmm.parameter`, hold a family in the field `emission`, and define
+    `dynamics`. The M-step of those parameters is then found by Newton's method.
     """
 
     def __post_init__(self) -> None:
@@ -205,7 +216,7 @@ class Generative(Model):
         return self.view.states(path, steps, choice_key), observations
 
     def dwell_times(self, covariates: Tree) -> Tree:
-        """Do the work of `jhmm.dwell_times`."""
+        """Return the expected length of a stay in each state, for `jhmm.dwell_times`."""
         return stays_in_view(self.dynamics().transition, self.view)
 
     def moves_to_show(self, covariates: Tree) -> Mapping[Any, Moves]:

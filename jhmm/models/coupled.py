@@ -37,15 +37,17 @@ def _read_parents(parents: Any, count: int) -> tuple[tuple[int, ...], ...]:
 
 
 class CoupledHMM(SeveralChains):
-    """M chains, each of whose next states depends on the previous states of all, or of its `parents`.
+    """Coupled HMMs: M chains, each with its own observations, whose next states depend on each other's present states.
 
-    An observation is a tuple with one part a chain, and so are results and labels.
+    An observation is a tuple with one part for each chain, and so are results and labels.
 
     Args:
-        initials: One distribution [K_m] for each chain.
-        transitions: For chain m, a table [K_1, ..., K_M, K_m], or with an axis for each of its parents only.
-        emissions: One family with K_m states for each chain.
-        parents: For each chain, the chains whose previous states it depends on, in the order of its table's axes.
+        initials: For each chain m, its distribution of the first state, [K_m].
+        transitions: For each chain m, a table [K_1, ..., K_M, K_m] of its next state given the states of all chains.
+            With `parents`, it has a leading axis for each of the chain's parents only.
+        emissions: For each chain, a family with K_m states.
+        parents: For each chain, the numbers of the chains that it depends on, in the order of its table's axes. By
+            default each depends on all.
     """
 
     transitions: tuple[Array, ...]
@@ -61,12 +63,8 @@ class CoupledHMM(SeveralChains):
             raise ValueError("The initials of a CoupledHMM are probabilities, one array for each chain.")
         sizes, parents, tables = self.chain_sizes, _read_parents(parents, len(initials)), []
         for m, (table, emission) in enumerate(zip(transitions, emissions, strict=True)):
-            same_states(
-                **{
-                    f"initials[{m}]": sizes[m],
-                    f"emissions[{m}]": require_emission(emission, f"emissions[{m}]").num_states,
-                }
-            )
+            size = require_emission(emission, f"emissions[{m}]").num_states
+            same_states(**{f"initials[{m}]": sizes[m], f"emissions[{m}]": size})
             table = to_array(table, f"transitions[{m}]")
             shape = tuple(sizes[chain] for chain in (*parents[m], m))
             if np.shape(table) != shape:

@@ -57,18 +57,23 @@ def _scores(features: Features, steps: Steps) -> Array:
 
 
 class CRF(Model):
-    """A linear-chain conditional random field: p(y | x) is proportional to the exponential of y's summed weights.
+    """A linear-chain conditional random field: a model of the labels y given the features x.
 
-    `log_likelihood` is log p(labels | x), summed over any that are unknown, and a path's `.log_prob` is given x.
+        p(y | x) = exp(initial[y_1] + sum_t score(x_t, y_t) + sum_{t > 1} transition[y_{t-1}, y_t] + final[y_T]) / Z(x)
+
+    `log_likelihood` gives log p(labels | x), summed over any labels that are unknown. A path's `.log_prob` is
+    conditional on x too. Train it with `fit_gradient`.
 
     Args:
         initial: The weight of each first state, [K]. Weights are any real numbers.
-        transition: The weight of each move, [K, K], whose rows are the state left. A structure from
+        transition: The weight of each move, [K, K], from the row's state to the column's. A structure from
             `jhmm.transitions` stands for the logarithm of its matrix.
-        features: `jhmm.SparseFeatures(weights)`, `jhmm.DenseFeatures(weights)` or `jhmm.GivenScores(K)`.
-        final: The weight of each last state, [K], if there is to be one.
-        forbidden: Moves `(from, to)` that no path makes; `(None, k)` is a start and `(k, None)` an end. A weight
-            of -inf is added to these and stored as 0, so any optimiser can work on the CRF itself.
+        features: What scores each step: `jhmm.SparseFeatures(weights)`, `jhmm.DenseFeatures(weights)` or
+            `jhmm.GivenScores(K)`.
+        final: The weight of each last state, [K], if there are to be any.
+        forbidden: Moves `(from, to)` that no path makes. `(None, k)` forbids starting in state k, and `(k, None)`
+            ending there. A weight of -inf forbids its move too: it joins this list and is stored as 0, so that any
+            optimiser can work on the CRF itself.
 
     >>> import jhmm
     >>> model = jhmm.CRF([0, 0], [[0, 0], [0, 0]], jhmm.GivenScores(2), forbidden=[(0, 1)])

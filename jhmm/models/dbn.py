@@ -48,18 +48,20 @@ def _read_edges(edges: Any, children: list[str], hidden: list[str], argument: st
 
 
 class DBN(Generative):
-    """A dynamic Bayesian network: discrete hidden variables, and observed leaves of any family, by name.
+    """A dynamic Bayesian network of named variables. The hidden ones are discrete, and the observed ones are leaves.
 
-    An observation is a dict or a DataFrame of the leaves. Results and labels are dicts of the hidden variables.
-    The chain runs over the variables that link two slices, and the rest cost only their own tables.
+    A slice is the set of all variables at one step. An observation is a dict or a table of the leaves. Results and
+    labels are dicts of the hidden variables. The cost of a step grows with the number of joint states of the variables
+    that link two slices, and each other variable adds only the size of its own table.
 
     Args:
-        tables: For each hidden variable, its distribution given its parents: an axis for each one in `previous`,
-            then for each one in `parents`, and last its own.
-        emissions: For each leaf, a family with a state for each joint state of its parents, the first leading.
+        tables: For each hidden variable, its distribution given its parents. The table has an axis for each parent in
+            `previous`, then one for each parent in `parents`, and last one for the variable itself.
+        emissions: For each leaf, a family with a state for each joint state of its parents. The last parent's state
+            varies fastest.
         parents: For a hidden variable or a leaf, the hidden variables in the same slice that it depends on.
-        previous: For a hidden variable, those in the previous slice that it depends on.
-        initials: For each variable in `previous`, its table in the first slice, without those axes.
+        previous: For a hidden variable, the hidden variables in the previous slice that it depends on.
+        initials: For each key of `previous`, its table in the first slice, which lacks the axes for the previous slice.
 
     >>> import jhmm
     >>> model = jhmm.DBN(
@@ -117,10 +119,8 @@ class DBN(Generative):
             return stored(read_probabilities(table, f"{argument}[{name!r}]", None))
 
         for name in leaves:
-            size, needed = (
-                require_emission(emissions[name], f"emissions[{name!r}]").num_states,
-                math.prod(map(sizes.__getitem__, parents[name])),
-            )
+            size = require_emission(emissions[name], f"emissions[{name!r}]").num_states
+            needed = math.prod(map(sizes.__getitem__, parents[name]))
             if size != needed:
                 raise ValueError(
                     f"emissions[{name!r}] has {size} states, but its parents {parents[name]} have {needed}."
@@ -218,10 +218,8 @@ class DBN(Generative):
 
     def summarize(self, expected: Expected) -> Statistics:
         inside = self._inside().replace(emission=for_data(self.observer, expected.inputs))
-        posterior, (starts, moves) = (
-            inside.posterior(expected.marginals, expected.inputs),
-            self.summarize_moves(expected),
-        )
+        posterior = inside.posterior(expected.marginals, expected.inputs)
+        starts, moves = self.summarize_moves(expected)
         leaves = inside.emission.statistics(inside.emission.read(expected.inputs), leaf_weights(posterior))
         return Statistics(starts, moves | posterior["tables"], leaves)
 

@@ -50,7 +50,7 @@ class _Product(Compound):
                 size, move = len(matrix), functools.partial(_times, matrix)
             stages.append((size, move))
 
-        def move_all(values: Array, inputs: Any) -> Array:
+        def move_all(values: Array, inputs: Tree) -> Array:
             for size, apply in stages:  # move the leading digit, and rotate it to the end
                 moved = apply(values.reshape(size, -1), None)
                 values = moved.reshape(size, -1, values.shape[1]).swapaxes(0, 1).reshape(values.shape)
@@ -65,7 +65,7 @@ class _Product(Compound):
         return None if any(matrix is None for matrix in matrices) else matrices
 
 
-def _times(matrix: Array, values: Array, inputs: Any) -> Array:
+def _times(matrix: Array, values: Array, inputs: Tree) -> Array:
     return LINEAR.matvec(matrix, values)
 
 
@@ -78,15 +78,17 @@ def _joint_opening(view: View, openings: tuple[Any, ...], inputs: Steps) -> Arra
 
 
 class FactorialHMM(SeveralChains):
-    """M chains that move independently, with one observation of their joint state.
+    """A factorial HMM: M hidden chains move independently, and each observation depends on all their states.
 
-    For M chains of K states a step costs M K^(M+1). Results and labels are tuples with one entry a chain.
+    Results and labels are tuples with one entry for each chain. For chains of K states, an exact step costs
+    O(M K^(M+1)). For more chains than that allows, see `jhmm.mean_field`.
 
     Args:
-        initials: For each chain a distribution [K_m], `jhmm.Stationary()` or a `jhmm.Softmax`.
-        transitions: One matrix [K_m, K_m] or constant structure for each chain.
-        emission: `AdditiveGaussian`, `NoisyOr`, or any family over the joint states, which are numbered with the
-            first chain's state as the leading digit.
+        initials: For each chain m, its distribution of the first state: probabilities [K_m], `jhmm.Stationary()` or a
+            `jhmm.Softmax`.
+        transitions: For each chain, a matrix [K_m, K_m], or a structure that reads no covariates.
+        emission: `AdditiveGaussian`, `NoisyOr`, or any family with a state for each joint state. Joint states are
+            numbered as by `np.ravel_multi_index`, so the last chain's state varies fastest.
 
     >>> import jhmm
     >>> sums = jhmm.emissions.AdditiveGaussian([[[0], [1]], [[0], [10]]], [[0.01]])

@@ -34,12 +34,16 @@ class _Weighted(Features):
 
     @property
     def num_features(self) -> int:
-        """F."""
+        """The number of features, F."""
         return self.weights.shape[-2]
 
 
 class DenseFeatures(_Weighted):
-    """For a CRF: observations x, [T, F], score `x @ weights`, with `weights` [F, K]. A NaN counts as 0.
+    """The features of a `CRF` as real vectors: observations x, [T, F], have the scores `x @ weights`, [T, K].
+
+    Args:
+        weights: The weight of each of F features in each state, [F, K].
+        features: The names of the F columns to read from a table. A NaN in any of them counts as 0.
 
     >>> import jhmm
     >>> jhmm.DenseFeatures([[1, 0], [0, 2]]).log_prob(jhmm.sequence([[3, 4]])).tolist()
@@ -66,10 +70,13 @@ class DenseFeatures(_Weighted):
 
 
 class SparseFeatures(_Weighted):
-    """For a CRF: a step lists the features that it has, and scores the sum of their rows of `weights`, [F, K].
+    """The features of a `CRF` as lists of indices: a step's scores are the sum of its features' rows of `weights`.
 
-    Observations are indices, [T] or [T, A], with -1 or NaN in unused places. For features with values other than
-    1, they are `{"indices": indices, "values": values}`, of one shape. A weight of -inf rules a state out.
+    Observations are indices, [T] or [T, A] for up to A features a step, with -1 or NaN in unused places. If features
+    have values other than 1, pass `{"indices": indices, "values": values}`, with two arrays of one shape.
+
+    Args:
+        weights: The weight of each of F features in each state, [F, K]. With -inf, a feature rules a state out.
 
     >>> import jhmm
     >>> jhmm.SparseFeatures([[1, 0], [0, 2], [5, 5]]).log_prob(jhmm.sequence([[0, 1], [2, -1]])).tolist()
@@ -151,10 +158,13 @@ class SparseFeatures(_Weighted):
 
 
 class GivenScores(Features):
-    """For a CRF: the observations are the scores themselves, [T, K], such as the outputs of a neural network.
+    """The features of a `CRF` whose observations are the scores themselves, [T, K], such as a neural network's outputs.
 
-    Derivatives flow back into them. A score of -inf rules a state out. A NaN is no gap here: it is refused, or
-    under a trace it gives NaN.
+    Derivatives flow back into the scores. A score of -inf rules a state out. A NaN does not mark a gap here: it is
+    refused, or under a JAX transform it gives NaN.
+
+    Args:
+        size: The number of states, K.
     """
 
     size: int = static()

@@ -39,11 +39,16 @@ class ReadsRuns(Protocol):
 class HMM(Generative):
     """A hidden Markov model with K states.
 
+        p(x, z) = initial[z_1] p(x_1 | z_1) prod_{t > 1} transition[z_{t-1}, z_t] p(x_t | z_t)
+
     Args:
-        initial: The distribution of the first state: [K], `jhmm.Stationary()`, or a `jhmm.Softmax` of covariates.
-        transition: A structure from `jhmm.transitions`, or a matrix [K, K] whose rows are the state left.
-        emission: A family from `jhmm.emissions`.
-        final: A fixed weight on the last state, [K]; a 0 forbids ending there. Filtering ignores it.
+        initial: The distribution of the first state: probabilities [K], `jhmm.Stationary()`, or a `jhmm.Softmax` of
+            covariates.
+        transition: A matrix [K, K], whose entry [i, j] is the probability of moving from state i to j, or a structure
+            from `jhmm.transitions`.
+        emission: The distribution of an observation in each state: a family from `jhmm.emissions`.
+        final: Fixed weights on the last state, [K], which multiply p(x, z). A 0 forbids ending in that state. Filtering
+            ignores them.
 
     >>> import jhmm
     >>> model = jhmm.HMM([0.6, 0.4], [[0.9, 0.1], [0.2, 0.8]], jhmm.emissions.Normal([0.0, 3.0], [1.0, 1.0]))

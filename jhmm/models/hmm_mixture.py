@@ -78,17 +78,18 @@ def _opening(of_clusters: Callable[[Steps], Array], log_initial: Array, inputs: 
 
 
 class HMMMixture(Generative):
-    """Each sequence draws one of C clusters, and then follows that cluster's HMM of K states.
+    """A mixture of HMMs: each whole sequence belongs to one of C clusters, and follows that cluster's HMM of K states.
 
-    Results and labels are dicts with the keys `"cluster"` and `"state"`. See `jhmm.cluster_marginals`.
+    Results and labels are dicts with the keys `"cluster"` and `"state"`. `jhmm.cluster_marginals` gives the posterior
+    of each sequence's cluster.
 
     Args:
         weights: The clusters' probabilities, [C], or a `jhmm.Softmax` of the covariates at each sequence's first
-            step. `fit` takes that class as `weights=`.
-        initials: [C, K].
-        transitions: [C, K, K], or a structure from `jhmm.transitions` for each cluster.
-        emission: One emission with C K states, in which cluster c's come at c K to c K + K - 1, or with K states
-            that all clusters share.
+            step. To learn the latter, give `fit` that class as `weights=`.
+        initials: Each cluster's distribution of the first state, [C, K].
+        transitions: Each cluster's matrix, [C, K, K], or a structure from `jhmm.transitions` for each cluster.
+        emission: A family with C K states, of which number c K + k is state k of cluster c. With only K states, all
+            clusters share it.
     """
 
     weights: Array | Softmax
@@ -174,7 +175,7 @@ class HMMMixture(Generative):
         )
 
     def start(self, draw: Draw) -> Self:
-        """Cluster sequences by their level, spread and pace of change, and then each cluster's steps."""
+        """Return a start that clusters sequences by level, spread and pace of change, and then each cluster's steps."""
         (count, size), rows = self.initials.shape, draw.rows
         is_array = not isinstance(self.transitions, tuple)
         sizes = [count * size * size] if is_array else [each.noise_size + 1 for each in self._structures()]
@@ -224,7 +225,7 @@ class HMMMixture(Generative):
 
     @property
     def num_states(self) -> int:
-        """C K."""
+        """The number of pairs of a cluster and a state, C K."""
         return self.initials.shape[-2] * self.initials.shape[-1]
 
     @property

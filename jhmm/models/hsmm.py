@@ -62,7 +62,7 @@ class _Stays(Operator):
         ending, going_on = semiring.from_log(self.log_weights[1])[..., None]
         is_new = np.arange(ending.shape[1])[None, :, None] == 0
 
-        def move(values: Array, inputs: Any) -> Array:
+        def move(values: Array, inputs: Tree) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
             entered = jump(semiring.sum(semiring.times(ending, stays).swapaxes(0, 1)), inputs)
             older = jnp.pad(semiring.times(going_on, stays)[:, :-1], ((0, 0), (1, 0), (0, 0)))
@@ -70,7 +70,7 @@ class _Stays(Operator):
             new = jnp.pad(entered[:, None], ((0, 0), (0, stays.shape[1] - 1), (0, 0)))
             return jnp.where(is_new, new, older).reshape(values.shape)
 
-        def move_back(values: Array, inputs: Any) -> Array:
+        def move_back(values: Array, inputs: Tree) -> Array:
             stays = values.reshape(*ending.shape[:2], -1)
             later = jnp.pad(stays[:, 1:], ((0, 0), (0, 1), (0, 0)), constant_values=semiring.zero)
             left = semiring.times(ending, jump(stays[:, 0], inputs)[:, None])
@@ -84,17 +84,20 @@ class _Stays(Operator):
 
 
 class HSMM(Generative):
-    """A hidden semi-Markov model: each state lasts for a number of steps that it draws, and then changes.
+    """A hidden semi-Markov model, in which the length of a stay in each state has a distribution of its own.
 
-    A step costs K (K + longest). The first stay begins with the sequence, and the last may run past its end.
+    The first stay begins with the sequence, and the last may run past its end. A step costs O(K (K + longest)), where
+    `longest` is the most steps that a stay can have.
 
     Args:
-        initial: The distribution of the first state: [K], or a `jhmm.Softmax` of covariates.
-        transition: A matrix [K, K] or a structure, which says where a stay that ends leads. Its diagonal is 0, or 1
-            for a state that is never left. A `Logistic` is taken given that the state changes.
-        durations: A table [K, longest] whose column d is a stay of d + 1 steps, or one of `jhmm.durations`.
+        initial: The distribution of the first state: probabilities [K], or a `jhmm.Softmax` of covariates.
+        transition: The state that follows when a stay ends: a matrix [K, K], or a structure from `jhmm.transitions`.
+            Its diagonal must be 0, or 1 for a state that is never left. A `Logistic` is conditioned on a change of
+            state.
+        durations: A table [K, longest], whose column d is the probability of a stay of d + 1 steps, or a distribution
+            from `jhmm.durations`.
         emission: A family from `jhmm.emissions`.
-        final: A fixed weight on the last state, [K].
+        final: Fixed weights on the last state, [K], as in an `HMM`.
 
     >>> import jax, jhmm
     >>> model = jhmm.HSMM([1, 0], [[0, 1], [1, 0]], [[0, 1], [1, 0]], jhmm.emissions.Poisson([1, 9]))

@@ -38,11 +38,12 @@ class _Automaton(NamedTuple):
 
 
 class MarkovChain(Generative):
-    """A chain of order k over the symbols 0 to V - 1, from `jhmm.fit_markov_chain` or `from_matrix`.
+    """A Markov chain of order k over V observed symbols, from `jhmm.fit_markov_chain` or `from_matrix`.
 
-    It stores only the contexts seen, and after any other all symbols are equally likely. The first k symbols of a
-    sequence have contexts of their own. It has no hidden states; to sum over gaps, decode them, or forecast
-    further than one step, use `to_hmm()`.
+    A symbol's context is the k symbols before it. The chain stores only the contexts that were seen; after any other,
+    all symbols are equally likely. The first k symbols of a sequence have shorter contexts of their own.
+
+    It has no hidden states. To sum over gaps, decode them, or forecast more than one step, use `to_hmm()`.
     """
 
     emission: Grams
@@ -56,7 +57,16 @@ class MarkovChain(Generative):
         pseudo_count: float = 0,
         symbols: Levels | None = None,
     ) -> Self:
-        """Return the chain for contexts followed by symbols, [n, k + 1], in which -1 lies before the start."""
+        """Return the chain with the given counts of n-grams.
+
+        Args:
+            grams: Each row is a context, oldest symbol first, and the symbol that followed, [n, k + 1]. A -1 stands
+                for a step before the start.
+            counts: How often each row occurred, [n].
+            num_symbols: The size of the alphabet, V.
+            pseudo_count: Added for every symbol after every context that occurs.
+            symbols: The names of the V symbols.
+        """
         pseudo_count = read_nonnegative(pseudo_count, "pseudo_count", "")
         others = np.concatenate([grams[:, :-1], np.full((len(grams), 1), num_symbols)], 1)
         rows, places = np.unique(np.concatenate([grams, others]), axis=0, return_inverse=True)
@@ -83,12 +93,12 @@ class MarkovChain(Generative):
 
     @property
     def order(self) -> int:
-        """k."""
+        """The number of symbols in a context, k."""
         return self.emission.order
 
     @property
     def num_symbols(self) -> int:
-        """V."""
+        """The size of the alphabet, V."""
         return self.emission.num_symbols
 
     @property
@@ -105,7 +115,7 @@ class MarkovChain(Generative):
         return self.emission.probs.ndim > 1
 
     def probs_after(self, symbols: Any) -> Array:
-        """Return the distribution of the next symbol, [V], after a sequence so far, of which the last k count."""
+        """Return the distribution of the next symbol, [V], after a sequence of symbols. Only its last k matter."""
         past = self.emission.encode(to_column(symbols, "symbols"), name_step)
         return self.emission.following(jnp.asarray(numbers_of(past, "symbols")))
 

@@ -25,11 +25,15 @@ from jhmm.transitions.long_run import stays_of
 
 
 class Mixture(Generative):
-    """Every row draws one of K components by itself. `smooth(...).marginals` are the responsibilities.
+    """A mixture model: each row comes from one of K components, independently of the other rows.
+
+        p(x_t) = sum_k weights[k] p(x_t | component k)
+
+    The components are its states, so `smooth(...).marginals` are the responsibilities.
 
     Args:
         weights: The components' probabilities, [K], or a `jhmm.Softmax` of covariates for a mixture of experts.
-        emission: A family from `jhmm.emissions`. With an `Independent` one this is naive Bayes.
+        emission: A family from `jhmm.emissions`. With an `Independent` one, the model is naive Bayes.
 
     >>> import jhmm
     >>> jhmm.viterbi(jhmm.Mixture([0.5, 0.5], jhmm.emissions.Poisson([1, 9])), [0, 12, 2]).states.tolist()

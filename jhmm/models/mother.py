@@ -10,14 +10,17 @@ from jhmm.models.hmm import HMM
 
 
 def mother_model(initial: Any, transition: Any, tables: Mapping[str, Any], emissions: Mapping[str, Emission]) -> HMM:
-    """Return the HMM in which a chain of K states draws m hidden children independently at each step.
+    """Return an HMM whose state, the mother, draws several hidden children independently at each step.
 
-    Parameters and time grow linearly in m. `jhmm.component_marginals` gives the children's posteriors. To fit one
-    from data, give `fit` a dict of `emissions.Mixture.spec(family, num_components=, shared=True)`.
+    Each child has an observation of its own. Parameters and time grow linearly with the number of children.
+    `jhmm.component_marginals` gives the children's posteriors. To fit such a model from data, give `fit` a dict of
+    `emissions.Mixture.spec(family, num_components=, shared=True)`.
 
     Args:
-        tables: For each child by name, its distribution given the mother, [K, M].
-        emissions: For each child, a family with M states. An observation is a dict with the same names.
+        initial: The distribution of the mother's first state, [K].
+        transition: The mother's transitions, as for an `HMM`.
+        tables: For each child by name, the distribution of its M states given the mother's, [K, M].
+        emissions: For each child by name, a family with M states. An observation is a dict with the same names.
     """
     if tables.keys() != emissions.keys():
         raise ValueError(f"tables names the children {list(tables)}, but emissions names {list(emissions)}.")

@@ -17,7 +17,7 @@ from jhmm.chain.views import View, label_scores
 from jhmm.data.containers import Steps
 from jhmm.emissions.independent import Channels
 from jhmm.numerics import safe_log
-from jhmm.struct import Struct, static
+from jhmm.struct import Struct, Tree, static
 
 Factors = dict[str, dict[str, Array]]
 """Log weights by kind and name: local "tables", the "leaves" with their scores, and "labels" of hidden variables."""
@@ -89,11 +89,11 @@ class Hidden(View):
     def sizes(self) -> dict[str, int]:
         return dict(self.inside.sizes)
 
-    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Any:
+    def states(self, path: Array, inputs: Tree, key: Array | None = None) -> Any:
         linking = super().states(path, inputs)
         return self.inside.complete(linking, inputs, key) if self.inside.log_tables else linking
 
-    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
+    def marginals(self, values: Array, inputs: Tree, semiring: Semiring = LINEAR) -> Any:
         linking = super().marginals(values, inputs, semiring)
         if not self.inside.log_tables:
             return linking
@@ -109,7 +109,7 @@ class Parents(Hidden):
     def sizes(self) -> dict[str, int]:
         return {name: part.num_states for name, part in self.inside.emission.parts.items()}
 
-    def states(self, path: Array, inputs: Any, key: Array | None = None) -> Any:
+    def states(self, path: Array, inputs: Tree, key: Array | None = None) -> Any:
         hidden, sizes, parents = super().states(path, inputs, key), dict(self.inside.sizes), dict(self.inside.parents)
         joint = {name: jnp.zeros_like(path) for name in self.inside.emission.parts}
         for name in joint:
@@ -117,7 +117,7 @@ class Parents(Hidden):
                 joint[name] = joint[name] * sizes[parent] + hidden[parent]
         return joint
 
-    def marginals(self, values: Array, inputs: Any, semiring: Semiring = LINEAR) -> Any:
+    def marginals(self, values: Array, inputs: Tree, semiring: Semiring = LINEAR) -> Any:
         weights = leaf_weights(self.inside.posterior(values if semiring is LINEAR else jnp.exp(values), inputs))
         return weights if semiring is LINEAR else jax.tree.map(safe_log, weights)
 

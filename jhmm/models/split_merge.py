@@ -1,4 +1,4 @@
-"""A move out of a local optimum: free one state by merging it into another, and split a third with it."""
+"""The search's split-and-merge move: merge one state into another, and use it to split a third."""
 
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def _residuals(members: Array, features: Array) -> Array:
     return centred * jax.lax.rsqrt(state_means(centred**2) + 1e-12)
 
 
-def _signs_of_two(members: Array, residuals: Array, timed: bool) -> Array:
+def _evidence_of_two(members: Array, residuals: Array, timed: bool) -> Array:
     """Return a z-score, [K, F], of a state's rows being of two kinds: two modes, or alike in successive steps."""
     sizes = members.sum(0)[:, None] + 1
     skewness, kurtosis = (einsum("nk,nf->kf", members, residuals**power) / sizes for power in (3, 4))
@@ -71,15 +71,15 @@ def moved(seed: Array, guide: Guide, points: Array, timed: bool) -> Array:
     weights, uniforms = members.sum(1), scrambled(seed, 2, max(num_states, points.shape[1] + 2, 5))
     extra = scrambled(uniforms[0, 0], 5 + num_states)
     temperature = 2 * extra[0] ** 2 * min(1, (5 / num_states) ** 0.5)  # more states give more chances to go wrong
-    freed, heir = _merge(guide, timed & (extra[3] < 0.7), uniforms[0, :num_states], temperature)
+    freed, absorber = _merge(guide, timed & (extra[3] < 0.7), uniforms[0, :num_states], temperature)
 
     misfit = jnp.where(members > 0, members * guide.scores, 0).sum(1) / jnp.where(weights > 0, weights, 1)
     features = jnp.concatenate([points, misfit[:, None], jnp.arange(len(points), dtype=points.dtype)[:, None]], 1)
     residuals = _residuals(members, features)
-    signs = jnp.log(jnp.maximum(_signs_of_two(members, residuals, timed), 1)).at[:, -1].set(0.7)
+    signs = jnp.log(jnp.maximum(_evidence_of_two(members, residuals, timed), 1)).at[:, -1].set(0.7)
     split = _drawn(jnp.where(jnp.arange(num_states) == freed, -jnp.inf, signs.max(1)), extra[5:], temperature / 2)
     side = residuals[:, _drawn(signs[split], uniforms[1, : features.shape[1]], temperature / 2)]
-    own = members[:, split] + jnp.where(split == heir, members[:, freed], 0)
+    own = members[:, split] + jnp.where(split == absorber, members[:, freed], 0)
     if timed:
         reach = jnp.where(extra[1] < 0.5, 0, 16 ** (2 * extra[1] - 1)).astype(jnp.int32)
         side = moving_average((side * safe_divide(own, weights))[:, None], weights, reach)[:, 0]
@@ -87,7 +87,7 @@ def moved(seed: Array, guide: Guide, points: Array, timed: bool) -> Array:
     offset = 2 * extra[2] - 1
     taken = jnp.where((side - 2 * offset**3) * offset > 0, own, 0)
 
-    is_freed, is_heir, is_split = (jax.nn.one_hot(state, num_states)[None] for state in (freed, heir, split))
-    members = members + members[:, freed, None] * (is_heir - is_freed)
+    is_freed, is_absorber, is_split = (jax.nn.one_hot(state, num_states)[None] for state in (freed, absorber, split))
+    members = members + members[:, freed, None] * (is_absorber - is_freed)
     members = jnp.maximum(members + taken[:, None] * (is_freed - is_split), 0)
     return jnp.where(members.sum(0, keepdims=True) > 1e-3 * weights.max(), members, weights[:, None])

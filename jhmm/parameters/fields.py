@@ -81,19 +81,22 @@ def parameter(
     constraint: type[Constraint] | None = None,
     **options: Any,
 ) -> Any:
-    """Declare a field of a family, a transition or a model as a parameter to learn.
+    """Declare a field of your own family, transition or model as a parameter to learn.
+
+    The constructor's checks, training, freezing, ties, priors and standard errors all follow from the declaration.
 
     Args:
-        kind: `"real"`, `"positive"`, `"nonnegative"`, `"probability"`, `"distribution"` (along the last axis),
-            `"covariance"`, or `"log weight"` (real, or -inf). `"location"` and `"scale"` are a real and a positive
-            number in the units of the data, which `fit` starts at a cluster's mean and standard deviation.
-        start: Where `fit` starts a field of another kind.
-        axes: A name for each axis: K for states, D for features, P for covariates, V for symbols, or any other.
-            Axes of one name must have one size, and a last one that ends in `?` may be left out.
-        prior: The class of conjugate prior that it takes, beside `jhmm.priors.Normal`.
-        tied: Whether it is the same in all states where the part's own field `tied` is true.
-        constraint: A map from unconstrained numbers, in place of the kind's.
-        options: For `dataclasses.field`, such as a `default`.
+        kind: The range of its values: `"real"`, `"positive"`, `"nonnegative"`, `"probability"`, `"distribution"`
+            (summing to 1 along the last axis), `"covariance"`, or `"log weight"` (real, or -inf). `"location"` is a
+            real and `"scale"` a positive number in the units of the data, which `fit` starts at a cluster's mean and
+            standard deviation.
+        start: The value at which `fit` starts a field of any other kind.
+        axes: A name for each axis, separated by spaces: K for states, D for features, P for covariates, V for symbols,
+            or any other. Axes of one name must have one size. A last name that ends in `?` marks an optional axis.
+        prior: The class of conjugate prior that the field takes. Every field also takes `jhmm.priors.Normal`.
+        tied: Make it the same in all states whenever the part's own field `tied` is true.
+        constraint: A map from unconstrained numbers to its values, in place of the one for its kind.
+        options: Passed to `dataclasses.field`, such as a `default`.
 
     >>> import jax, jhmm
     >>> class Shift(jhmm.transitions.Transition):

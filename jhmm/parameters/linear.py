@@ -126,7 +126,7 @@ class Sloped(OnCovariates):
         return Pairing()
 
     def require_held(self, covariates: np.ndarray) -> None:
-        """Refuse to be fitted to covariates [n, P] for which the intercepts cannot be held. Real numbers always can."""
+        """Refuse covariates [n, P] so far from 0 that the intercepts could overflow. Real intercepts never do."""
 
 
 class Linear(Sloped):
@@ -180,12 +180,12 @@ def _weighted_squares(design: Array, factors: Array) -> Array:
 
 
 def runs_to_infinity(coefficients: Array, free: Mask, covariates: Array, information: Array, mass: Array) -> Array:
-    """Return which of M predictors have large weights that the data say nothing against, as under separation.
+    """Return which of M predictors have large weights about which the data say nothing, as under separation.
 
     Args:
         coefficients: The weights on `covariates` [n, P] and then the intercept, [M, P + 1].
-        free: The weights that nothing else holds, [M, P].
-        information: What each row tells of each predictor, [M, n].
+        free: The weights that are neither frozen nor under a prior, [M, P].
+        information: Each row's Fisher information about each predictor, [M, n].
         mass: The weight of each row, [n].
     """
     seen = mass[:, None] > 0

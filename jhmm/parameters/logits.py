@@ -83,18 +83,15 @@ class Logits(Linear):
             changes, design = self.changes(statistics.x, scaling)
             probs, (first, second) = jnp.exp(jax.lax.stop_gradient(log_probs)), np.triu_indices(counts.shape[-2], 1)
             expected = counts.sum(-2, keepdims=True) * probs
-            apart, together = (
-                changes[..., first, :] - changes[..., second, :],
-                expected[..., first, :] * probs[..., second, :],
-            )
-            return (
-                sum_of_changes(changes, design, counts - expected) - sum_of_squared_changes(apart, design, together) / 2
-            )
+            apart = changes[..., first, :] - changes[..., second, :]
+            together = expected[..., first, :] * probs[..., second, :]
+            slope = sum_of_changes(changes, design, counts - expected)
+            return slope - sum_of_squared_changes(apart, design, together) / 2
 
         return Terms(counts.reshape(shape), log_probs.reshape(shape), {"weights": scaling}, expansion)
 
     def unbounded(self, statistics: Rows, free: Array) -> Array:
-        """Judge each outcome that occurs against the others that do."""
+        """Return the softmaxes in which an outcome's `free` weights run to infinity. Only outcomes that occur count."""
         counts, probs = jnp.moveaxis(statistics.weights, 0, -1), jnp.exp(self.log_probs_at(statistics.x))
         occurs, (size, width) = counts.sum(-1, keepdims=True) > 0.5, statistics.x.shape
         own = jnp.where(occurs, jnp.concatenate([self.weights, self.intercepts[..., None]], -1), 0)

@@ -96,14 +96,21 @@ class Conjugate(Prior):
 
 
 class NormalInverseGamma(Conjugate):
-    """For a location and a scale, as `Normal` and `DiagonalGaussian` have, and for `LinearRegression`.
+    """The conjugate prior of a mean and a variance v, for `Normal`, `DiagonalGaussian` and `LinearRegression`.
 
-    A variance v is InverseGamma(`shape`, `scale`), and the mean or the intercept is Normal(`mean`, v / `mean_count`).
-    Each weight of a regression is Normal(`weights`, v / `weight_count`), which by default are 0 and `mean_count`.
-    With counts of 0 the prior is on the variance alone.
+        v                    ~ InverseGamma(shape, scale)
+        mean or intercept    ~ Normal(mean, v / mean_count)
+        regression weight    ~ Normal(weights, v / weight_count)
 
-    With a `centre`, [P], `mean` is that of the prediction at those covariates, and not of the intercept. A
-    `weight_precision`, [P, P], takes the place of `weight_count` for weights that are correlated.
+    Args:
+        mean: The prior's guess at the mean, or at a regression's intercept.
+        mean_count: The number of observations that this guess is worth. With 0, the mean has no prior.
+        shape: The shape of the inverse gamma distribution.
+        scale: Its scale, in units of the variance.
+        weights: The prior's guess at a regression's weights. The default is 0.
+        weight_count: The weights' precision in units of 1 / v. The default is `mean_count`.
+        centre: Covariates, [P]. If given, `mean` is about the prediction at those, and not about the intercept.
+        weight_precision: A matrix [P, P] in place of `weight_count`, for weights that are correlated.
     """
 
     shape: Array
@@ -153,13 +160,21 @@ class NormalInverseGamma(Conjugate):
 
 
 class NormalInverseWishart(Conjugate):
-    """For `Gaussian` and `Autoregression`.
+    """The conjugate prior of a mean vector and a covariance S, for `Gaussian` and `Autoregression`.
 
-    A covariance S is InverseWishart(`degrees`, `scale` [D, D]), and the mean or the intercept is
-    Normal(`mean`, S / `mean_count`). The weights on each earlier value are Normal(`weights`, S / `weight_count`),
-    which by default are 0 and `mean_count`. With counts of 0 the prior is on the covariance alone.
+        S                            ~ InverseWishart(degrees, scale)
+        mean or intercept            ~ Normal(mean, S / mean_count)
+        weights on one lagged value  ~ Normal(weights, S / weight_count)
 
-    `centre` and `weight_precision` are as for `NormalInverseGamma`, over the p D earlier values, latest step first.
+    Args:
+        mean: The prior's guess at the mean, or at an autoregression's intercept, [D].
+        mean_count: The number of observations that this guess is worth. With 0, the mean has no prior.
+        degrees: The degrees of freedom of the inverse Wishart distribution.
+        scale: Its scale matrix, [D, D].
+        weights: The prior's guess at an autoregression's weights. The default is 0.
+        weight_count: The weights' precision in units of the inverse of S. The default is `mean_count`.
+        centre: As for `NormalInverseGamma`, over the p D lagged values of an order p, with the latest step first.
+        weight_precision: Likewise, [p D, p D].
     """
 
     degrees: Array

@@ -53,10 +53,8 @@ class Terms(NamedTuple):
         """Return the sum of several objectives, as one problem."""
         flat = [each._replace(weights=jnp.broadcast_to(each.weights, each.values.shape)).flat() for each in parts]
         scalings = {path: scaling for each in flat for path, scaling in each.scalings.items()}
-        weights, values = (
-            jnp.concatenate([each.weights for each in flat]),
-            jnp.concatenate([each.values for each in flat]),
-        )
+        weights = jnp.concatenate([each.weights for each in flat])
+        values = jnp.concatenate([each.values for each in flat])
         if not any(each.expansion for each in flat):
             return cls(weights, values, scalings)
         return cls(weights, values, scalings, lambda: functools.reduce(jnp.add, map(cls.expanded, flat)))
@@ -186,7 +184,7 @@ class Part(Node, abc.ABC):
 
     @property
     def num_states(self) -> int:
-        """K."""
+        """The number of states, K."""
         if (size := self.size_of("K")) is None:
             raise ValueError(f"No field of {type(self).__name__} has an axis K, so it must define num_states.")
         return size

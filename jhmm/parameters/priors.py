@@ -80,9 +80,13 @@ class Prior(Struct, abc.ABC):
 
 
 class Normal(Prior):
-    """Each entry is normal with this `mean` and `scale`: a positive number's logarithm, and a probability's logit.
+    """An independent normal prior on each entry of a field.
 
-    A scale of inf leaves its entry without a prior. Entries that are tied count once.
+    For a positive field it is on the logarithm, and for a probability on the logit. Entries that are tied count once.
+
+    Args:
+        mean: The prior's mean.
+        scale: Its standard deviation. An entry with a scale of inf has no prior.
 
     >>> import jhmm
     >>> model, prior = jhmm.HMM([1], [[1]], jhmm.emissions.Normal([0], [1])), jhmm.priors.Normal(0, 1)
@@ -121,11 +125,16 @@ class PseudoCounts(Prior):
 
 
 class Dirichlet(Prior):
-    """For a table of probabilities. Chances have a last axis for failures and successes, which makes it a beta prior.
+    """The conjugate prior of each row of a table of probabilities.
 
-    `stickiness` is added to the concentration of staying in a state, in the transitions, and so favours long stays.
-    The [Bayesian trainers](bayesian.md) take any positive concentrations. The others take the pseudo-counts
-    `concentrations - 1`, and refuse negative ones.
+    For the probability of a success, as in `Bernoulli`, it is a beta prior, with a last axis for failure and success.
+
+    Args:
+        concentrations: Positive numbers, in the shape of the table or broadcast to it. The
+            [Bayesian trainers](bayesian.md) take any. The other trainers add `concentrations - 1` as pseudo-counts, and
+            so refuse values below 1.
+        stickiness: For a table of transitions, an amount added to the concentration of staying in each state. It
+            favours long stays.
 
     >>> import jhmm
     >>> model = jhmm.HMM([0.5, 0.5], [[0.5, 0.5], [0.5, 0.5]], jhmm.emissions.Poisson([1, 9]))
@@ -163,9 +172,10 @@ class Dirichlet(Prior):
 
 
 class Gamma(Prior):
-    """For `Poisson` rates: as if each state had seen `shape - 1` events in `rate` more steps.
+    """The conjugate prior of the rates of a `Poisson` emission or of `Continuous` transitions.
 
-    A shape below 1 serves only the [Bayesian trainers](bayesian.md).
+    Its density is proportional to `r ** (shape - 1) * exp(-rate * r)`. For a maximum, that adds `shape - 1` events in
+    `rate` further steps or units of time. Only the [Bayesian trainers](bayesian.md) take a shape below 1.
     """
 
     shape: Array

@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 
 from jhmm.data import arrays
+from jhmm.data.levels import Numbers
 from jhmm.data.reading import read
 from jhmm.emissions.base import not_whole
 from jhmm.engine import shared_size
 from jhmm.numerics import is_traced, namespace
 from jhmm.parameters.checks import require, stored
-from jhmm.phylo.trees import read_names
+from jhmm.phylo.trees import read_species
 from jhmm.struct import static
 
 CODES = "ACGTRYSWKMBDHV"
@@ -29,7 +30,6 @@ MAX_PATTERNS = 1 << 24  # float32 can number these
 FEW_PATTERNS = 256  # scoring this many takes far less time than compiling
 CODES_PER_WORD = 6  # of 4 bits each, which float32 holds exactly
 
-Numbers = np.ndarray | Array
 
 _LETTERS = np.frombuffer(f"{CODES}-".encode(), np.uint8)
 _UNKNOWN = 255
@@ -119,7 +119,7 @@ class Alignment(arrays.Columns):
     @classmethod
     def from_sequences(cls, sequences: Mapping[str, str]) -> Self:
         """Build an alignment from a string for each species: IUPAC codes in either case, with `-N?*X` as gaps."""
-        names = read_names(sequences)
+        names = read_species(sequences)
         if not names or not all(isinstance(text, str) for text in sequences.values()):
             raise ValueError("sequences must be a dict with a string for each species.")
         usual = collections.Counter(map(len, sequences.values())).most_common(1)[0][0]
@@ -141,7 +141,7 @@ class Alignment(arrays.Columns):
     @classmethod
     def from_codes(cls, codes: Any, names: Iterable[str]) -> Self:
         """Build an alignment from indices into `CODES`, [T, N], as `jhmm.sample` gives. They must not be traced."""
-        codes, names = arrays.to_array(codes, "codes"), read_names(names)
+        codes, names = arrays.to_array(codes, "codes"), read_species(names)
         if is_traced(codes):
             raise ValueError("Repeated columns cannot be found in traced codes; pass the array itself as data.")
         if codes.shape[1:] != (len(names),) or not names:

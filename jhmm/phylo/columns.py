@@ -24,7 +24,7 @@ from jhmm.phylo.alignments import GAP, MASKS, Alignment, as_indices, code_violat
 from jhmm.phylo.pruning import Process, draw_bases, prune
 from jhmm.phylo.rates import GammaRates
 from jhmm.phylo.substitution import Substitution, log_transitions
-from jhmm.phylo.trees import Tree
+from jhmm.phylo.trees import Tree, require_tree
 from jhmm.struct import Struct, static
 
 LENGTHS = "tree.lengths"
@@ -108,8 +108,7 @@ class Columns(Emission):
     closed_form = {"tree": whole_field, "substitution": whole_field, "rates": whole_field}
 
     def __init__(self, tree: Tree, substitution: Substitution, rates: Any = (1.0,)) -> None:
-        if not isinstance(tree, Tree):
-            raise ValueError(f"tree is a {type(tree).__name__}, but must be a phylo.Tree, as phylo.read_tree gives.")
+        require_tree(tree)
         if not isinstance(substitution, Substitution):
             raise ValueError(f"substitution is {substitution!r}, but must be an instance such as phylo.JC69().")
         rates = rates if isinstance(rates, GammaRates) else stored(read_nonnegative(rates, "rates", "K"))

@@ -8,7 +8,7 @@ from jhmm.extras import import_extra
 from jhmm.phylo import maf, nexus, phylip
 from jhmm.phylo.alignments import Alignment, require_same_species
 from jhmm.phylo.newick import newick_tree
-from jhmm.phylo.trees import Tree, read_names
+from jhmm.phylo.trees import Tree, read_species, require_tree
 
 
 def parse_tree(text: str) -> Tree:
@@ -63,12 +63,11 @@ def read_alignment(path: str | os.PathLike[str], tree: Tree) -> Alignment:
     The file must hold the tree's species, in any order. They are returned in the order of `tree.names`. The blocks of
     a MAF file are concatenated, and a species that is absent from a block gets gaps there.
     """
-    if not isinstance(tree, Tree):
-        raise ValueError(f"tree is a {type(tree).__name__}, but must be a phylo.Tree, as phylo.read_tree gives.")
+    require_tree(tree)
     spellings = {"_".join(name.split()): name for name in tree.names} | {name: name for name in tree.names}
     with text_of(path) as text:
         rows = _rows(text.strip(), tree, spellings)
-        names = read_names(_species(title, spellings) for title, _ in rows)
+        names = read_species(_species(title, spellings) for title, _ in rows)
         require_same_species(names, tree.names)
         letters = {name: row[1] for name, row in zip(names, rows, strict=True)}
         return Alignment.from_sequences({name: letters[name] for name in tree.names})

@@ -78,10 +78,8 @@ def prune(process: Process, masks: Array, evidence: Array | None = None) -> Arra
 def _prune_chunk(process: Process, masks: Array, evidence: Array | None) -> Array:
     schedule, (size, num_leaves) = plan_pruning(process.parents), masks.shape
     by_node = jnp.pad(masks.T, ((0, 1), (0, 0)), constant_values=ANY_BASE)[schedule.nodes.clip(max=num_leaves)]
-    bits, places = (
-        (1 << np.arange(4, dtype=np.uint8))[:, None],
-        np.arange(schedule.places.max() + 1).reshape(-1, 1, 1, 1),
-    )
+    bits = (1 << np.arange(4, dtype=np.uint8))[:, None]
+    places = np.arange(schedule.places.max() + 1).reshape(-1, 1, 1, 1)
     extra = None if evidence is None else jnp.moveaxis(evidence, 0, -1)[:, :, None]
 
     def prune_branch(carry: Any, branch: Any) -> tuple[Any, None]:

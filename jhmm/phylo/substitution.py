@@ -101,10 +101,8 @@ class GTR(Substitution):
     frequencies: Array = parameter("distribution", axes="4", constraint=Shares)
 
     def __init__(self, exchangeabilities: Any, frequencies: Any) -> None:
-        values, frequencies = (
-            read_nonnegative(exchangeabilities, "exchangeabilities", "6"),
-            _read_frequencies(frequencies),
-        )
+        values = read_nonnegative(exchangeabilities, "exchangeabilities", "6")
+        frequencies = _read_frequencies(frequencies)
         if values.shape != (6,):
             raise ValueError(f"exchangeabilities has {len(values)} entries, but must have six: AC, AG, AT, CG, CT, GT.")
         flow = (frequencies[PAIRS[0]] * frequencies[PAIRS[1]] * values).sum()

@@ -19,7 +19,7 @@ from jhmm.struct import static
 DEFAULT_LENGTH = 0.1
 
 
-def read_names(names: Iterable[str]) -> tuple[str, ...]:
+def read_species(names: Iterable[str]) -> tuple[str, ...]:
     """Check the names of species."""
     names = tuple(names)
     for place, name in enumerate(names):
@@ -74,7 +74,7 @@ class Tree(Part):
     lengths: Array = parameter("nonnegative", axes="B")
 
     def __init__(self, names: Iterable[str], parents: Iterable[int], lengths: Any = None) -> None:
-        names = read_names(names)
+        names = read_species(names)
         parents = tuple(read_count(parent, f"parents[{node}]", least=0) for node, parent in enumerate(parents))
         if len(names) < 2:
             raise ValueError(f"The tree has only the species {list(names)}, but needs at least two.")
@@ -125,6 +125,12 @@ class Tree(Part):
             parts = sorted((*subtrees.pop(child), lengths[child]) for child in children)
             subtrees[node] = parts[0][0], "(" + ",".join(f"{text}:{length!s}" for _, text, length in parts) + ")"
         return subtrees[len(self.parents)][1] + ";"
+
+
+def require_tree(tree: object) -> None:
+    """Refuse what is not a `Tree`."""
+    if not isinstance(tree, Tree):
+        raise ValueError(f"tree is a {type(tree).__name__}, but must be a phylo.Tree, as phylo.read_tree gives.")
 
 
 def _label(name: str) -> str:

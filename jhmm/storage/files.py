@@ -49,9 +49,9 @@ def _precision_for(arrays: Any) -> Any:
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
-    """Write a model, a stack of them, a `Fit`, a classifier or a tagger to one .npz file, bit for bit.
+    """Write a model, a stack of models, a fit, a classifier or a tagger to one .npz file, with every bit kept.
 
-    The path is used as given. A file that is there already is replaced only once the new one is whole.
+    No extension is added to `path`. An existing file is replaced only once the new one is complete.
 
     >>> import jhmm, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -110,12 +110,13 @@ def _on_device(values: np.ndarray, allow_rounding: bool) -> Array:
 
 
 def load(path: str | os.PathLike[str], *, allow_rounding: bool = False, max_bytes: int = MAX_BYTES) -> Any:
-    """Read what `save` wrote. It runs no code from the file, builds only registered types, and checks their values.
+    """Read a file that `save` wrote. It runs no code from the file, builds only known types, and checks their values.
 
     Args:
-        allow_rounding: Let float64 values become float32 where JAX's float64 is off, which is otherwise an error.
-            A probability is rounded to neither 0 nor 1, so one below 1e-45 is raised to that.
-        max_bytes: Refuse a larger file unread. The default is 2 GiB.
+        path: The file to read.
+        allow_rounding: Round float64 values to float32 if JAX's float64 is off, which is otherwise an error. No
+            probability becomes 0 or 1 by that, so one below 1e-45 is raised to 1e-45.
+        max_bytes: The size beyond which a file is refused without being read. The default is 2 GiB.
     """
     path, max_bytes = _read_path(path), read_count(max_bytes, "max_bytes")
     if not path.exists():

@@ -119,7 +119,7 @@ def register_type(cls: S, name: str | None = None) -> S:
     """Let `save` and `load` handle a class of your own, such as a `Density`. It also serves as a decorator.
 
     Args:
-        name: What files call it; by default the class's name. Register it under that name before loading.
+        name: The class's name in files; by default its own. It must be registered under that name before `load`.
     """
     if not isinstance(cls, type) or not issubclass(cls, Node):
         raise ValueError(f"cls is {cls!r}, but must be a subclass of one of jhmm's types, such as emissions.Density.")

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Vocabulary(Struct):
     def __len__(self) -> int:
         return len(self.strings)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         return iter(self.strings)
 
     def __contains__(self, string: object) -> bool:

@@ -1,4 +1,4 @@
-"""How the hidden state moves. Rows are the state left."""
+"""Structures for how the hidden state moves. In every matrix, entry [i, j] is for the move from state i to state j."""
 
 from jhmm.transitions.banded import Banded
 from jhmm.transitions.base import Transition

@@ -17,9 +17,12 @@ from jhmm.transitions.table import Table
 
 
 class Banded(ProbabilityTable, Table):
-    """State i moves to `i + offset + c` with probability `probs[i, c]`, [K, width]. A step costs O(K width).
+    """Transitions to nearby states only, as in a left-to-right model. A step costs O(K width).
 
-    Entries that would lead past the first or last state must be 0.
+    Args:
+        probs: `probs[i, c]` is the probability of moving from state i to `i + offset + c`, [K, width]. Entries that
+            would lead past the first or the last state must be 0.
+        offset: The move that the first column stands for. With 0 it is staying, and with -1 going back one state.
     """
 
     probs: Array = parameter("distribution", axes="K width")

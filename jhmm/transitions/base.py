@@ -55,7 +55,10 @@ def flows_of(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 class Transition(Part):
-    """How the state moves. A structure declares its parameters and defines `operator`; the rest follows from that.
+    """The base class of transition structures.
+
+    To write your own, declare its parameters with `jhmm.parameter`, and define `operator`. Every query and trainer then
+    works with it.
 
     >>> import jax, jax.numpy as jnp, jhmm
     >>> class Cycle(jhmm.transitions.Transition):
@@ -122,7 +125,7 @@ class Transition(Part):
         return flows_of(self.as_matrix())
 
     def stationary(self) -> Array:
-        """Return the distribution that a step leaves unchanged, or NaN if there is more than one."""
+        """Return the stationary distribution, which a step leaves unchanged, or NaN if there is more than one."""
         if self.reads_covariates:
             raise ValueError(
                 f"{type(self).__name__} changes with the covariates, so it has no stationary distribution."
@@ -144,7 +147,7 @@ class Transition(Part):
         return sum(field.value.size for _, field in self.fields())
 
     def start(self, stay: Array, noise: Array) -> Self:
-        """Return random values for EM to start from, given a share of staying put and uniform numbers."""
+        """Return random values for EM to start from, given the probability `stay` and `noise_size` uniform numbers."""
         return jittered(self, noise)
 
 

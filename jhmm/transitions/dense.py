@@ -23,7 +23,11 @@ def read_matrix(matrix: Any) -> Any:
 
 
 class Dense(ProbabilityTable, Table):
-    """Any move is possible: `matrix[i, j]`, [K, K], is the probability of going from i to j."""
+    """A full transition matrix. Wherever a transition is taken, a bare matrix stands for this.
+
+    Args:
+        matrix: `matrix[i, j]` is the probability of moving from state i to j, [K, K]. Each row sums to 1.
+    """
 
     matrix: Array = parameter("distribution", axes="K K")
     exchangeable = True

@@ -15,7 +15,7 @@ from jhmm.memory import require_states
 from jhmm.parameters.checks import read_count, read_probabilities, stored
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.tables import ProbabilityTable, log_probabilities
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.transitions.base import InnerStates
 from jhmm.transitions.long_run import stationary_distribution
 from jhmm.transitions.table import Table
@@ -43,13 +43,13 @@ class _Shift(Operator):
         before, after = ("oldest", "older", "recent", ROWS), ("older", "recent", "next", ROWS)
         source, target = (after, before) if reverse else (before, after)
 
-        def move(values: Array, inputs: Any) -> Array:
+        def move(values: Array, inputs: Tree) -> Array:
             split = values.reshape(*(sizes[name] for name in source[:-1]), -1)
             return contract(semiring, [split, weights], [source, read], target, sizes).reshape(values.shape)
 
         return move
 
-    def columns(self, states: Array, inputs: Any) -> Array:
+    def columns(self, states: Array, inputs: Tree) -> Array:
         """Only K runs lead to each, so their weights are looked up."""
         contexts, base = self.log_weights.shape
         kept, count = states[None] // base, self.size // base
@@ -65,13 +65,19 @@ class _Run(View):
 
 
 class HigherOrder(ProbabilityTable, Table):
-    """A chain of order k: `probs` has k + 1 axes of K, for the last k states, oldest first, and then the next.
+    """Transitions of order k, in which the next state depends on the last k states.
 
-    With `emission_order` m, the emission has K^m states, one for each run of m states in that order. A step costs
-    K^(k+1), or K^m if that is more. In `fit`, pass `transition=HigherOrder.spec(order=2)`.
+    To learn them in `fit`, pass `transition=HigherOrder.spec(order=2)`. A step costs O(K^(k+1)), or O(K^m) for an
+    `emission_order` m if that is more.
 
-    Before a sequence begins, the chain is taken to have stayed in its first state. With `Stationary()` it has been
-    running, and Viterbi's path and probability are then joint with the best states before the start.
+    Before a sequence begins, the chain is taken to have stayed in its first state. With a `Stationary()` start it has
+    been running instead, and Viterbi then also maximises over the states before the start.
+
+    Args:
+        probs: A table with k + 1 axes of size K: the last k states, oldest first, and then the next state.
+        order: k. It follows from `probs`, and is only checked.
+        emission_order: The number m of recent states that an observation depends on. The emission then has K^m states,
+            one for each run of m states, with the latest state varying fastest.
     """
 
     probs: Array = parameter("distribution", axes=None)

@@ -22,11 +22,18 @@ from jhmm.transitions.base import Transition, flows_of, require_covariates
 
 
 class Logistic(Logits, Transition):
-    """Row i is the softmax of `intercepts[i]`, [K, K], plus `weights[i]`, [K, K, P], times the covariates.
+    """Transitions that depend on covariates, by a multinomial logistic regression for each row.
 
-    The covariates are those of the step entered, and `columns` names the ones to take from a dict or a table. An
-    intercept of -inf forbids its move. Training holds the logit of staying at zero, or where that is forbidden the
-    row's first, and keeps the rows.
+        p(z_t = j | z_{t-1} = i) = softmax(intercepts[i] + weights[i] @ x_t)[j]
+
+    The covariates x_t are those of the step entered. Training holds the logit of staying at zero, as the reference.
+    Where staying is forbidden, the row's first allowed move is the reference. EM keeps each step's counts in memory.
+
+    Args:
+        weights: The effects of P covariates on each move's logit, [K, K, P].
+        intercepts: The logits where the covariates are 0, [K, K]. A -inf forbids its move.
+        columns: The names of those covariates in a dict or a table. By default all are read, by position.
+        factors: The levels of each text or categorical covariate, by name. The first level is the reference.
     """
 
     weights: Array = parameter("real", 0, axes="K K P")
@@ -68,7 +75,7 @@ class Logistic(Logits, Transition):
         return flows_of(jax.nn.softmax(self.intercepts.clip(-30, 30), where=self.intercepts > -jnp.inf))
 
     def without_stays(self) -> Self:
-        """Return the moves given that the state changes. One that never does stays."""
+        """Return the moves conditional on a change of state. A state that is never left still stays."""
         xp, stays = namespace(self.intercepts), self.usual_reference()
         intercepts = xp.asarray(self.intercepts)
         leaves = ((intercepts > -np.inf) & ~stays).any(1, keepdims=True)

@@ -38,10 +38,15 @@ class _Edges(Operator):
 
 
 class Sparse(ProbabilityTable, Table):
-    """State i moves to `successors[i, c]` with probability `probs[i, c]`, both [K, K']. A step costs O(K K').
+    """Transitions from each state to at most M listed successors. A step costs O(K M).
 
-    A state with fewer successors fills its row with repeats of one, at probability 0. `successors` is an
-    integer leaf, so differentiate through `jhmm.unconstrain`, or pass `allow_int=True` to `jax.grad`.
+    `successors` is an integer leaf of the pytree. So differentiate through `jhmm.unconstrain`, or pass `allow_int=True`
+    to `jax.grad`.
+
+    Args:
+        successors: The states that each state can move to, [K, M]. A state with fewer than M fills its row with repeats
+            of one of them, at probability 0.
+        probs: `probs[i, c]` is the probability of moving from state i to `successors[i, c]`, [K, M].
     """
 
     successors: Array

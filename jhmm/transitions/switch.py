@@ -44,9 +44,13 @@ class _StayOrChange(Operator):
 
 
 class Switch(ChanceTable, Table):
-    """Stay with probability 1 - `rate`, or else move to any other state with equal probability. A step costs O(K).
+    """Transitions with one parameter: the probability of a change, after which all other states are equally likely.
 
-    Its pseudo-counts are one number, or a pair for staying and changing.
+    A step costs O(K). As its prior, give one pseudo-count, or a pair for staying and changing.
+
+    Args:
+        num_states: The number of states, K.
+        rate: The probability of a change at each step.
     """
 
     rate: Array = parameter("probability", axes="")

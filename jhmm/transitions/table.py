@@ -50,7 +50,7 @@ class Table(Counted, Transition):
         return back, stay, on
 
     def without_stays(self) -> Self:
-        """Return the moves given that the state changes. One that never does stays."""
+        """Return the moves conditional on a change of state. A state that is never left still stays."""
         away = jnp.where(self.moves() == 0, 0, self.table())
         totals = away.sum(1, keepdims=True)
         return self.with_table(jnp.where(totals > 0, safe_divide(away, totals), self.table()))
