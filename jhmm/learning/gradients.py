@@ -281,8 +281,8 @@ def fit_gradient(
         raise ValueError(f"l2 is a prior on the weights of a CRF. For this {type(model).__name__}, use prior= alone.")
     if isinstance(prior, int | float) and not isinstance(model, Generative):
         raise ValueError("A number is no prior for the weights of a CRF; pass it as l2=, or give a jhmm.priors.Normal.")
-    options = {"freeze": freeze, "tie": tie, "prior": prior if l2 is None else _as_prior(l2)}
-    plan = read_plan(model, **options, max_steps=max_steps, tol=tol, progress=progress)
+    given = prior if l2 is None else _as_prior(l2)
+    plan = read_plan(model, freeze=freeze, tie=tie, prior=given, max_steps=max_steps, tol=tol, progress=progress)
     require_observations(batch)
     require_distinct_covariates(model, batch, plan.rules)
     minibatch = None

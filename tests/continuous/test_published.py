@@ -72,7 +72,9 @@ def test_cav_with_sex_on_every_rate(cav):
     fit = jhmm.fit_markov_chain(data, transition=Continuous.spec(allowed=TWO_WAY, exact=3, columns="sex"))
     assert -2 * fit.log_likelihood == pytest.approx(3954.777, abs=0.02)
     assert jhmm.num_parameters(fit) == 14
-    ends = jhmm.confidence_intervals(fit, data, freeze="transition.weights[1, 3]")  # which runs to minus infinity
+    assert fit.status == jhmm.Status.UNBOUNDED  # the effect on the move from 2 to 4 runs to minus infinity
+    ends = jhmm.confidence_intervals(fit, data)
+    assert np.isnan(ends.lower.transition.weights[1, 3, 0])
     found = [each.transition.weights[0, 1, 0] for each in (fit.model, *ends)]
     np.testing.assert_allclose(np.exp(found), [0.5633, 0.3333, 0.9518], rtol=0.02)
 
@@ -118,6 +120,7 @@ def test_psor_with_tied_effects(data_dir):
     ]
     moves = Continuous.spec(allowed=np.eye(4, k=1), columns=["hieffusn", "ollwsdrt"])
     fit = jhmm.fit_markov_chain(data, transition=moves, tie=tie)
+    assert fit.converged
     firsts = table.groupby("ptnum").state.first().to_numpy()
     given_firsts = fit.log_likelihood - np.log(np.asarray(fit.model.initial, float)[firsts]).sum()
     assert -2 * given_firsts == pytest.approx(1114.89946, abs=3e-3)

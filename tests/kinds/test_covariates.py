@@ -121,3 +121,11 @@ def test_statistics_add_across_models(name):
     own = jhmm.e_step(other, data)
     restated, expected = jhmm.e_step(model, data) + own, own + own
     chex.assert_trees_all_close(restated.emission, expected.emission, rtol=1e-3, atol=1e-2)
+
+
+def test_a_move_that_one_group_never_makes_is_unbounded_after_a_stationary_start():
+    states, dosed = np.arange(200) // 10 % 2, 1.0 * (np.arange(200) >= 100)
+    moves = transitions.Logistic(np.zeros((2, 2, 1)), np.zeros((2, 2)))
+    model = jhmm.HMM(jhmm.Stationary(), moves, emissions.Categorical(np.eye(2)))
+    fits = [jhmm.fit_em(model, jhmm.sequence(x, covariates=dosed)) for x in (states, np.maximum(states, dosed))]
+    assert [fit.status for fit in fits] == [jhmm.Status.CONVERGED, jhmm.Status.UNBOUNDED]
