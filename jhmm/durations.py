@@ -104,7 +104,7 @@ class _Formula(Durations):
 class Poisson(_Formula):
     """A stay lasts one step plus a Poisson count.
 
-    Args:
+    Attributes:
         rates: The mean of that count in each state, [K].
         longest: The most steps that a stay can have.
     """
@@ -118,7 +118,7 @@ class Poisson(_Formula):
 class NegativeBinomial(_Formula):
     """A stay lasts one step plus a negative binomial count, which varies more than a Poisson one.
 
-    Args:
+    Attributes:
         rates: The mean m of that count in each state, [K].
         dispersions: Its dispersion r, [K], which gives it the variance m + m² / r.
         longest: The most steps that a stay can have.

@@ -20,7 +20,7 @@ class Band(Operator):
 
     A step costs O(K width).
 
-    Args:
+    Attributes:
         log_weights: `log_weights[i, c]` is that of the move from state i to `i + offset + c`, [K, width]. The weights
             need not be normalised, and -inf forbids a move. Entries that would lead past the first or the last state
             are ignored.

@@ -20,7 +20,7 @@ class View(Struct):
     that has lasted, so the view is `View((K, longest))`, which shows digit 0. In the methods, `inputs` are those of the
     same n steps.
 
-    Args:
+    Attributes:
         shape: The number of values of each digit.
         shown: The digit that results show. With a tuple of digits, results are tuples of arrays.
         names: A name for each digit in that tuple, which makes results dicts.

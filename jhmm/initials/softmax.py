@@ -31,7 +31,7 @@ class Softmax(Logits, Initial):
     As a model's `initial`, it reads the covariates of the first step. It can also be the `weights` of a `jhmm.Mixture`
     or an `HMMMixture`. Training holds the logit of state 0 at zero, so that state is the reference.
 
-    Args:
+    Attributes:
         weights: The effects of P covariates, [K, P].
         intercepts: The logits where the covariates are 0, [K].
         columns: The names of those covariates in a dict or a table. By default all are read, by position.

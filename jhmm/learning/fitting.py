@@ -1,9 +1,11 @@
 """From raw data to the best model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.data.containers import Batch
 from jhmm.emissions.base import Emission
@@ -21,7 +23,7 @@ from jhmm.learning.setup import (
     require_observations,
     require_possible,
 )
-from jhmm.learning.starts import read_blueprint
+from jhmm.learning.starts import FamilyLike, PartLike, read_blueprint
 from jhmm.models.base import Model, as_generative
 from jhmm.models.mixture import Mixture
 from jhmm.models.preparation import prepare_as_trained
@@ -81,14 +83,14 @@ def fit_checked(key: Array, blueprint: Blueprint, batch: Batch, plan: Plan) -> F
 
 def fit(
     key: Array,
-    family: Any,
+    family: FamilyLike,
     data: Any,
-    num_states: Any = None,
+    num_states: int | Sequence[int] | None = None,
     *,
     model: type[Model] | None = None,
-    initial: Any = None,
-    transition: Any = None,
-    final: Any = None,
+    initial: ArrayLike | PartLike | Sequence | None = None,
+    transition: ArrayLike | PartLike | Sequence | None = None,
+    final: ArrayLike | None = None,
     num_restarts: int | None = None,
     max_steps: int = MAX_STEPS,
     tol: float = TOL,
@@ -135,7 +137,7 @@ def fit(
     return fit_checked(key, *read_fit(family, data, num_states, freeze=freeze, tie=tie, prior=prior, **options))
 
 
-def fit_mixture(key: Array, family: Any, data: Any, num_components: int | None = None, **options: Any) -> Fit:
+def fit_mixture(key: Array, family: FamilyLike, data: Any, num_components: int | None = None, **options: Any) -> Fit:
     """Fit a `jhmm.Mixture` of `num_components` components to independent rows. It takes the options of `fit`.
 
     `weights=` gives the components' probabilities to start from, [K], or the class `jhmm.Softmax` for probabilities

@@ -1,8 +1,8 @@
 """From the arguments of `fit` to starting models."""
 
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,11 @@ from jhmm.parameters.checks import read_count
 from jhmm.parameters.part import Part, Spec, refuse_unknown
 from jhmm.parameters.reading import read_rules
 from jhmm.parameters.space import conformed
+
+PartLike: TypeAlias = type[Part] | Spec | Part
+"""A part to learn: its class, its class with options, or an instance to start from."""
+FamilyLike: TypeAlias = PartLike | Mapping | tuple
+"""An emission to learn: one family, a dict of them by channel, or a tuple with one for each chain."""
 
 
 def _kind_of_model(family: Any, num_states: Any, options: dict[str, Any]) -> type[Generative]:
@@ -205,7 +210,9 @@ def draw_start(
     return conformed(started, blueprint.rules)
 
 
-def initialize(key: Array, family: Any, data: Any, num_states: Any = None, **options: Any) -> Any:
+def initialize(
+    key: Array, family: FamilyLike, data: Any, num_states: int | Sequence[int] | None = None, **options: Any
+) -> Any:
     """Return one random starting model, of the kind that `fit` draws, to pass to a trainer such as `fit_gradient`.
 
     The arguments are those of `fit` that describe the model, such as `transition=` and the family's options.

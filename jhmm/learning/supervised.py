@@ -15,7 +15,7 @@ from jhmm.learning.em import run_em, to_fit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import Plan, checked_for_rounding, count_observations, read_plan, require_possible
-from jhmm.learning.starts import draw_start, read_blueprint, read_for
+from jhmm.learning.starts import FamilyLike, draw_start, read_blueprint, read_for
 from jhmm.models.starts import Blueprint, is_template
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import Part
@@ -43,7 +43,7 @@ def _count(blueprint: Blueprint, packed: Packed, plan: Plan) -> Fit:
 
 
 def fit_supervised(
-    family: Any,
+    family: FamilyLike,
     data: Any,
     num_states: Any = None,
     *,

@@ -5,6 +5,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
@@ -62,7 +63,13 @@ class HMM(Generative):
     final: Array | None = None
     options = ("initial", "transition", "final")
 
-    def __init__(self, initial: Any, transition: Any, emission: Emission, final: Any = None) -> None:
+    def __init__(
+        self,
+        initial: ArrayLike | Initial | type[Initial],
+        transition: ArrayLike | Transition,
+        emission: Emission,
+        final: ArrayLike | None = None,
+    ) -> None:
         initial, transition, final = read_initial(initial), as_transition(transition), read_final(final)
         sizes = {"transition": transition.num_states, "emission": require_emission(emission, "emission").num_states}
         if isinstance(emission, ReadsRuns) and transition.inner.shown.is_plain and emission.num_states > 1:

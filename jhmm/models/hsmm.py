@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
@@ -112,7 +113,14 @@ class HSMM(Generative):
     final: Array | None = None
     options = ("initial", "transition", "final", "durations", "longest")
 
-    def __init__(self, initial: Any, transition: Any, durations: Any, emission: Emission, final: Any = None) -> None:
+    def __init__(
+        self,
+        initial: ArrayLike | Initial,
+        transition: ArrayLike | Transition,
+        durations: ArrayLike | Durations,
+        emission: Emission,
+        final: ArrayLike | None = None,
+    ) -> None:
         initial, transition, final = read_initial(initial), as_transition(transition), read_final(final)
         sizes = initial.sizes("initial", None)
         if not transition.inner.shown.is_plain:

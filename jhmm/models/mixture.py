@@ -5,6 +5,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
@@ -44,10 +45,10 @@ class Mixture(Generative):
     emission: Emission
     options = ("weights",)
 
-    def __init__(self, weights: Any, emission: Emission) -> None:
-        weights = read_initial(weights, "weights")
-        same_states(**weights.sizes("weights", None), emission=require_emission(emission, "emission").num_states)
-        self._assign(weights=weights.as_field(), emission=emission)
+    def __init__(self, weights: ArrayLike | Softmax, emission: Emission) -> None:
+        part = read_initial(weights, "weights")
+        same_states(**part.sizes("weights", None), emission=require_emission(emission, "emission").num_states)
+        self._assign(weights=part.as_field(), emission=emission)
 
     @classmethod
     def blueprint(

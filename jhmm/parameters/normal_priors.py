@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
+from numpy.typing import ArrayLike
 
 from jhmm.numerics import cholesky, diagonal, einsum, namespace
 from jhmm.parameters.checks import read_covariances, read_nonnegative, read_positive, read_real, stored
@@ -122,14 +123,14 @@ class NormalInverseGamma(Conjugate):
 
     def __init__(
         self,
-        mean: Any,
-        mean_count: Any,
-        shape: Any,
-        scale: Any,
-        weights: Any = None,
-        weight_count: Any = None,
-        centre: Any = None,
-        weight_precision: Any = None,
+        mean: ArrayLike,
+        mean_count: ArrayLike,
+        shape: ArrayLike,
+        scale: ArrayLike,
+        weights: ArrayLike | None = None,
+        weight_count: ArrayLike | None = None,
+        centre: ArrayLike | None = None,
+        weight_precision: ArrayLike | None = None,
     ) -> None:
         self._assign(
             **_read_coefficients(mean, mean_count, weights, weight_count, centre, weight_precision),
@@ -186,14 +187,14 @@ class NormalInverseWishart(Conjugate):
 
     def __init__(
         self,
-        mean: Any,
-        mean_count: Any,
-        degrees: Any,
-        scale: Any,
-        weights: Any = None,
-        weight_count: Any = None,
-        centre: Any = None,
-        weight_precision: Any = None,
+        mean: ArrayLike,
+        mean_count: ArrayLike,
+        degrees: ArrayLike,
+        scale: ArrayLike,
+        weights: ArrayLike | None = None,
+        weight_count: ArrayLike | None = None,
+        centre: ArrayLike | None = None,
+        weight_precision: ArrayLike | None = None,
     ) -> None:
         self._assign(
             **_read_coefficients(mean, mean_count, weights, weight_count, centre, weight_precision),

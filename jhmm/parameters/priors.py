@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.data.arrays import to_array
 from jhmm.data.levels import Numbers
@@ -98,7 +99,7 @@ class Normal(Prior):
     mean: Array
     scale: Array
 
-    def __init__(self, mean: Any, scale: Any) -> None:
+    def __init__(self, mean: ArrayLike, scale: ArrayLike) -> None:
         scale = to_array(scale, "scale")
         xp, flat = namespace(scale), scale == np.inf
         scale = xp.where(flat, np.inf, read_positive(xp.where(flat, 1, scale), "scale", None))
@@ -114,7 +115,7 @@ class PseudoCounts(Prior):
 
     counts: Array
 
-    def __init__(self, counts: Any) -> None:
+    def __init__(self, counts: ArrayLike) -> None:
         self._assign(counts=stored(read_nonnegative(counts, "prior", None)))
 
     def log_density(self, *fields: Array) -> Array:
@@ -146,7 +147,7 @@ class Dirichlet(Prior):
     concentrations: Array
     stickiness: Array | None = None
 
-    def __init__(self, concentrations: Any, stickiness: Any = None) -> None:
+    def __init__(self, concentrations: ArrayLike, stickiness: ArrayLike | None = None) -> None:
         self._assign(
             concentrations=stored(read_positive(concentrations, "concentrations", None)),
             stickiness=if_given(read_nonnegative, stickiness, "stickiness"),
@@ -181,7 +182,7 @@ class Gamma(Prior):
     shape: Array
     rate: Array
 
-    def __init__(self, shape: Any, rate: Any) -> None:
+    def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
         self._assign(
             shape=stored(read_positive(shape, "shape", None)), rate=stored(read_nonnegative(rate, "rate", None))
         )

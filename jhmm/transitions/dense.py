@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jhmm.chain.operators import Matrix
 from jhmm.data.containers import Steps
@@ -14,7 +15,7 @@ from jhmm.transitions.base import Transition
 from jhmm.transitions.table import Table
 
 
-def read_matrix(matrix: Any) -> Any:
+def read_matrix(matrix: ArrayLike) -> Any:
     """Check a transition matrix."""
     shape = read_real(matrix, "transition matrix", "K, K").shape
     if shape[0] != shape[1]:
@@ -32,7 +33,7 @@ class Dense(ProbabilityTable, Table):
     matrix: Array = parameter("distribution", axes="K K")
     exchangeable = True
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: ArrayLike) -> None:
         self._assign(matrix=stored(read_matrix(matrix)))
 
     @classmethod
@@ -47,6 +48,6 @@ class Dense(ProbabilityTable, Table):
         return Matrix(log_probabilities(self.matrix))
 
 
-def as_transition(value: Any) -> Transition:
+def as_transition(value: ArrayLike | Transition) -> Transition:
     """Return a structure, where a bare matrix stands for `Dense`."""
     return value if isinstance(value, Transition) else Dense(value)

@@ -29,7 +29,7 @@ class Logistic(Logits, Transition):
     The covariates x_t are those of the step entered. Training holds the logit of staying at zero, as the reference.
     Where staying is forbidden, the row's first allowed move is the reference. EM keeps each step's counts in memory.
 
-    Args:
+    Attributes:
         weights: The effects of P covariates on each move's logit, [K, K, P].
         intercepts: The logits where the covariates are 0, [K, K]. A -inf forbids its move.
         columns: The names of those covariates in a dict or a table. By default all are read, by position.

@@ -138,3 +138,15 @@ def test_a_maximum_takes_stickiness_but_no_shape_below_one():
     np.testing.assert_allclose(model.transition.matrix, [[0.75, 0.25], [0, 1]], rtol=1e-6)
     with pytest.raises(ValueError, match="no maximum"):
         jhmm.em_step(POISSON, data, prior=priors.Gamma(0.5, 1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("model", "freeze"),
+    [
+        (jhmm.HSMM([0.4, 0.3, 0.3], (1 - np.eye(3)) / 2, [[0.2, 0.8]] * 3, emissions.Poisson([1, 4, 9])), "durations"),
+        (jhmm.HMM([0.4, 0.6], transitions.HigherOrder([[[0.8, 0.2], [0.3, 0.7]]] * 2), POISSON.emission), ()),
+    ],
+)
+def test_the_bound_never_falls_where_the_chain_has_inner_states(model, freeze, float64):
+    assert_never_falls(jhmm.fit_variational(model, COUNTS[:60], freeze=freeze, max_steps=25, tol=-np.inf))
