@@ -49,6 +49,7 @@ class Successes(Struct):
 
     probs: Array
     trials: Array
+    support = "count"
 
     @classmethod
     def components(cls, probs: Array, trials: Array | int = 1) -> Components:

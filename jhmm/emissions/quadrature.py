@@ -40,9 +40,7 @@ class Tabulated(Struct):
         return centres + self._total(self.points - centres[..., None], np.nan)
 
     def variance(self) -> Array:
-        means = self.mean()
-        finite = self._total((self.points - jnp.nan_to_num(means)[..., None]) ** 2, np.inf)
-        return jnp.where(jnp.isnan(means), np.inf + finite, finite)
+        return self._total((self.points - self.mean()[..., None]) ** 2, np.inf)
 
     def resultant(self) -> tuple[Array, Array]:
         return (self.masses * jnp.cos(self.points)).sum(-1), (self.masses * jnp.sin(self.points)).sum(-1)

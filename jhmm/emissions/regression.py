@@ -1,7 +1,6 @@
 """Covariates on any field of any family."""
 
 import dataclasses
-import difflib
 import functools
 import operator
 from collections.abc import Iterable, Mapping
@@ -31,7 +30,7 @@ from jhmm.parameters.checks import read_real, require
 from jhmm.parameters.constraints import Constraint, Scaling
 from jhmm.parameters.field_weights import FieldWeights
 from jhmm.parameters.maximizing import numerically
-from jhmm.parameters.part import Field, Part, Problem, Spec, Terms, under_path
+from jhmm.parameters.part import Field, Part, Problem, Spec, Terms, did_you_mean, under_path
 from jhmm.parameters.reading import read_rules
 from jhmm.parameters.rules import Rules, by_newton
 from jhmm.parameters.space import conformed
@@ -53,10 +52,9 @@ class _Regressing(Spec):
 
 def _field_at(base: Emission, path: str, argument: str) -> Field:
     if path not in (fields := dict(base.fields())):
-        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(str(path), list(fields), 1))
         raise ValueError(
             f"{argument} names {path!r}, which is no field of {type(base).__name__}; choose from {list(fields)}."
-            + nearest
+            + did_you_mean(str(path), fields)
         )
     return fields[path]
 

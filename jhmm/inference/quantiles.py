@@ -1,4 +1,4 @@
-"""The quantiles of a forecast: the smallest x with F(x) >= q, by bisection on the distribution function F."""
+"""The quantiles of a forecast: the smallest x with F(x) >= q, for its distribution function F."""
 
 import functools
 import math
@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.special import erfc
+from jax.scipy.special import erfc, ndtri
 
 from jhmm import control
-from jhmm.data.levels import Numbers
 from jhmm.emissions.predictive import Components, defines, map_components
 from jhmm.emissions.quadrature import tabulate
 from jhmm.emissions.tails import distribution_function
@@ -19,39 +18,61 @@ from jhmm.engine import compiled
 from jhmm.inference.gaussian_sums import follow_autoregressions
 from jhmm.inference.outlook import Outlook, emission_covariates, mixtures, where_defined
 from jhmm.models.base import Model
-from jhmm.numerics import float_dtype, limits, namespace
+from jhmm.numerics import einsum, float_dtype, limits
 from jhmm.struct import Tree
 
+MOST_NEWTON_STEPS = 12  # after which only bisection goes on
 
-def _smallest(is_enough: Callable[[Numbers], Numbers], like: Numbers) -> Numbers:
-    """Return the smallest floats that pass a monotonic test, or NaN, in the shape of `like`.
+
+def _smallest(is_enough: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], is_whole: bool) -> np.ndarray:
+    """Return the smallest floats that pass a monotonic test, or NaN.
 
     It halves the list of all floats, not an interval. So it needs no bounds, and lands exactly on a jump.
     """
-    xp, unsigned = namespace(like), np.dtype(f"uint{limits().bits}").type
-    sign = unsigned(1 << (limits().bits - 1))
+    unsigned = np.dtype(f"uint{limits().bits}").type
+    sign, below = unsigned(1 << (limits().bits - 1)), np.zeros(shape, unsigned)
 
-    def at(ranks: Numbers) -> Numbers:
-        return xp.where(ranks >= sign, ranks ^ sign, ~ranks).view(float_dtype())
+    def at(ranks: np.ndarray) -> np.ndarray:
+        return np.where(ranks >= sign, ranks ^ sign, ~ranks).view(float_dtype())
 
-    def halve(below: Numbers, bit: Numbers) -> Numbers:
-        return xp.where(is_enough(at(below | bit)), below, below | bit)
-
-    bits, none = sign >> np.arange(limits().bits, dtype=unsigned), xp.zeros(like.shape, unsigned)
-    if xp is np:
-        return at(functools.reduce(halve, bits, none) + unsigned(1)) + 0  # which turns -0 into 0
-    return at(control.scan(lambda below, bit: (halve(below, bit), None), none, bits)[0] + unsigned(1))
+    for bit in sign >> np.arange(limits().bits, dtype=unsigned):
+        below = np.where(is_enough(at(below | bit).astype(float)), below, below | bit)
+        if is_whole and np.all(at(below + bit) - at(below) <= 1):  # which leaves one whole number between them
+            return np.floor(at(below + bit)) + 0
+    return at(below + unsigned(1)) + 0  # which turns -0 into 0
 
 
 def _of_gaussians(sides: Array, tails: Array, weights: Array, means: Array, variances: Array) -> Array:
-    """Return the quantiles, [Q, D], that leave `tails` [Q] below them, or above them where `sides` is -1."""
-    means, sides, rates = means.T[None], sides[:, None], lax.rsqrt(2 * variances.T[None].clip(limits().tiny))
+    """Return the quantiles, [Q, D], that leave `tails` [Q] below them, or above them where `sides` is -1.
 
-    def is_enough(x: Numbers) -> Array:
-        doubled = (weights[None, None] * erfc((sides[..., None] * means - x[..., None]) * rates)).sum(2)
-        return doubled >= 2 * tails[:, None]
+    It takes Newton steps on log F from the normal approximation, within the bounds of Cantelli's inequality.
+    """
+    centres, sides, tails = einsum("n,nd->d", weights, means)[None], sides[:, None], tails[:, None]
+    deviations = jnp.sqrt(einsum("n,nd->d", weights, variances + (means - centres) ** 2))[None]
+    offsets, rates = sides[..., None] * (means - centres).T[None], lax.rsqrt(2 * variances.T[None].clip(limits().tiny))
 
-    return sides * _smallest(is_enough, sides * means[..., 0])
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, x, lower, upper, _ = state
+        z = (offsets - x[..., None]) * rates
+        below = (weights[None, None] * erfc(z)).sum(2) / 2
+        density = (weights[None, None] * rates * jnp.exp(-z * z)).sum(2) / math.sqrt(math.pi)
+        lower, upper, excess = jnp.where(below < tails, x, lower), jnp.where(below < tails, upper, x), below / tails
+        newton = x - jnp.log(excess) * below / density
+        better = jnp.where(
+            (newton >= lower) & (newton <= upper) & (count < MOST_NEWTON_STEPS), newton, (lower + upper) / 2
+        )
+        goes_on = (abs(excess - 1) > 32 * limits().eps) & (abs(better - x) > 4 * limits().eps * abs(x))
+        return count + 1, jnp.where(goes_on, better, x), lower, upper, goes_on.any() & (count < 4 * limits().bits)
+
+    odds = jnp.sqrt(tails / (1 - tails))
+    first: tuple[Array, ...] = (
+        jnp.array(0),
+        ndtri(tails) * deviations,
+        -deviations / odds,
+        deviations * odds,
+        jnp.array(True),
+    )
+    return centres + sides * control.while_loop(lambda state: state[-1], improve, first)[1]
 
 
 def _with_distribution(own: Components) -> Components:
@@ -98,13 +119,12 @@ def _of_mixtures(levels: np.ndarray, own: Components, directions: np.ndarray | N
     cut = 0 if directions is None else np.asarray(directions, float).reshape(-1, *own.shape) - math.pi
     before = 0 if directions is None else unwound(np.asarray(cut))
 
-    def is_enough(level: float, x: Numbers) -> np.ndarray:
-        x = np.asarray(x, float)
+    def is_enough(level: float, x: np.ndarray) -> np.ndarray:
         reached = on_line(x) if directions is None else unwound(x.clip(cut, cut + 2 * math.pi)) - before
         return reached >= level - 4 * float(limits().eps) * min(level, 1 - level)  # a tie may have been rounded
 
-    like = np.empty((len(weights), *own.shape))
-    return np.stack([_smallest(functools.partial(is_enough, level), like) for level in levels.tolist()])
+    shape, is_whole = (len(weights), *own.shape), getattr(own.family, "support", None) in ("count", "binary")
+    return np.stack([_smallest(functools.partial(is_enough, level), shape, is_whole) for level in levels.tolist()])
 
 
 def quantiles(model: Model, outlook: Outlook, levels: np.ndarray) -> Tree:

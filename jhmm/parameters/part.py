@@ -82,11 +82,15 @@ class Field(NamedTuple):
         return self.declared.axes_of(self.value.ndim)
 
 
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence to end an error with, if one of the choices is close to a name."""
+    return "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, list(choices), 1))
+
+
 def refuse_unknown(names: Collection[str], known: Collection[str], who: str) -> None:
     """Refuse a keyword that is none of the known ones, and name the nearest."""
     for name in sorted(set(names) - set(known)):
-        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, list(known), 1))
-        raise ValueError(f"{who} has no option {name!r}; its options are {sorted(known)}.{nearest}")
+        raise ValueError(f"{who} has no option {name!r}; its options are {sorted(known)}.{did_you_mean(name, known)}")
 
 
 @dataclasses.dataclass(frozen=True)

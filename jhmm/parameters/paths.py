@@ -1,13 +1,12 @@
 """Find the fields and the entries that a user names, as in `"emission.means[0]"`."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jhmm.parameters.part import Field, Part
+from jhmm.parameters.part import Field, Part, did_you_mean
 from jhmm.parameters.rules import joined, within
 
 Fields = dict[str, Field]
@@ -30,7 +29,7 @@ def fields_named(model: Part, fields: Fields, name: str, argument: str) -> list[
     paths = [path for path in fields if within(path, prefix) is not None]
     if not name or not (paths or prefix in {*vars(model), *dict(model.walk()), *fixed_entries(model)}):
         choices = sorted({*fields, *(path.partition(".")[0] for path in fields)})
-        nearest = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name, choices, 1))
+        nearest = did_you_mean(name, choices)
         advice = "it takes keys among" if argument == "prior" else "choose from"
         raise ValueError(f"{argument} names {name!r}, which is no field; {advice} {choices}.{nearest}")
     return paths

@@ -147,7 +147,7 @@ def forecast(
     if np.isnan(curves[1:]).all():
         raise ValueError(f"{shown.label(data)} has no quantiles: its values have no order, or the data are impossible.")
     values, future = _observed(shown)[-history:], positions[-horizon - 1 :]
-    if shown.family.is_discrete or np.isnan(values[-1]):
+    if shown.family.is_discrete or (horizon == 1 and np.isnan(values[-1])):
         future, curves = _as_steps(future, curves)
     else:  # the fan opens from the last observation
         curves = np.column_stack([np.full(len(curves), values[-1]), curves])

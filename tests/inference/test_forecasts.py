@@ -94,7 +94,7 @@ def test_an_autoregression_agrees_with_every_path_and_with_a_simulation():
         covariances[:, 0, 0] += SCALES[states] ** 2
         centres, variances = means[:, 0], covariances[:, 0, 0]
         assert_log_close(ahead.variance[step, 0], probs @ (variances + (centres - probs @ centres) ** 2))
-        np.testing.assert_allclose(stats.norm.cdf(x[:, None], centres, variances**0.5) @ probs, LEVELS, atol=1e-3)
+        np.testing.assert_allclose(stats.norm.cdf(x[:, None], centres, variances**0.5) @ probs, LEVELS, atol=3e-4)
     draws, own = autoregress(PAST, 30, 400_000)[..., None], np.asarray(ahead.sample(KEY, 20_000))
     assert_follows(draws, *summaries(ahead))
     assert_follows(own, *summaries(ahead))
