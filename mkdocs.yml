@@ -16,6 +16,7 @@ nav:
       - trees.md
   - Using them:
       - queries.md
+      - forecasts.md
       - training.md
       - constraints.md
       - random_effects.md
