@@ -4,14 +4,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jhmm import chain, durations, emissions, priors, transitions
+from jhmm.analysis.annotation import annotate
 from jhmm.analysis.anomalies import anomaly_score, anomaly_threshold
 from jhmm.analysis.calibration import pseudo_residuals
 from jhmm.analysis.classification import Classification, Classifier, classify, fit_classifier
+from jhmm.analysis.estimates import Estimate, estimate
 from jhmm.analysis.matching import match_states, permute
 from jhmm.analysis.report import summary
 from jhmm.analysis.resampling import bootstrap
 from jhmm.analysis.segments import Segment, from_begin_inside, from_segments, to_begin_inside, to_segments
 from jhmm.analysis.stays import dwell_times
+from jhmm.analysis.tables import parameter_table
 from jhmm.analysis.uncertainty import Intervals, confidence_intervals, scale_intervals, standard_errors
 from jhmm.data.builders import batch, sequence, split, stack
 from jhmm.data.containers import Batch, Sequence
@@ -82,6 +85,7 @@ __all__ = [
     "Classifier",
     "CoupledHMM",
     "DenseFeatures",
+    "Estimate",
     "FactorialHMM",
     "FilterState",
     "Filtered",
@@ -112,6 +116,7 @@ __all__ = [
     "Status",
     "VariationalFit",
     "aic",
+    "annotate",
     "anomaly_score",
     "anomaly_threshold",
     "backward",
@@ -130,6 +135,7 @@ __all__ = [
     "e_step",
     "em_step",
     "emissions",
+    "estimate",
     "filter_start",
     "filter_step",
     "filter_update",
@@ -165,6 +171,7 @@ __all__ = [
     "online_em_step",
     "pair_marginals",
     "parameter",
+    "parameter_table",
     "path_log_prob",
     "permute",
     "phylo",

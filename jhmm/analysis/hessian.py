@@ -26,6 +26,13 @@ class Peak(NamedTuple):
     doubtful: Array  # [P, P], likewise for flat and upturned directions, whose true errors are larger still
     held: Array  # [P], the coordinates that say nothing: on a boundary, or of no effect
 
+    def variances(self, slopes: Array) -> tuple[Array, Array]:
+        """Return the variances of functions with slopes [..., P], and whether the data pin each one down."""
+        variances, doubts = (
+            jnp.sum(einsum("...p,pv->...v", slopes, each) ** 2, -1) for each in (self.trusted, self.doubtful)
+        )
+        return variances, doubts + einsum("...p,p->...", slopes**2, self.held / LEAST_INFORMATION) < 0.1 * variances
+
 
 class _Search(NamedTuple):
     peak: Peak

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from statistics import NormalDist
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.scipy.special import ndtri
 
 from jhmm.analysis.hessian import LEAST_INFORMATION, Peak, find_peak, peak_at
 from jhmm.data.containers import Batch
+from jhmm.data.frames import Native
 from jhmm.engine import Packed, compiled, for_derivatives, is_outermost, rehearse
 from jhmm.inference.queries import log_probs
 from jhmm.learning.criteria import Fitted, read_fitted
@@ -32,10 +33,12 @@ from jhmm.learning.setup import (
 from jhmm.memory import TooLargeError
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.numerics import einsum, float_dtype, is_traced, to_device
+from jhmm.numerics import float_dtype, is_traced, to_device
 from jhmm.parameters.constraints import Constraint, Simplex
 from jhmm.parameters.part import Field
 from jhmm.parameters.paths import fixed_entries
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules
 from jhmm.parameters.space import log_prior
 from jhmm.struct import Tree
@@ -47,8 +50,8 @@ NUMBERS_AT_ONCE = 1 << 22  # steps times states, over the rows of the Hessian th
 class Intervals(NamedTuple):
     """The ends of confidence intervals, each a pytree shaped like the model."""
 
-    lower: Any
-    upper: Any
+    lower: Tree
+    upper: Tree
 
 
 class Spread(NamedTuple):
@@ -68,11 +71,7 @@ def _spread(constraint: Constraint, at_peak: Array, slopes: Array, peak: Peak, q
     """Apply the delta method to one field, given its values at the peak and their slopes, [..., P]."""
     # Each entry is judged on its link: the logit of a probability, and the logarithm of a positive number.
     steepness = jax.jvp(constraint.linked, (at_peak,), (jnp.ones_like(at_peak),))[1]
-    slopes *= steepness[..., None]
-    variances, doubts = (
-        jnp.sum(einsum("...p,pv->...v", slopes, each) ** 2, -1) for each in (peak.trusted, peak.doubtful)
-    )
-    known = doubts + einsum("...p,p->...", slopes**2, peak.held / LEAST_INFORMATION) < 0.1 * variances
+    variances, known = peak.variances(slopes * steepness[..., None])
     is_bounded = jnp.isfinite(constraint.unlinked(jnp.full_like(at_peak, -jnp.inf)))
     known &= ~constraint.pinned() & (~is_bounded | (variances * LEAST_INFORMATION < 1))  # or it spans the whole range
     linked, centre = jnp.where(known, jnp.sqrt(variances), jnp.nan), constraint.linked(constraint.current)
@@ -129,12 +128,14 @@ class Uncertainty(NamedTuple):
     spreads: dict[str, Spread]  # of each field that is not frozen
     at_maximum: Array | bool
     log_likelihood: Array
+    peak: Peak | None = None  # in the model's `Coordinates`, if it has any
     scales: Mapping[str, Spread] = MappingProxyType({})  # of random effects
 
 
 def _measure(model: Model, packed: Packed, rules: Rules, zeros: Tree, level: float, dtype: np.dtype) -> Uncertainty:
     peak, at_maximum, total = _find_peak(model, packed, rules)
-    return Uncertainty(_spreads(model, packed, rules, zeros, level, peak, at_maximum, dtype=dtype), at_maximum, total)
+    spreads = _spreads(model, packed, rules, zeros, level, peak, at_maximum, dtype=dtype)
+    return Uncertainty(spreads, at_maximum, total, peak)
 
 
 _peak_at = compiled(peak_at, runs=1)
@@ -158,7 +159,8 @@ def _measure_population(
     ends = (scales * np.exp(sign * NormalDist().inv_cdf((1 + level) / 2) * errors) for sign in (-1, 1))
     by_field = laplace.population.deviations.by_field(np.stack([scales * errors, *ends]).astype(dtype))
     of_scales = {path: Spread(*map(to_device, each)) for path, each in by_field.items()}
-    return Uncertainty(spreads, at_maximum, to_device(np.float64(found.log_likelihood)), of_scales)
+    total = to_device(np.float64(found.log_likelihood))
+    return Uncertainty(spreads, at_maximum, total, own if size else None, of_scales)
 
 
 def count_coordinates(fitted: Fitted) -> int:
@@ -174,7 +176,12 @@ def count_coordinates(fitted: Fitted) -> int:
     return sum(count(path, field) for path, field in fitted.model.fields() if path not in rules.frozen | fixed)
 
 
-def measure(fitted: Fitted, data: Any, level: float) -> Uncertainty:
+def precisely() -> contextlib.AbstractContextManager[object]:
+    """Work in float64, as float32 hides the curvature where covariates lie far from zero. A trace has one precision."""
+    return jax.enable_x64() if is_outermost() else contextlib.nullcontext()
+
+
+def measure(fitted: Fitted, data: Native, level: float) -> Uncertainty:
     """Check the arguments, and find the uncertainty of a model."""
     model, rules = with_ties_met(fitted.model, fitted.plan), fitted.plan.rules
     batch = prepare_as_trained(model, data)
@@ -192,20 +199,20 @@ def measure(fitted: Fitted, data: Any, level: float) -> Uncertainty:
             return _measure_population(fitted.population, batch, rules, level, dtype)
     if not size:
         return Uncertainty({}, True, total_log_likelihood(model, batch.packed))
-    # Rounding in float32 hides the curvature where covariates lie far from zero. A trace has but one precision.
-    traced = not is_outermost()
-    with contextlib.nullcontext() if traced else jax.enable_x64():
+    with precisely():
         rehearse(_measure, model, batch.packed, rules, fitted.zeros, level, dtype)
         found = _measure(model, batch.packed, rules, fitted.zeros, level, dtype)
     require_possible(found.log_likelihood, model, batch)
     return found
 
 
-def _filled(model: Model, spreads: dict[str, Spread], name: str) -> Any:
+def _filled(model: Model, spreads: dict[str, Spread], name: str) -> Tree:
     return model.with_fields({path: getattr(spread, name) for path, spread in spreads.items()})
 
 
-def standard_errors(model: Fit | Model, data: Any, *, freeze: Any = (), tie: Any = (), prior: Any = None) -> Any:
+def standard_errors(
+    model: Fit | Model, data: Native, *, freeze: PathsLike = (), tie: TiesLike = (), prior: PriorLike = None
+) -> Tree:
     """Return the standard error of each parameter of a fitted model, as a pytree shaped like the model.
 
     An entry is NaN if it lies on a boundary or is not identified, and the others are then taken with it held. It
@@ -225,7 +232,13 @@ def standard_errors(model: Fit | Model, data: Any, *, freeze: Any = (), tie: Any
 
 
 def confidence_intervals(
-    model: Fit | Model, data: Any, level: float = 0.95, *, freeze: Any = (), tie: Any = (), prior: Any = None
+    model: Fit | Model,
+    data: Native,
+    level: float = 0.95,
+    *,
+    freeze: PathsLike = (),
+    tie: TiesLike = (),
+    prior: PriorLike = None,
 ) -> Intervals:
     """Return `.lower` and `.upper`, each shaped like the model. Options and NaN are as for `standard_errors`.
 

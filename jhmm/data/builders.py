@@ -10,7 +10,8 @@ import numpy as np
 from jhmm.data.arrays import Columns, check_representable, is_gap, name_step, refuse, to_array
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.frames import Native, has_names, is_frame, name_of, select_columns
-from jhmm.data.indexes import align_parts, index_of_rows, indexes_of, remember_indexes, to_list
+from jhmm.data.indexes import align_parts, index_of_rows, to_list
+from jhmm.data.origins import Origin, origin_of, origins
 from jhmm.data.reading import from_list, from_padded, from_sequence, read_lengths, read_steps, read_weights
 from jhmm.data.roles import label_names, take_named, without_ids, without_labels, without_times
 from jhmm.data.table import Table, cast
@@ -68,7 +69,7 @@ def sequence(
             raise ValueError(f"length has shape {length.shape}, but is one number; for many, use jhmm.batch.")
     result = jax.tree.map(lambda array: array if is_traced(array) else array.copy(), Sequence(steps, length))
     from_sequence(result).checked()
-    remember_indexes(result, indexes_of(x))
+    origins[result] = origin_of(x)
     return result
 
 
@@ -104,7 +105,7 @@ def batch(
         table = from_padded(steps, lengths)
     result = dataclasses.replace(table, weights=read_weights(weights, len(table.sizes))).checked().pack_to_keep()
     if isinstance(data, list):
-        remember_indexes(result, indexes_of(data))
+        origins[result] = origin_of(data)
     return result
 
 
@@ -193,9 +194,10 @@ def split(
         raise ValueError("There is no data: the table has no rows.")
     weights = read_weights(weights, len(sizes), ids)
     result = Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack_to_keep()
+    origins[result] = origin = Origin(library=origin_of(rows).library, is_one_table=True)
     if (index := index_of_rows(rows)) is not None:
         index, ends = index if order is None else index[order], np.cumsum(sizes)
-        remember_indexes(result, lambda number: index[ends[number] - sizes[number] : ends[number]])
+        origins[result] = origin._replace(index_at=lambda number: index[ends[number] - sizes[number] : ends[number]])
     return result
 
 

@@ -14,7 +14,7 @@ from jhmm.data.levels import Coded, Kind, Numbers, Unreadable, table_of, to_colu
 Channels: TypeAlias = "Numbers | Channel | dict[str, Channels] | tuple[Channels, ...]"
 
 
-def _to_table(columns: Mapping[str, Native], name: str) -> Columns:
+def to_table(columns: Mapping[str, Native], name: str) -> Columns:
     """Convert columns of one length. What is wrong with one is held back until something reads it."""
     arrays: list[Numbers] = []
     kinds: list[Kind] = []
@@ -44,7 +44,7 @@ def to_channels(value: object, name: str) -> Channels:
     if isinstance(value, tuple) and not all(map(is_number, value)):
         return tuple(to_channels(part, f"{name}[{i}]") for i, part in enumerate(value))
     if is_frame(value):
-        table = _to_table(columns_of(value, name), name)
+        table = to_table(columns_of(value, name), name)
         return table if has_names(value) or type(table) is not Columns else table.values
     column = to_column(value, name)
     if (column.values if isinstance(column, Coded) else column).ndim == 0:
@@ -71,7 +71,7 @@ def to_labels(labels: object, name: str) -> Channels:
 def to_covariates(covariates: object, name: str) -> Channels:
     """Convert covariates as `to_channels` does, but a column that has a name keeps it."""
     if (label := name_of(covariates)) is not None:
-        return _to_table({label: covariates}, name)
+        return to_table({label: covariates}, name)
     if not isinstance(covariates, Mapping):
         return to_channels(covariates, name)
 
@@ -83,7 +83,7 @@ def to_covariates(covariates: object, name: str) -> Channels:
         except ValueError:
             if is_number(part) or is_frame(part):
                 raise
-            return _to_table({key: part}, name)
+            return to_table({key: part}, name)
 
     return {key: entry(key, part) for key, part in covariates.items()}
 
@@ -99,7 +99,7 @@ def is_one_row(covariates: Native, size: int) -> bool:
         return all(map(is_number, covariates.values()))
     if is_row(covariates):
         return True
-    if is_frame(covariates) or name_of(covariates) is not None:
+    if isinstance(covariates, Channel) or is_frame(covariates) or name_of(covariates) is not None:
         return False
     values = to_column(covariates, "covariates")
     return not isinstance(values, Coded) and values.shape == (size,)

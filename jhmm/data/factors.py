@@ -60,7 +60,7 @@ def read_factors(factors: GivenFactors) -> Factors | None:
     return tuple((name, read_levels(levels, f"factors[{name!r}]")) for name, levels in pairs) or None
 
 
-def _column(covariates: Channels, name: str) -> Numbers | Coded:
+def covariate_named(covariates: Channels, name: str) -> Numbers | Coded:
     """Return one named covariate, [n]."""
     if isinstance(covariates, Columns):
         return covariates.column(name, "covariates")
@@ -76,7 +76,7 @@ def _column(covariates: Channels, name: str) -> Numbers | Coded:
     return Coded(flat, column.levels) if isinstance(column, Coded) else flat
 
 
-def _named(covariates: Channels, designs: Iterable[Design]) -> Channels:
+def with_name(covariates: Channels, designs: Iterable[Design]) -> Channels:
     """Give a lone factor the name that a part knows it by."""
     if not isinstance(covariates, Coded):
         return covariates
@@ -90,7 +90,7 @@ def _implied_factors(covariates: Channels, columns: tuple[str, ...]) -> Factors:
     factors, present = [], names_of(covariates) or ()
     for name in present:
         own = [label for label in columns if label.startswith(f"{name}[") and label not in present]
-        if own and isinstance(column := _column(covariates, name), Coded):
+        if own and isinstance(column := covariate_named(covariates, name), Coded):
             levels = {indicator_name(name, level): level for level in column.levels}
             others = [level for label, level in levels.items() if label not in own]
             if len(others) > 1:
@@ -104,10 +104,10 @@ def _implied_factors(covariates: Channels, columns: tuple[str, ...]) -> Factors:
 
 def choose_design(covariates: Channels, columns: tuple[str, ...] | None, fitting: bool) -> Design:
     """Return the design for the named covariates, or for all. In `fitting`, levels that do not occur are left out."""
-    covariates = _named(covariates, [Design(columns, None)])
+    covariates = with_name(covariates, [Design(columns, None)])
     columns, factors = columns or names_of(covariates) or (), []
     for name in columns:
-        if name in (names_of(covariates) or ()) and isinstance(column := _column(covariates, name), Coded):
+        if name in (names_of(covariates) or ()) and isinstance(column := covariate_named(covariates, name), Coded):
             levels = column.levels
             if fitting and not is_traced(column):
                 levels = tuple(levels[int(code)] for code in np.unique(column.values) if not np.isnan(code))
@@ -138,13 +138,15 @@ def _read_columns(covariates: Channels, design: Design, place: Place | None) -> 
         if name not in present and set(expand([name], ((name, levels),))) <= set(present):
             continue  # its indicators are given
         fix = "A level needs weights of its own, so fit the model to data that hold it."
-        codes = known_codes(_column(covariates, name), levels, f"covariates, column {name!r},", fix, place)
+        codes = known_codes(covariate_named(covariates, name), levels, f"covariates, column {name!r},", fix, place)
         xp = namespace(codes)
         for code, level in enumerate(levels):
             indicator = (codes == code).astype(codes.dtype)
             found[indicator_name(name, level)] = xp.where(xp.isfinite(codes), indicator, codes)
     return {
-        name: found[name] if name in found else numbers_of(_column(covariates, name), f"covariates, column {name!r},")
+        name: found[name]
+        if name in found
+        else numbers_of(covariate_named(covariates, name), f"covariates, column {name!r},")
         for name in design.columns or ()
     }
 
@@ -158,7 +160,7 @@ def encode_covariates(covariates: Channels, designs: list[Design], place: Place 
             return covariates
         names = tuple(dict.fromkeys(name for design in designs for name in design.columns or ()))
         return covariates if names == covariates.names else Columns(covariates.select(names, "covariates"), names)
-    covariates = _named(covariates, designs)
+    covariates = with_name(covariates, designs)
     if names_of(covariates) is None:
         for design in designs:
             _refuse_ambiguous(design)

@@ -124,6 +124,17 @@ def name_of(column: object) -> str | None:
     return None if name is None else str(name) or None
 
 
+def library_of(value: object) -> ModuleType | None:
+    """Return the library of a table or a column, and None for anything else."""
+    wrapped = _table(value, "data") if is_frame(value) else _series(value)
+    return None if wrapped is None else _narwhals().get_native_namespace(wrapped)
+
+
+def frame_of(columns: dict[str, np.ndarray], library: ModuleType) -> Native:
+    """Return columns as a table of some library."""
+    return _narwhals().from_dict(columns, backend=library).to_native()
+
+
 def entries_of(column: object) -> np.ndarray | None:
     """Return a column's entries, with NaN, None or NA at gaps, and None for what is no column."""
     if (series := _series(column)) is None:

@@ -1,16 +1,10 @@
 """Pair what belongs together: rows by their pandas index, and sequences by their ids."""
 
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from jhmm.data.arrays import is_number
 from jhmm.data.frames import Native, columns_of, entries_of, index_of, is_frame, native
-from jhmm.struct import Struct
-
-_indexes: weakref.WeakKeyDictionary[Struct, Callable[[int], Native]] = weakref.WeakKeyDictionary()
-"""The index of each sequence that went into a `Sequence` or a `Batch`. A pytree has no place for one."""
 
 
 def _each_index(value: object) -> Iterator[Native]:
@@ -67,22 +61,6 @@ def align_parts(x: Native, name: str, **parts: Native) -> tuple[Native, ...]:
             "index, or pass .to_numpy() to pair rows by position."
         )
     return x, *parts.values()
-
-
-def remember_indexes(data: Struct, index: Callable[[int], Native]) -> None:
-    """Note where to find the index of each sequence of `data`, by its number."""
-    _indexes[data] = index
-
-
-def indexes_of(data: object) -> Callable[[int], Native]:
-    """Return a function from the number of a sequence of some data to its pandas index, or None."""
-    if isinstance(data, Struct):
-        return _indexes.get(data, lambda number: None)
-    if isinstance(data, list) and not all(map(is_number, data)):
-        each = [indexes_of(item) for item in data]
-        return lambda number: each[number](0)
-    index = index_of_rows(data)
-    return lambda number: index
 
 
 def by_id(values: Native, ids: tuple[Hashable, ...] | None, name: str, unit: str = "id") -> Native:

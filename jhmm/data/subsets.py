@@ -8,8 +8,9 @@ import numpy as np
 from jhmm.data.arrays import to_entries
 from jhmm.data.containers import Batch, Sequence
 from jhmm.data.frames import index_of
-from jhmm.data.indexes import by_id, indexes_of, remember_indexes
+from jhmm.data.indexes import by_id
 from jhmm.data.originals import originals
+from jhmm.data.origins import origin_of, origins
 from jhmm.data.table import Table, unpack
 from jhmm.numerics import is_traced, ranges
 
@@ -41,7 +42,7 @@ def subset(batch: Batch, chosen: object) -> Sequence | Batch:
         raise ValueError("There is no data: the index chooses no sequence.")
     if batch not in _tables:
         _tables[batch] = unpack(batch)
-    table, each, index = _tables[batch], np.atleast_1d(numbers), indexes_of(batch)
+    table, each, origin = _tables[batch], np.atleast_1d(numbers), origin_of(batch)
     sizes, ends = table.sizes[each], np.cumsum(table.sizes)[each]
     rows = ranges(ends - sizes, sizes)
     steps = jax.tree.map(lambda values: values[rows], table.steps)
@@ -53,5 +54,5 @@ def subset(batch: Batch, chosen: object) -> Sequence | Batch:
         result = Table(steps, sizes, int(sizes.max()), None, weights, table_rows, ids).pack_to_keep()
         if batch in originals:
             originals[result] = originals[batch]
-    remember_indexes(result, lambda number: index(each[number]))
+    origins[result] = origin._replace(index_at=lambda number: origin.index_at(each[number]))
     return result

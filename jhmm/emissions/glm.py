@@ -69,6 +69,10 @@ class Response(OnCovariates, Emission):
     def means(self, covariates: Array) -> Array:
         """Return the expected response, [K, n], at its own covariates [n, P]."""
 
+    def response(self, covariates: Array) -> tuple[str, Array]:
+        """Return what its weights act on, for `plot.effects`."""
+        return "mean", self.means(covariates)
+
     def read(self, steps: Steps) -> Given:
         return Given(super().read(steps), self.select(steps.covariates))
 

@@ -11,8 +11,9 @@ from jhmm.chain.views import View
 from jhmm.data.channels import to_labels
 from jhmm.data.containers import Batch
 from jhmm.data.frames import Native
-from jhmm.data.indexes import align, by_id, index_of_rows, indexes_of
+from jhmm.data.indexes import align, by_id, index_of_rows
 from jhmm.data.labels import check_labels
+from jhmm.data.origins import origin_of
 from jhmm.data.ragged import Ragged
 from jhmm.data.reading import from_list, read
 from jhmm.data.table import cast_labels
@@ -68,7 +69,7 @@ def _path_log_prob(model: Model, packed: Packed, states: Tree, offsets: Array, w
 
 def _aligned(states: Tree, data: Native, batch: Batch) -> Tree:
     """Return paths in the order of the data's sequences, with any pandas rows in the order of their steps."""
-    index = indexes_of(data)
+    index = origin_of(data).index_at
     if batch.single:
         return align(states, index(0), "states")
     if isinstance(states, Mapping) and batch.ids and batch.ids[0] in states:

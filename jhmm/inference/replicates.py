@@ -11,8 +11,8 @@ from jax import Array
 from jhmm.data.arrays import Columns
 from jhmm.data.containers import Batch, Sequence, Steps
 from jhmm.data.frames import Native, keep_columns
-from jhmm.data.indexes import indexes_of, remember_indexes
 from jhmm.data.levels import Coded, Levels, Numbers
+from jhmm.data.origins import origin_of, origins
 from jhmm.data.ragged import Ragged
 from jhmm.data.reading import read
 from jhmm.data.symbols import decode_symbols
@@ -113,6 +113,6 @@ def sample_like(key: Array, model: Generative, data: Native) -> tuple[Tree, Tree
         if batch.single
         else batch.replace(packed=batch.packed.replace(inputs=packed.inputs))
     )
-    remember_indexes(again, indexes_of(data))
+    origins[again] = origin_of(data)
     times = None if rows.times is None else _decoded(batch, rows.times, whole)
     return batch.per_step(states), _each_family(shown, model, None, values), times, again

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.containers import Batch, observations_per_sequence
+from jhmm.data.frames import Native
 from jhmm.engine import Packed, compiled
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.laplace import approximate, deviations_of
@@ -17,7 +18,8 @@ from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
 from jhmm.numerics import float_dtype, namespace, to_device
 from jhmm.parameters.checks import require
-from jhmm.parameters.reading import read_paths, read_ties
+from jhmm.parameters.prior_reading import PriorLike
+from jhmm.parameters.reading import PathsLike, TiesLike, read_paths, read_ties
 from jhmm.parameters.rules import Rules
 from jhmm.parameters.space import Space
 
@@ -31,7 +33,9 @@ class Fitted(NamedTuple):
     population: RandomEffectsFit | None = None  # where the model is that of one
 
 
-def read_fitted(fit: Fit | Model, freeze: Any = (), tie: Any = (), prior: Any = None, **options: Any) -> Fitted:
+def read_fitted(
+    fit: Fit | Model, freeze: PathsLike = (), tie: TiesLike = (), prior: PriorLike = None, **options: Any
+) -> Fitted:
     """Return a bare model with the options given, or a fit with its own, to which those add."""
     model, zeros = (fit.model, fit.zeros or {}) if isinstance(fit, Fit) else (fit, {})
     require_model(model)
@@ -54,7 +58,7 @@ def count_parameters(fitted: Fitted) -> Any:
     return scales + (total if isinstance(total, jax.core.Tracer) else int(total))
 
 
-def num_parameters(model: Fit | Model, freeze: Any = (), *, tie: Any = ()) -> int:
+def num_parameters(model: Fit | Model, freeze: PathsLike = (), *, tie: TiesLike = ()) -> int:
     """Return the number of free parameters. Frozen entries and structural zeros do not count, and tied ones count once.
 
     A `Fit` knows its own `freeze` and `tie`, and the zeros that it started with. For a bare model, pass `freeze` and
@@ -83,7 +87,7 @@ def _count_sequences(packed: Packed) -> Array:
 
 
 def criterion_of(
-    name: str, fit: Fit | Model, data: Any = None, freeze: Any = (), tie: Any = (), count: str = "steps"
+    name: str, fit: Fit | Model, data: Native = None, freeze: PathsLike = (), tie: TiesLike = (), count: str = "steps"
 ) -> Array:
     """Return the AIC or the BIC."""
     fitted = read_fitted(fit, freeze, tie)
@@ -107,7 +111,7 @@ def criterion_of(
     return to_device((parameters * penalty - 2 * total).astype(total.dtype))
 
 
-def aic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()) -> Array:
+def aic(model: Fit | Model, data: Native = None, freeze: PathsLike = (), *, tie: TiesLike = ()) -> Array:
     """Return Akaike's criterion, 2 k - 2 log L, for the k of `num_parameters`. Lower is better.
 
     L is the likelihood of all sequences. A `Fit` knows it, and needs `data` only to be scored on other data.
@@ -115,7 +119,9 @@ def aic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = ()
     return criterion_of("aic", model, data, freeze, tie)
 
 
-def bic(model: Fit | Model, data: Any = None, freeze: Any = (), *, tie: Any = (), count: str = "steps") -> Array:
+def bic(
+    model: Fit | Model, data: Native = None, freeze: PathsLike = (), *, tie: TiesLike = (), count: str = "steps"
+) -> Array:
     """Return the Bayesian information criterion, k log n - 2 log L. Lower is better. The arguments are as for `aic`.
 
     Args:

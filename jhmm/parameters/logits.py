@@ -53,6 +53,10 @@ class Logits(Linear):
         logits = self.predictors(covariates)
         return LOG.divide(logits, logsumexp(logits, logits.ndim - 2)[..., None, :])
 
+    def response(self, covariates: Array) -> tuple[str, Array]:
+        """Return what its weights act on, for `plot.effects`."""
+        return "probability", jnp.exp(self.log_probs_at(covariates))
+
     def log_probs(self, inputs: Steps) -> Array:
         """As `log_probs_at`, for the inputs [..., n] of steps."""
         return self.log_probs_at(

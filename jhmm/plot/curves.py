@@ -24,7 +24,7 @@ def training_curve(fit: Any, *, ax: Any = None) -> Any:
 
 
 def selection_scores(selection: Selection, *, ax: Any = None) -> Any:
-    """Draw the score of each number of states that `jhmm.select` tried, and semiring the one it chose."""
+    """Draw the score of each number of states that `jhmm.select` tried, and circle the one it chose."""
     if not isinstance(selection, Selection):
         raise ValueError(f"selection is a {type(selection).__name__}, but must be what jhmm.select returned.")
     order = np.argsort(selection.candidates)

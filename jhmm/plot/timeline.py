@@ -7,7 +7,8 @@ import numpy as np
 from jhmm.data.arrays import to_entries
 from jhmm.data.containers import Batch, Steps
 from jhmm.data.frames import Native, name_of
-from jhmm.data.indexes import align, indexes_of
+from jhmm.data.indexes import align
+from jhmm.data.origins import origin_of
 from jhmm.engine import rehearse
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.learning.setup import require_possible
@@ -48,7 +49,7 @@ def shorten_dates(ax: Any) -> None:
 def read_time(time: Any, data: Native, number: int, length: int) -> tuple[np.ndarray, str]:
     """Return the position of each step, and the text for that axis. An ordered pandas index serves by default."""
     # The index of a table that was split counts the rows of all sequences, so it is no default.
-    index = indexes_of(data)(number) if time is not None or not isinstance(data, Batch) else None
+    index = origin_of(data).index_at(number) if time is not None or not isinstance(data, Batch) else None
     if time is not None:
         time = align(time, index, "time")
     elif index is not None and len(index) == length:

@@ -17,7 +17,7 @@ from jhmm.parameters.part import Part, Terms
 from jhmm.parameters.space import jittered
 from jhmm.struct import Tree
 from jhmm.summaries import Rows
-from jhmm.transitions.long_run import stationary_distribution, stays_in_view, stays_of
+from jhmm.transitions.long_run import stationary_distribution, stationary_of_each, stays_in_view, stays_of
 
 
 class InnerStates(NamedTuple):
@@ -124,12 +124,13 @@ class Transition(Part):
         """Return each state's probabilities, [K], of moving back, staying and moving on, where covariates are 0."""
         return flows_of(self.as_matrix())
 
-    def stationary(self) -> Array:
-        """Return the stationary distribution, which a step leaves unchanged, or NaN if there is more than one."""
+    def stationary(self, covariates: Tree = None) -> Array:
+        """Return the long-run share of each state, or NaN if there is more than one stationary distribution.
+
+        Where moves depend on covariates, pass one row to hold them at, or rows [T, P] for [T, K].
+        """
         if self.reads_covariates:
-            raise ValueError(
-                f"{type(self).__name__} changes with the covariates, so it has no stationary distribution."
-            )
+            return stationary_of_each(self.as_matrix(covariates))
         return stationary_distribution(self.operator())
 
     def dwell_times(self, covariates: Tree) -> Array:

@@ -33,7 +33,7 @@ from jhmm.summaries import Rows
 from jhmm.transitions.base import Transition, by_column, require_covariates
 from jhmm.transitions.generators import generators_of, matrices_over, read_exact, read_rates
 from jhmm.transitions.jumps import Jumps
-from jhmm.transitions.long_run import stationary_of
+from jhmm.transitions.long_run import stationary_of_each
 
 P = TypeVar("P", bound=Part)
 
@@ -193,8 +193,8 @@ class Continuous(Sloped, Transition):
     def dwell_times(self, covariates: Tree) -> Array:
         return 1 / abs(jnp.diagonal(self.generator_at(covariates), axis1=-2, axis2=-1))
 
-    def stationary(self) -> Array:
-        return super().stationary() if self.reads_covariates else stationary_of(self.rates)
+    def stationary(self, covariates: Tree = None) -> Array:
+        return stationary_of_each(self.generator_at(covariates) if self.reads_covariates else self.rates)
 
     def flows(self) -> tuple[Array, Array, Array]:
         """Return the probabilities, [K] each, that a state's next jump goes back, never comes, and goes on."""

@@ -136,7 +136,7 @@ class HigherOrder(ProbabilityTable, Table):
     def moves(self) -> Array:
         return jnp.tile(super().moves(), (self.num_states ** (self.order - 1), 1))
 
-    def stationary(self) -> Array:
+    def stationary(self, covariates: Tree = None) -> Array:
         table = self.table()
         probs = stationary_distribution(_Shift(log_probabilities(table), len(table)))
         for _ in range(self.order, self._window()):

@@ -1,5 +1,7 @@
 """The stationary distribution, and how long stays last."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +59,12 @@ def stationary_of(matrix: Array) -> Array:
     lines = control.scan(eliminate, rotated(rotated(matrix, root, 0), root, 1), states[1:], reverse=True)[1]
     weights = control.scan(restore, (states == 0).astype(matrix.dtype), (states[1:], *lines))[0]
     return rotated(weights, size - root, 0) + jnp.where(is_root.any(), 0, jnp.nan)
+
+
+@functools.partial(compiled, runs=1)
+def stationary_of_each(matrices: Array) -> Array:
+    """As `stationary_of`, for [..., K, K]. The diagonal is not read, so generators will do."""
+    return jnp.vectorize(stationary_of, signature="(k,k)->(k)")(matrices)
 
 
 def stays_of(matrices: Array) -> Array:

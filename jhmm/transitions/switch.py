@@ -15,7 +15,7 @@ from jhmm.numerics import safe_log
 from jhmm.parameters.checks import read_chances, read_count, require, stored
 from jhmm.parameters.fields import parameter
 from jhmm.parameters.tables import ChanceTable
-from jhmm.struct import static
+from jhmm.struct import Tree, static
 from jhmm.transitions.table import Table
 
 
@@ -88,7 +88,7 @@ class Switch(ChanceTable, Table):
     def moves(self) -> Array:
         return jnp.array([[0, -1]])  # a change may lead back
 
-    def stationary(self) -> Array:
+    def stationary(self, covariates: Tree = None) -> Array:
         unique = (self.rate > 0) | (self.num_states == 1)
         return jnp.where(unique, jnp.full(self.num_states, 1 / self.num_states), jnp.nan)
 

@@ -1,6 +1,5 @@
 """The figures of the manual and the tests of the R package msm. They are -2 log L."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -54,17 +53,10 @@ def test_cav_fitted(cav):
     np.testing.assert_allclose(np.asarray(fit.model.transition.rates)[TWO_WAY > 0], rates, rtol=0.02)
     np.testing.assert_allclose(jhmm.dwell_times(fit.model), [5.8696, 1.6449, 2.2878, np.inf], rtol=2e-3)
 
-    # The stays' errors, by the delta method. The test of the example has the interval of a rate.
-    fitted, moves = np.asarray(fit.model.transition.rates, float), np.nonzero(TWO_WAY)
-
-    def log_likelihood(changes):
-        moved = Continuous(jnp.zeros((4, 4)).at[moves].set(fitted[moves] * jnp.exp(changes)), exact=[3])
-        return jhmm.log_likelihood(HIDDEN.replace(transition=moved, emission=SEEN), data).sum()
-
-    slope = jax.jit(jax.grad(log_likelihood))
-    covariance = np.linalg.inv([(slope(-step) - slope(step)) / 0.02 for step in 0.01 * np.eye(7)])
-    slopes = (np.arange(3)[:, None] == moves[0]) * fitted[moves] / fitted.sum(1)[:3, None] ** 2
-    np.testing.assert_allclose(np.diag(slopes @ covariance @ slopes.T) ** 0.5, [0.3308, 0.1288, 0.2744], rtol=0.02)
+    # msm's intervals for the stays are symmetric in their logarithms. The test of the example has that of a rate.
+    stays, errors = np.array([5.8696, 1.6449, 2.2878]), np.array([0.3308, 0.1288, 0.2744])
+    expected = [stays, errors, *(stays * np.exp(z * errors / stays) for z in (-1.96, 1.96))]
+    np.testing.assert_allclose(np.array(jhmm.estimate(jhmm.dwell_times, fit, data))[:, :3], expected, rtol=0.01)
 
 
 def test_cav_with_sex_on_every_rate(cav):
@@ -73,10 +65,9 @@ def test_cav_with_sex_on_every_rate(cav):
     assert -2 * fit.log_likelihood == pytest.approx(3954.777, abs=0.02)
     assert jhmm.num_parameters(fit) == 14
     assert fit.status == jhmm.Status.UNBOUNDED  # the effect on the move from 2 to 4 runs to minus infinity
-    ends = jhmm.confidence_intervals(fit, data)
-    assert np.isnan(ends.lower.transition.weights[1, 3, 0])
-    found = [each.transition.weights[0, 1, 0] for each in (fit.model, *ends)]
-    np.testing.assert_allclose(np.exp(found), [0.5633, 0.3333, 0.9518], rtol=0.02)
+    found = np.array(jhmm.estimate(lambda model: jnp.exp(model.transition.weights[..., 0]), fit, data))
+    np.testing.assert_allclose(found[[0, 2, 3], 0, 1], [0.5633, 0.3333, 0.9518], rtol=0.01)
+    assert np.isnan(found[1:, 1, 3]).all()
 
 
 def test_cav_with_first_visits_taken_as_true(cav):

@@ -223,7 +223,7 @@ def test_every_library_gives_the_same_fit_and_the_same_rows():
     assert fits[0].model.emission.parts["y"].columns == ("site[b]", "site[c]")
     assert fits[0].model.emission.parts["act"].symbols == ("rest", "run")
     text = jhmm.summary(fits[0])
-    assert "emission.y.weights[1, 0] site[b]" in text and "emission.act.probs[0, 1] run" in text
+    assert "emission.y.weights[1, site[b]]" in text and "emission.act.probs[0, run]" in text
 
 
 DURATIONS = np.array([1, "NaT"], "timedelta64[s]")
