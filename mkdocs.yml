@@ -22,6 +22,7 @@ nav:
       - random_effects.md
       - bayesian.md
       - checking.md
+      - results.md
       - uses.md
       - saving.md
       - transforms.md

@@ -45,6 +45,11 @@ class Estimate(NamedTuple, Generic[T]):
     upper: T
 
 
+def _irregular(shape: tuple[int, ...]) -> np.ndarray:
+    """Return fixed numbers from 1 to 3, which do not cancel in a difference as equal ones would."""
+    return np.random.default_rng(0).uniform(1, 3, shape)
+
+
 def _in_precision(fields: Fields, dtype: np.dtype) -> Fields:
     return {path: values.astype(dtype) for path, values in fields.items()}
 
@@ -55,14 +60,13 @@ def _tangents(
 ) -> tuple[Fields, Fields]:
     """Return the fields at the peak, and their slopes by each coordinate, [P + 1, ...].
 
-    The last row changes the entries that have no standard error, by amounts that do not cancel.
+    The last row changes the entries that have no standard error.
     """
     coordinates = Coordinates.of(model, rules, packed.some_rows().covariates)
     slopes, values = jax.jacfwd(lambda point: 2 * (coordinates.values(point),), has_aux=True)(peak.point)
 
     def tangents(path: str) -> Array:
-        amounts = np.random.default_rng(0).uniform(1, 2, errors[path].shape)
-        unknown = jnp.where(jnp.isnan(errors[path]), amounts, 0)
+        unknown = jnp.where(jnp.isnan(errors[path]), _irregular(errors[path].shape), 0)
         return jnp.concatenate([jnp.moveaxis(slopes[path], -1, 0), unknown[None]])
 
     return _in_precision(values, dtype), _in_precision({path: tangents(path) for path in values}, dtype)
@@ -80,8 +84,10 @@ def _lines(
     sizes = abs(slopes).max(1)
     slopes /= jnp.where(sizes > 0, sizes, 1)[:, None]  # or their squares could overflow
     variances, known = peak.variances(slopes)
-    # A result without a slope may be constant or a step function. Any line tells which.
-    along = jnp.where(variances[:, None] > 0, einsum("mp,pv->mv", slopes, peak.trusted), 1)
+    # A result without a slope may be constant or a step function. Almost any line tells which.
+    along = jnp.where(
+        variances[:, None] > 0, einsum("mp,pv->mv", slopes, peak.trusted), _irregular((1, slopes.shape[1]))
+    )
     directions = einsum("mv,pv->mp", along / jnp.linalg.norm(along, axis=1, keepdims=True), peak.trusted)
     reaches = ndtri((1 + level) / 2) * np.delete(np.linspace(-1, 1, 2 * count + 1), count)
     points = (directions[:, None] * reaches[None, :, None].astype(directions.dtype)).reshape(-1, directions.shape[1])
