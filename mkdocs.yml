@@ -5,6 +5,10 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/regimes.md
+      - tutorials/panel.md
+      - tutorials/network.md
   - Models:
       - data.md
       - models.md
