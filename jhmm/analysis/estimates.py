@@ -1,5 +1,6 @@
 """Standard errors and intervals for any function of a fitted model."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr
 from jax.scipy.special import ndtri
 
 from jhmm import control
@@ -22,14 +24,13 @@ from jhmm.learning.setup import with_ties_met
 from jhmm.memory import TooLargeError
 from jhmm.models.base import Model
 from jhmm.models.preparation import prepare_as_trained
-from jhmm.numerics import einsum, float_dtype, is_traced, namespace, to_device
+from jhmm.numerics import einsum, float_dtype, namespace, to_device
 from jhmm.parameters.prior_reading import PriorLike
 from jhmm.parameters.reading import PathsLike, TiesLike
 from jhmm.parameters.rules import Rules
 from jhmm.struct import Tree
 
 T = TypeVar("T")
-Fields = dict[str, Array]
 
 MAX_RESULTS = 1 << 15  # each takes two or more calls of the function, so the work grows as their square
 NUMBERS_AT_ONCE = 1 << 22
@@ -45,116 +46,126 @@ class Estimate(NamedTuple, Generic[T]):
     upper: T
 
 
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """A user's function as it is now. Its compiled code is used again only if it still does the same.
+
+    A function may read variables that change between calls, which `jax.jit` would not notice.
+    """
+
+    function: Callable[..., Tree] = dataclasses.field(hash=False)
+    text: str
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+
+    def __call__(self, constants: list[Array], model: Model) -> Array:
+        """Return all its results in one vector."""
+        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(model))
+        return jnp.concatenate([jnp.ravel(each).astype(float) for each in results])
+
+
 def _irregular(shape: tuple[int, ...]) -> np.ndarray:
     """Return fixed numbers from 1 to 3, which do not cancel in a difference as equal ones would."""
     return np.random.default_rng(0).uniform(1, 3, shape)
 
 
-def _in_precision(fields: Fields, dtype: np.dtype) -> Fields:
-    return {path: values.astype(dtype) for path, values in fields.items()}
+def _map_rows(function: Callable[..., Tree], rows: Tree, size: int) -> Tree:
+    """Apply a function that makes `size` numbers to each row, a few rows at a time."""
+    width = max(NUMBERS_AT_ONCE // size, 1)
+    is_small = len(jax.tree.leaves(rows)[0]) <= width
+    return jax.vmap(function)(rows) if is_small else control.map_rows(function, rows, width)
 
 
-@functools.partial(compiled, runs=1)
-def _tangents(
-    model: Model, packed: Packed, rules: Rules, peak: Peak, errors: Fields, *, dtype: np.dtype
-) -> tuple[Fields, Fields]:
-    """Return the fields at the peak, and their slopes by each coordinate, [P + 1, ...].
-
-    The last row changes the entries that have no standard error.
-    """
-    coordinates = Coordinates.of(model, rules, packed.some_rows().covariates)
-    slopes, values = jax.jacfwd(lambda point: 2 * (coordinates.values(point),), has_aux=True)(peak.point)
+def _slopes(at: Callable[..., Array], coordinates: Coordinates, found: Uncertainty, size: int) -> tuple[Array, Array]:
+    """Return the slopes of M results at the peak, [M, P], and whether each depends on an entry that has no error."""
+    assert found.peak is not None
+    slopes, fields = jax.jacfwd(lambda point: 2 * (coordinates.values(point),), has_aux=True)(found.peak.point)
 
     def tangents(path: str) -> Array:
-        unknown = jnp.where(jnp.isnan(errors[path]), _irregular(errors[path].shape), 0)
+        unknown = jnp.where(jnp.isnan(found.spreads[path].error), _irregular(fields[path].shape), 0)
         return jnp.concatenate([jnp.moveaxis(slopes[path], -1, 0), unknown[None]])
 
-    return _in_precision(values, dtype), _in_precision({path: tangents(path) for path in values}, dtype)
+    rows = _map_rows(lambda row: jax.jvp(at, (fields,), (row,))[1], {path: tangents(path) for path in fields}, size)
+    return rows[:-1].T, rows[-1] != 0
+
+
+def _lines(slopes: Array, peak: Peak, level: Array) -> Array:
+    """Return, for each of M results, points [M, n, P] along the likeliest way for the parameters to change it."""
+    along = einsum("mp,pv->mv", slopes, peak.trusted)
+    # A result without a slope may be constant or a step function. Almost any line tells which.
+    along = jnp.where(jnp.any(along != 0, 1, keepdims=True), along, _irregular((1, along.shape[1])))
+    directions = einsum("mv,pv->mp", along / jnp.linalg.norm(along, axis=1, keepdims=True), peak.trusted)
+    count = int(np.clip(64 * MOST_POINTS // len(slopes), 1, MOST_POINTS))
+    reaches = ndtri((1 + level) / 2) * np.delete(np.linspace(-1, 1, 2 * count + 1), count)
+    return directions[:, None] * reaches[None, :, None]
 
 
 @functools.partial(compiled, runs=1)
-def _lines(
-    model: Model, packed: Packed, rules: Rules, peak: Peak, slopes: Array, level: Array, *, count: int, dtype: np.dtype
-) -> tuple[Fields, Array, Array]:
-    """Return, for M results with slopes [M, P], the fields along each one's line, its error and whether that is known.
+def _estimate(
+    model: Model,
+    packed: Packed,
+    rules: Rules,
+    found: Uncertainty,
+    level: Array,
+    constants: list[Array],
+    *,
+    function: _Traced,
+    dtype: np.dtype,
+) -> Array:
+    """Return the fields of an `Estimate` for all M results, [4, M]."""
 
-    The line is the likeliest way for the parameters to change that result. It has `count` points on each side.
-    """
-    coordinates, slopes = Coordinates.of(model, rules, packed.some_rows().covariates), slopes.astype(peak.point.dtype)
-    sizes = abs(slopes).max(1)
-    slopes /= jnp.where(sizes > 0, sizes, 1)[:, None]  # or their squares could overflow
-    variances, known = peak.variances(slopes)
-    # A result without a slope may be constant or a step function. Almost any line tells which.
-    along = jnp.where(
-        variances[:, None] > 0, einsum("mp,pv->mv", slopes, peak.trusted), _irregular((1, slopes.shape[1]))
-    )
-    directions = einsum("mv,pv->mp", along / jnp.linalg.norm(along, axis=1, keepdims=True), peak.trusted)
-    reaches = ndtri((1 + level) / 2) * np.delete(np.linspace(-1, 1, 2 * count + 1), count)
-    points = (directions[:, None] * reaches[None, :, None].astype(directions.dtype)).reshape(-1, directions.shape[1])
-    return _in_precision(jax.vmap(coordinates.values)(points), dtype), sizes * jnp.sqrt(variances), known
+    def at(fields: dict[str, Array]) -> Array:
+        return function(constants, model.with_fields(fields))
 
-
-def _map_rows(function: Callable[[Tree], Array], rows: Tree, size: int) -> Array:
-    """Apply a function that makes `size` numbers to each row.
-
-    It is not compiled unless the work is large: a user's function may read variables that change between calls.
-    """
-    width = max(NUMBERS_AT_ONCE // size, 1)
-    fits = len(jax.tree.leaves(rows)[0]) <= width
-    return jax.vmap(function)(rows) if fits else control.map_rows(function, rows, width)
-
-
-def _flatten(results: Tree) -> Array:
-    return jnp.concatenate([jnp.ravel(each) for each in jax.tree.leaves(results)])
-
-
-def _spread(
-    function: Callable[[Model], Tree], model: Model, packed: Packed, rules: Rules, found: Uncertainty, level: float
-) -> tuple[Array, Array, Array]:
-    """Return the standard errors and the intervals' ends, [M] each."""
-    value, dtype = _flatten(function(model)), float_dtype()
+    value = at({})
     if found.peak is None or not (size := len(value)):
-        return jnp.zeros_like(value), value, value
+        return jnp.stack([value, jnp.zeros_like(value), value, value]).astype(dtype)
+    coordinates = Coordinates.of(model, rules, packed.some_rows().covariates)
+    slopes, is_doubtful = _slopes(at, coordinates, found, size)
+    units = jnp.where(jnp.any(slopes != 0, 1), abs(slopes).max(1), 1)  # or their squares could overflow
+    variances, known = found.peak.variances(slopes / units[:, None])
+    points = _lines(slopes / units[:, None], found.peak, level)
+    rows = (jax.lax.collapse(points, 0, 2), np.repeat(np.arange(size, dtype=np.int32), points.shape[1]))
+    reached = _map_rows(lambda row: at(coordinates.values(row[0]))[row[1]], rows, size).reshape(size, -1)
 
-    def at(fields: Fields) -> Array:
-        return _flatten(function(model.with_fields(fields)))
-
-    with precisely():
-        errors = {path: each.error for path, each in found.spreads.items()}
-        fields, tangents = _tangents(model, packed, rules, found.peak, errors, dtype=dtype)
-    slopes = _map_rows(lambda tangent: jax.jvp(at, (fields,), (tangent,))[1], tangents, size)
-    xp, count = namespace(slopes, found, level), int(np.clip(64 * MOST_POINTS // size, 1, MOST_POINTS))
-    slopes = xp.asarray(slopes).T
-    with precisely():
-        points, error, known = _lines(model, packed, rules, found.peak, slopes[:, :-1], level, count=count, dtype=dtype)
-    owners = np.repeat(np.arange(size, dtype=np.int32), 2 * count)
-    reached = _map_rows(lambda row: at(row[0])[row[1]], (points, owners), size)
-
-    value, error, known, reached = map(xp.asarray, (value, error, known, reached))
-    reached = xp.concatenate([reached.reshape(size, -1), value[:, None]], 1)
-    lower, upper, rounding = reached.min(1), reached.max(1), 16 * jnp.finfo(value.dtype).eps * abs(value)
-    is_finite = xp.isfinite(value) & found.at_maximum
-    is_constant = is_finite & (upper <= lower + 4 * rounding) & (slopes[:, -1] == 0)
-    known = known & is_finite & (error > rounding / 64) & (upper > lower)
-    pairs = ((0, error), (value, lower), (value, upper))
-    return tuple(xp.where(is_constant, held, xp.where(known, free, np.nan)) for held, free in pairs)
+    error, lower, upper = (
+        units * jnp.sqrt(variances),
+        jnp.minimum(reached.min(1), value),
+        jnp.maximum(reached.max(1), value),
+    )
+    is_finite, is_flat = jnp.isfinite(value) & found.at_maximum, upper - lower <= 4 * np.finfo(dtype).eps * abs(value)
+    free = jnp.where((known & is_finite & ~is_flat)[None], jnp.stack([error, lower, upper]), jnp.nan)
+    held = jnp.stack([jnp.zeros_like(value), value, value])
+    return jnp.concatenate([value[None], jnp.where((is_finite & is_flat & ~is_doubtful)[None], held, free)]).astype(
+        dtype
+    )
 
 
 def _require_numbers(results: Tree) -> None:
+    """Refuse the shapes of a function's results, unless they are of real numbers, and not too many."""
     for path, leaf in jax.tree.leaves_with_path(results):
-        if not isinstance(leaf, float) and not jnp.issubdtype(getattr(leaf, "dtype", object), jnp.floating):
-            kind = getattr(leaf, "dtype", type(leaf).__name__)
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise ValueError(
-                f"The function's result{jax.tree_util.keystr(path)} is of type {kind}, but must be real numbers that "
-                "change smoothly with the parameters. For anything else, use jhmm.bootstrap."
+                f"The function's result{jax.tree_util.keystr(path)} is of type {leaf.dtype}, but must be real numbers "
+                "that change smoothly with the parameters. For anything else, use jhmm.bootstrap."
             )
-    if not (sizes := list(map(np.size, jax.tree.leaves(results)))):
+    if not (sizes := [leaf.size for leaf in jax.tree.leaves(results)]):
         raise ValueError(f"The function returned {results!r}, but must return numbers.")
     if sum(sizes) > MAX_RESULTS:
         raise TooLargeError(
             f"The function returns {sum(sizes):,} numbers, but estimate is limited to {MAX_RESULTS:,}. Return fewer "
             "at a time, or use jhmm.bootstrap."
         )
+
+
+def _trace(function: Callable[..., Tree], model: Model) -> tuple[_Traced, list[Array], Tree]:
+    """Return a function traced in the working precision, the arrays that it reads, and the shapes of its results."""
+    shapes = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float_dtype() if leaf.dtype.kind == "f" else leaf.dtype), model
+    )
+    # The new wrapper keeps JAX from answering with an earlier trace.
+    closed, results = jax.make_jaxpr(lambda model: function(model), return_shape=True)(shapes)
+    _require_numbers(results)
+    return _Traced(function, str(closed.jaxpr), closed.jaxpr), closed.consts, results
 
 
 def estimate(
@@ -178,8 +189,8 @@ def estimate(
     boundary, is not identified or is infinite, and for all if the model is at no maximum.
 
     Args:
-        function: Takes a model, and returns an array or a pytree of arrays. It must work under `jax.jvp` and
-            `jax.vmap`, so write it with `jax.numpy`.
+        function: Takes a model, and returns an array or a pytree of arrays. JAX traces and differentiates
+            it, so write it with `jax.numpy`.
         fit: A `Fit`, or a bare model with the `freeze`, `tie` and `prior` of its fit.
         data: What the model was fitted to.
 
@@ -194,16 +205,18 @@ def estimate(
         raise ValueError(f"function is a {type(function).__name__}; call jhmm.estimate(function, fit, data).")
     fitted = read_fitted(fit, freeze, tie, prior)
     model = with_ties_met(fitted.model, fitted.plan)
-    _require_numbers(value := function(model))
-    batch = prepare_as_trained(model, data)
-    found = _spread(function, model, batch.packed, fitted.plan.rules, measure(fitted, batch, level), level)
+    batch, dtype = prepare_as_trained(model, data), float_dtype()
+    with precisely():
+        traced, constants, results = _trace(function, model)
+    found = measure(fitted, batch, level)._replace(scales={})
+    with precisely():
+        table = _estimate(model, batch.packed, fitted.plan.rules, found, level, constants, function=traced, dtype=dtype)
 
-    leaves, structure = jax.tree.flatten(value)
-    ends = np.cumsum(list(map(np.size, leaves)))[:-1]
-
-    def shaped(flat: Array) -> T:
-        xp = jnp if is_traced(flat) else np
-        parts = zip(xp.split(xp.asarray(flat, float_dtype()), ends), leaves, strict=True)
-        return jax.tree.unflatten(structure, [to_device(part.reshape(np.shape(leaf))) for part, leaf in parts])
-
-    return Estimate(value, *map(shaped, found))
+    xp, (leaves, structure) = namespace(table), jax.tree.flatten(results)
+    parts = list(
+        zip(xp.split(xp.asarray(table), np.cumsum([leaf.size for leaf in leaves])[:-1], 1), leaves, strict=True)
+    )
+    return Estimate._make(
+        jax.tree.unflatten(structure, [to_device(part[row].reshape(leaf.shape)) for part, leaf in parts])
+        for row in range(len(table))
+    )

@@ -66,7 +66,7 @@ def test_a_function_is_read_afresh_and_many_results_are_taken_in_turns(apart):
     def scaled(model):
         return factors * model.emission.means[0]
 
-    for factors in (np.float32(2), np.float32(3), np.linspace(1, 2, 3000, dtype=np.float32)):
+    for factors in (2.0, 3.0, np.linspace(1, 2, 3000), np.linspace(2, 3, 3000)):
         found = jhmm.estimate(scaled, fit, x)
         close([found.standard_error, (found.upper - found.lower) / (2 * Z)], [factors * expected] * 2)
 
@@ -91,7 +91,7 @@ def test_what_cannot_be_estimated_is_refused(apart):
     fit, x, _ = apart
     for arguments, cause in [
         ((fit, x, len), "function is a Fit"),
-        ((lambda model: {"best": model.emission.means.argmax()}, fit, x), r"\['best'\] is of type int32"),
+        ((lambda model: {"best": model.emission.means.argmax()}, fit, x), r"\['best'\] is of type int"),
         ((lambda model: None, fit, x), "must return numbers"),
         ((lambda model: np.zeros(40_000), fit, x), "limited to 32,768"),
         ((jhmm.dwell_times, fit, x, 95), "level is 95"),
