@@ -10,10 +10,8 @@ from jhmm.data.origins import table_like
 from jhmm.data.ragged import Ragged
 from jhmm.engine import rehearse
 from jhmm.inference.posterior import smooth, viterbi
-from jhmm.learning.groups import RandomEffectsFit
-from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import require_possible
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare
 from jhmm.numerics import is_traced
 from jhmm.parameters.part import by_name
@@ -34,11 +32,12 @@ def _columns(model: Model, batch: Batch) -> dict[str, np.ndarray]:
     paths = _by_chain(viterbi(model, batch).states)
     columns = {f"state{chain}": np.asarray(states.to_rows(), np.int64) for chain, states in paths.items()}
     for chain, marginals in _by_chain(smoothed.marginals).items():
-        columns |= {f"posterior{chain}_{state}": own for state, own in enumerate(np.asarray(marginals.to_rows()).T)}
+        by_state = np.asarray(marginals.to_rows(), float).T
+        columns |= {f"posterior{chain}_{state}": own for state, own in enumerate(by_state)}
     return columns
 
 
-def annotate(model: Fit | Model, data: Native) -> Native:
+def annotate(model: Model | Trained, data: Native) -> Native:
     """Return a table with a row for each row of the data: its `state` on the most probable path, and its posteriors.
 
     The posterior of state k is the column `posterior_k`. With several chains, the columns of chain c are `state_c` and
@@ -53,12 +52,7 @@ def annotate(model: Fit | Model, data: Native) -> Native:
     >>> jhmm.annotate(model, pd.Series([0, 1, 3, 3], index=list("abcd"))).state.to_dict()
     {'a': 0, 'b': 0, 'c': 1, 'd': 1}
     """
-    if isinstance(model, RandomEffectsFit):
-        raise ValueError(
-            "model has random effects, so each group has states of its own. Pass fit.model_of(group) with that "
-            "group's data, or fit.model for the population's."
-        )
-    model = model.model if isinstance(model, Fit) else model
+    model = model_in(model)
     batch = prepare(model, data)
     if is_traced(model, batch):
         raise ValueError("annotate makes a table, so call it outside jit, vmap and grad.")

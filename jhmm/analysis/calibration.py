@@ -14,7 +14,7 @@ from jhmm.emissions.tails import Tails, map_tails, tails_of
 from jhmm.emissions.walking import each_family, values_of
 from jhmm.engine import Packed, compiled, rehearse
 from jhmm.inference.queries import run_filter
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare_as_trained
 from jhmm.numerics import float_dtype, is_traced
 from jhmm.struct import Tree
@@ -42,7 +42,7 @@ def _normal_scores(tails: Tails, generator: np.random.Generator | None) -> np.nd
     return np.where(below < above, -size, size)
 
 
-def pseudo_residuals(model: Model, data: Native, *, key: Array | None = None) -> Tree:
+def pseudo_residuals(model: Model | Trained, data: Native, *, key: Array | None = None) -> Tree:
     """Return where each observation falls in its one-step-ahead forecast, as a standard normal quantile.
 
     If the model is right, these residuals are standard normal and independent over time. They have the shape of the
@@ -58,6 +58,7 @@ def pseudo_residuals(model: Model, data: Native, *, key: Array | None = None) ->
     >>> [round(z, 3) for z in jhmm.pseudo_residuals(model, [0.5, 6, 40]).tolist()]
     [0.5, -2.0, 40.0]
     """
+    model = model_in(model)
     batch = prepare_as_trained(model, data)
     packed = batch.packed
     rehearse(_log_predicted, model, packed)

@@ -100,8 +100,8 @@ def grid_over(model: Model, data: Native, column: Level, at: Native) -> Grid:
         raise ValueError(f"at has {unknown[0]!r}, but the model reads only the covariates {list(columns)}.")
 
     summaries = {name: _span_and_centre(values) for name, values in columns.items()}
-    values = {name: span if name == column else centre for name, (span, centre) in summaries.items()} | given
-    values = {name: np.ravel([own] if is_number(own) else to_entries(own, "at")) for name, own in values.items()}
+    chosen = {name: span if name == column else centre for name, (span, centre) in summaries.items()} | given
+    values = {name: np.ravel([own] if is_number(own) else to_entries(own, "at")) for name, own in chosen.items()}
     positions = values[column]
     for name, own in values.items():
         if len(own) not in (1, len(positions)):

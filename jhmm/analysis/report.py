@@ -10,7 +10,7 @@ from jhmm.analysis.tables import entries_by_field
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Uncertainty, count_coordinates, measure
 from jhmm.data.frames import Native
 from jhmm.learning.convergence import SAME_OPTIMUM
-from jhmm.learning.criteria import Fitted, count_parameters, read_fitted
+from jhmm.learning.criteria import Fit, count_parameters, read_fitted
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.models.base import Model
@@ -149,4 +149,8 @@ def summary(
         note = "n/a: the model is at no maximum for these data. Train it further, or pass the Fit itself."
     elif any("n/a" in row[2:] for row in rows):
         note = "n/a: on a boundary, or not identified."
-    return _Summary.of(_titles(fit, fitted.model), _facts(fit, fitted, data, found), [heads, *rows], note)
+    if isinstance(fit, Fit) and fit.status == Status.UNBOUNDED:
+        note += (
+            " UNBOUNDED: some weights run to infinity. Leave their covariate out, freeze them, or give them a prior."
+        )
+    return _Summary.of(_titles(fit, fitted.model), _facts(fit, fitted, data, found), [heads, *rows], note.strip())

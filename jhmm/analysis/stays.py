@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jhmm.models.base import Model, as_generative
+from jhmm.models.base import Model, Trained, as_generative, model_in
 
 
-def dwell_times(model: Model, covariates: Any = None) -> Any:
+def dwell_times(model: Model | Trained, covariates: Any = None) -> Any:
     """Return the expected number of steps that a stay in each state lasts, [K]. It is inf for a state never left.
 
     In continuous time it is in the unit of the times.
@@ -21,6 +21,6 @@ def dwell_times(model: Model, covariates: Any = None) -> Any:
     >>> jhmm.dwell_times(jhmm.HMM([1, 0], [[0.75, 0.25], [0, 1]], jhmm.emissions.Poisson([1, 5]))).tolist()
     [4.0, inf]
     """
-    return as_generative(model, "A {} has no probabilities of moving, so it has no dwell times.").dwell_times(
+    return as_generative(model_in(model), "A {} has no probabilities of moving, so it has no dwell times.").dwell_times(
         covariates
     )

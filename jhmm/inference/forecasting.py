@@ -26,7 +26,7 @@ from jhmm.inference.outlook import Outlook, emission_covariates, last_gaps, look
 from jhmm.inference.quantiles import quantiles
 from jhmm.inference.simulation import continue_sequence
 from jhmm.memory import require_room
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare, read_given
 from jhmm.models.rounding import require_fine_precision
 from jhmm.models.timing import last_moments, require_continuation
@@ -222,7 +222,7 @@ def _read_ahead(
 
 
 def forecast(
-    model: Model, data: Native, horizon: int | None = None, *, covariates: Native = None, times: Native = None
+    model: Model | Trained, data: Native, horizon: int | None = None, *, covariates: Native = None, times: Native = None
 ) -> Forecast:
     """Predict the `horizon` steps after the data, taking the model's parameters as known.
 
@@ -243,6 +243,7 @@ def forecast(
     >>> ahead.mean.tolist(), ahead.quantile(0.95).tolist()
     ([9.0, 1.0], [14.0, 3.0])
     """
+    model = model_in(model)
     batch = prepare(model, data)
     ahead, horizon = _read_ahead(model, batch, horizon, covariates, times)
     # A last gap can be crossed only where the model needs to be told nothing about its steps.

@@ -10,7 +10,7 @@ from jhmm.engine import Packed, compiled, draw_paths
 from jhmm.inference.replicates import sample_like
 from jhmm.inference.simulation import simulate, unless_flawed
 from jhmm.memory import require_room
-from jhmm.models.base import NO_DRAWS, Generative, Model, as_generative
+from jhmm.models.base import NO_DRAWS, Generative, Model, Trained, as_generative, model_in
 from jhmm.models.preparation import prepare, read_given
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, Tree
@@ -40,7 +40,7 @@ def _sample(key: Array, model: Generative, given: Steps, *, num_steps: int) -> S
 
 def sample(
     key: Array,
-    model: Model,
+    model: Model | Trained,
     num_steps: int | None = None,
     *,
     covariates: Native = None,
@@ -71,7 +71,7 @@ def sample(
     >>> jhmm.sample(jax.random.key(0), model, like=[0, float("nan"), 0]).observations.tolist()
     [0.0, nan, 0.0]
     """
-    model = as_generative(model, NO_DRAWS)
+    model = as_generative(model_in(model), NO_DRAWS)
     if like is not None:
         if any(each is not None for each in (num_steps, covariates, times)):
             raise ValueError(

@@ -44,6 +44,13 @@ class RandomEffectsFit(Fit):
             raise ValueError(f"There is no group {group!r}; the groups begin {list(self.groups[:5])}.")
         return jax.tree.map(lambda leaf: leaf[self.groups.index(group)], self.models)
 
+    def one_model(self) -> Model:
+        """Refuse to stand for one model."""
+        raise ValueError(
+            "The fit has random effects, so each group has a model of its own. Pass fit.model_of(group) with that "
+            "group's data, or fit.model for the population's."
+        )
+
     def __repr__(self) -> str:
         fields = {"log_likelihood": self.log_likelihood, "num_steps": self.num_steps, "model": self.model}
         scales = {f"scales[{path!r}]": values for path, values in self.scales.items()}

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jhmm.numerics import is_traced, namespace, to_device
-from jhmm.struct import Struct, describe, static
+from jhmm.struct import Struct, Tree, describe, static
 
 
 class Status(enum.IntEnum):
@@ -106,6 +106,10 @@ class Fit(Outcome):
             return self.start_objectives
         objectives = np.asarray(self.start_objectives)
         return to_device(objectives[~np.isnan(objectives)])
+
+    def one_model(self) -> Tree:
+        """Return `.model`, for the functions that take a fit in its place."""
+        return self.model
 
     def __repr__(self) -> str:
         status = self.status if isinstance(self.status_code, Array | np.ndarray) else self.status_code

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -224,6 +224,19 @@ class Generative(Model):
         if not self.view.is_plain:
             raise ValueError(f"A {type(self).__name__} moves between inner states, so it has no matrix to draw.")
         return {0: Moves(jnp.exp(self.dynamics().transition.log_matrices(None)[..., 0]))}
+
+
+@runtime_checkable
+class Trained(Protocol):
+    """What a trainer returns."""
+
+    def one_model(self) -> Model:
+        """Return its model, or refuse if no one model describes all of its data."""
+
+
+def model_in(fit: Model | Trained) -> Model:
+    """Return the model of a fit, or a bare model as it is."""
+    return fit if isinstance(fit, Model) or not isinstance(fit, Trained) else fit.one_model()
 
 
 def require_model(model: Any) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-SHARES, MOVES = "shares", "moves"
+SHARES, TRANSITIONS = "shares", "transitions"
 DASHES = ("-", "--", ":", "-.")
 
 
@@ -42,7 +42,7 @@ def _options(model: Model, paths: list[str]) -> dict[str, str]:
     if "transition" not in options:
         return options
     moves = options.pop("transition")
-    return {MOVES: moves} | ({SHARES: moves} if model.view.is_plain else {}) | options
+    return {TRANSITIONS: moves} | ({SHARES: moves} if model.view.is_plain else {}) | options
 
 
 @functools.partial(compiled, runs=1)
@@ -55,8 +55,8 @@ def _values(model: Model, covariates: Channels, *, path: str, shares: bool) -> d
 
 
 def _title(show: str, name: str) -> str:
-    if show in (MOVES, SHARES):
-        return "Long-run share" if show == SHARES else f"{'Rate' if name == 'rates' else 'Probability'} of moving"
+    if show in (TRANSITIONS, SHARES):
+        return "Long-run share" if show == SHARES else f"Transition {name.removesuffix('s')}"
     if show == "initial":
         return "Probability at the first step"
     return ", ".join([*(word for word in show.split(".")[1:] if word != name), name])
@@ -117,15 +117,15 @@ def effects(
     names: Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Draw the moves, the long-run shares or a field against one covariate, with the intervals of `jhmm.estimate`.
+    """Draw the transitions, long-run shares or a field against one covariate, with the intervals of `estimate`.
 
     The covariate spans its values in the data. The others are held at their means, or their commonest levels.
 
     Args:
         data: What the model was fitted to.
         column: The covariate's name, or its number if the covariates have no names.
-        show: `"moves"`, `"shares"`, or another part that has weights: `"initial"`, `"emission"`, or for a `Regression`
-            a field, such as `"emission.means"`. By default it is the moves, or else the first that depends on `column`.
+        show: `"transitions"`, `"shares"`, or another part that has weights: `"initial"`, `"emission"`, or for a `Regression`
+            a field, such as `"emission.means"`. By default it is the first of these that depends on `column`.
         at: Values for any of the covariates, in a dict or a table: one value, or one for each point. `column` itself
             may be among them, also where the model reads only columns that were made from it, such as a sine.
         names: A name for each state.

@@ -15,7 +15,7 @@ from jhmm.data.levels import are_numbers, look_up
 from jhmm.data.times import whole
 from jhmm.emissions.walking import innermost
 from jhmm.inference import forecasting
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare
 from jhmm.parameters.checks import read_count
 from jhmm.plot import style
@@ -95,7 +95,7 @@ def _as_steps(positions: np.ndarray, curves: np.ndarray) -> tuple[np.ndarray, np
 
 
 def forecast(
-    model: Model,
+    model: Model | Trained,
     data: Native,
     horizon: int | None = None,
     *,
@@ -128,6 +128,7 @@ def forecast(
     levels = _read_levels(levels)
     if line not in ("median", "mean"):
         raise ValueError(f"line is {line!r}, but must be 'median' or 'mean'.")
+    model = model_in(model)
     batch = prepare(model, data)
     number, steps = choose_sequence(batch, sequence)
     shown = choose_feature(model.observer, steps, feature)

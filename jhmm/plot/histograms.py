@@ -19,7 +19,7 @@ from jhmm.emissions.zero_inflated import ZeroInflated
 from jhmm.engine import Packed, compiled, marginals, rehearse
 from jhmm.inference.queries import require_generative
 from jhmm.learning.setup import require_possible, total_log_likelihood
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare
 from jhmm.numerics import einsum
 from jhmm.plot import style
@@ -92,7 +92,7 @@ def _bins(values: np.ndarray, discrete: bool, bins: Any) -> np.ndarray:
 
 
 def densities(
-    model: Model, data: Any, *, names: Any = None, feature: Any = None, bins: Any = None, ax: Any = None
+    model: Model | Trained, data: Any, *, names: Any = None, feature: Any = None, bins: Any = None, ax: Any = None
 ) -> Any:
     """Draw a histogram of one feature, each state's density times its share of the data, and their sum.
 
@@ -104,6 +104,7 @@ def densities(
         bins: The number of bars, or their edges.
     """
     style.matplotlib("pyplot")  # a missing extra shows before any work
+    model = model_in(model)
     batch = prepare(model, data)
     require_generative(jax.eval_shape(type(model).dynamics, model))
     rehearse(_occupancy, model, batch.packed)

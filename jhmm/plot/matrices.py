@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jhmm.models.base import Model, as_generative
+from jhmm.models.base import Model, Trained, as_generative, model_in
 from jhmm.plot import style
 from jhmm.plot.choices import choose
 
@@ -21,7 +21,7 @@ def _require_rows(count: int) -> None:
 
 
 def transition_matrix(
-    model: Model, *, names: Any = None, chain: Any = None, covariates: Any = None, ax: Any = None
+    model: Model | Trained, *, names: Any = None, chain: Any = None, covariates: Any = None, ax: Any = None
 ) -> Any:
     """Draw the probabilities of moving, with a row for each state left, or each combination that a move depends on.
 
@@ -30,7 +30,7 @@ def transition_matrix(
         chain: Which chain, variable of a `DBN` or cluster of an `HMMMixture`; else the first.
         covariates: For `Logistic` transitions, one row [P] to draw them at, or rows [T, P] to average over.
     """
-    model = as_generative(model, "A {} has no probabilities of moving between states, so no matrix to draw.")
+    model = as_generative(model_in(model), "A {} has no probabilities of moving between states, so no matrix to draw.")
     _require_rows(max(jax.tree.leaves(model.view.sizes())))
     table, given = choose(model.moves_to_show(covariates), chain, "chain")
     matrix = np.asarray(table).reshape(-1, table.shape[-1])

@@ -9,10 +9,11 @@ from jhmm.data.containers import Batch, Steps
 from jhmm.data.frames import Native, name_of
 from jhmm.data.indexes import align
 from jhmm.data.origins import origin_of
+from jhmm.data.times import whole
 from jhmm.engine import rehearse
 from jhmm.inference.posterior import smooth, viterbi
 from jhmm.learning.setup import require_possible
-from jhmm.models.base import Model
+from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare
 from jhmm.plot import style
 from jhmm.plot.choices import choose, choose_feature
@@ -64,7 +65,7 @@ def read_time(time: Any, data: Native, number: int, length: int) -> tuple[np.nda
 
 
 def series(
-    model: Model,
+    model: Model | Trained,
     data: Any,
     *,
     time: Any = None,
@@ -77,7 +78,8 @@ def series(
     """Draw a sequence in the colours of its most probable path, and below it the posterior of each state.
 
     Args:
-        time: The position of each step, [T], such as years or dates. By default, a pandas index or the step.
+        time: The position of each step, [T], such as years or dates. By default it is the data's `times`,
+            a pandas index or the step's number.
         names: A name for each state.
         feature: Which to draw, by the name or number of its column or channel, or a pair of both; else the first.
         chain: Whose states to show, where there are several chains or variables; else the first.
@@ -85,10 +87,12 @@ def series(
         axes: A pair of axes, for the upper and the lower panel.
     """
     style.matplotlib("dates")  # a missing extra shows before any work
+    model = model_in(model)
     batch = prepare(model, data).replace(single=False)
     number, steps = choose_sequence(batch, sequence)
     shown, length = choose_feature(model.observer, steps, feature), steps.num_rows
-    time, time_label = read_time(time, data, number, length)
+    has_times = time is None and steps.times is not None
+    time, time_label = (whole(np.asarray(steps.times)), "Time") if has_times else read_time(time, data, number, length)
     rehearse(lambda: (smooth(model, batch), viterbi(model, batch)))
     smoothed = smooth(model, batch)
     require_possible(np.asarray(smoothed.log_likelihood)[number], model, batch)

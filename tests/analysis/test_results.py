@@ -87,6 +87,15 @@ def test_frozen_and_tied_entries(apart):
     close(table.loc["emission.scales[1]"], [scale, scale / 20, *scale * np.exp(np.array([-Z, Z]) / 20)])
 
 
+def test_a_fit_serves_in_place_of_its_model(apart):
+    fit, x, states = apart
+    assert jhmm.annotate(fit, x).state.tolist() == states.tolist()
+    np.testing.assert_array_equal(jhmm.forecast(fit, x).mean, jhmm.forecast(fit.model, x).mean)
+    np.testing.assert_array_equal(jhmm.dwell_times(fit), jhmm.dwell_times(fit.model))
+    above, _ = jhmm.plot.series(fit, jhmm.sequence(x, times=np.arange(200) ** 2), axes=Figure().subplots(2))
+    assert above.lines[0].get_xdata()[-1] == 199**2
+
+
 def test_what_cannot_be_estimated_is_refused(apart):
     fit, x, _ = apart
     for arguments, cause in [
@@ -152,7 +161,9 @@ def test_annotate_follows_the_callers_rows():
     parts = [table.x[table.id == name] for name in table.id.unique()]
     states, marginals = jhmm.viterbi(model, parts).states, jhmm.smooth(model, parts).marginals
     expected = pd.concat(
-        pd.DataFrame({"state": np.array(z, int), "posterior_0": p[:, 0], "posterior_1": p[:, 1]}, part.index)
+        pd.DataFrame(
+            {"state": np.array(z, int), "posterior_0": p[:, 0].tolist(), "posterior_1": p[:, 1].tolist()}, part.index
+        )
         for part, z, p in zip(parts, states.to_list(), marginals.to_list(), strict=True)
     )
     in_order, data = expected.loc[table.index], jhmm.split(table, by="id")
@@ -214,7 +225,7 @@ def test_effects_agree_with_logistic_regressions():
     close(ax.lines[1].get_ydata(), up / (up + down))
     for arguments, options, cause in [
         (["rain"], {}, "reads only the covariates"),
-        (["site", "emission"], {}, r"acts only on \['moves', 'shares'\]"),
+        (["site", "emission"], {}, r"acts only on \['transitions', 'shares'\]"),
         ([ODD], {"at": {"site": "c"}}, "knows only"),
         (["site"], {"at": {ODD: [1, 2, 3]}}, "3 values"),
     ]:
