@@ -10,8 +10,8 @@ from jhmm.analysis.tables import entries_by_field
 from jhmm.analysis.uncertainty import MAX_COORDINATES, Uncertainty, count_coordinates, measure
 from jhmm.data.frames import Native
 from jhmm.learning.convergence import SAME_OPTIMUM
-from jhmm.learning.criteria import Fit, count_parameters, read_fitted
-from jhmm.learning.outcome import Fit
+from jhmm.learning.criteria import Fitted, count_parameters, read_fitted
+from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.setup import count_observations, total_log_likelihood
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain

@@ -124,8 +124,8 @@ def effects(
     Args:
         data: What the model was fitted to.
         column: The covariate's name, or its number if the covariates have no names.
-        show: `"transitions"`, `"shares"`, or another part that has weights: `"initial"`, `"emission"`, or for a `Regression`
-            a field, such as `"emission.means"`. By default it is the first of these that depends on `column`.
+        show: `"transitions"`, `"shares"`, or another part that has weights: `"initial"`, `"emission"`, or for a
+            `Regression` a field, such as `"emission.means"`. By default it is the first that depends on `column`.
         at: Values for any of the covariates, in a dict or a table: one value, or one for each point. `column` itself
             may be among them, also where the model reads only columns that were made from it, such as a sine.
         names: A name for each state.
