@@ -55,11 +55,14 @@ class _Traced:
 
     function: Callable[..., Tree] = dataclasses.field(hash=False)
     text: str
+    dtypes: tuple[np.dtype, ...]  # of the arrays that it reads, which `compiled` casts to the working precision
     jaxpr: Jaxpr = dataclasses.field(compare=False)
 
     def __call__(self, constants: list[Array], model: Model) -> Array:
         """Return all its results in one vector."""
-        results = jax.core.eval_jaxpr(self.jaxpr, constants, *jax.tree.leaves(model))
+        pairs = zip(constants, self.dtypes, strict=True)
+        as_traced = [each if each.dtype == dtype else each.astype(dtype) for each, dtype in pairs]
+        results = jax.core.eval_jaxpr(self.jaxpr, as_traced, *jax.tree.leaves(model))
         return jnp.concatenate([jnp.ravel(each).astype(float) for each in results])
 
 
@@ -165,7 +168,8 @@ def _trace(function: Callable[..., Tree], model: Model) -> tuple[_Traced, list[A
     # The new wrapper keeps JAX from answering with an earlier trace.
     closed, results = jax.make_jaxpr(lambda model: function(model), return_shape=True)(shapes)
     _require_numbers(results)
-    return _Traced(function, str(closed.jaxpr), closed.jaxpr), closed.consts, results
+    dtypes = tuple(jax.typeof(each).dtype for each in closed.consts)
+    return _Traced(function, str(closed.jaxpr), dtypes, closed.jaxpr), closed.consts, results
 
 
 def estimate(

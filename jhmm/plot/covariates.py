@@ -59,7 +59,7 @@ def _title(show: str, name: str) -> str:
         return "Long-run share" if show == SHARES else f"Transition {name.removesuffix('s')}"
     if show == "initial":
         return "Probability at the first step"
-    return ", ".join([*(word for word in show.split(".")[1:] if word != name), name])
+    return ", ".join([*(word for word in show.split(".")[1:] if word != name), name.capitalize()])
 
 
 def _curves(model: Model, path: str, show: str, names: Sequence[str] | None, values: np.ndarray) -> list[_Curve]:

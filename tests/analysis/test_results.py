@@ -64,9 +64,9 @@ def test_a_function_is_read_afresh_and_many_results_are_taken_in_turns(apart):
     expected = jhmm.standard_errors(fit, x).emission.means[0]
 
     def scaled(model):
-        return factors * model.emission.means[0]
+        return jnp.clip(factors, 0, 9) * model.emission.means[0]
 
-    for factors in (2.0, 3.0, np.linspace(1, 2, 3000), np.linspace(2, 3, 3000)):
+    for factors in (2.0, 3.0, jnp.linspace(1, 2, 3000), jnp.linspace(2, 3, 3000)):
         found = jhmm.estimate(scaled, fit, x)
         close([found.standard_error, (found.upper - found.lower) / (2 * Z)], [factors * expected] * 2)
 
