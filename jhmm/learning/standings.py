@@ -67,7 +67,7 @@ class Standings(NamedTuple):
 
     def rival(self) -> Array:
         """Return the objective that the next round's runs are to beat."""
-        best = jnp.where(self.best.status <= Status.OUT_OF_STEPS.value, self.best.evaluation.objective, -jnp.inf)
+        best = jnp.where(is_meaningless(self.best.status), -jnp.inf, self.best.evaluation.objective)
         return jnp.where(self.going, best, jnp.inf)
 
     def after(self, runs: Run, size: Array, budget: Budget) -> "Standings":

@@ -17,6 +17,8 @@ import jhmm
 from benchmarks import problems
 from examples.earthquakes import COUNTS
 from jhmm import Status, emissions
+from jhmm.learning.standings import Budget, Standings
+from jhmm.learning.starts import read_blueprint
 from tests.compilations import compilations
 from tests.models import BASE, BASE_NOISE, BASE_STATES, KEY, STICKY, assert_log_close, gaussian_pair, unit
 
@@ -190,3 +192,11 @@ np.testing.assert_allclose(values, np.linalg.svd(factors)[1][..., ::-1] ** 2, at
 
 def test_batches_of_decompositions_in_one_program_do_not_hang():
     subprocess.run([sys.executable, "-c", MANY_DECOMPOSITIONS], check=True, timeout=120)
+
+
+@pytest.mark.parametrize("status", Status)
+def test_later_rounds_must_beat_any_best_run_whose_likelihood_means_something(status):
+    blueprint, batch = read_blueprint(emissions.Poisson, COUNTS, 2, {})
+    first = Standings.first(blueprint, 10, Budget.of(blueprint, batch.packed, None))
+    best = first.best._replace(status=np.int32(status), evaluation=first.best.evaluation._replace(objective=-3.0))
+    assert first._replace(best=best).rival() == (-np.inf if status in (Status.COLLAPSED, Status.FAILED) else -3)
