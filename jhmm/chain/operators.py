@@ -56,6 +56,11 @@ class Operator(Struct, abc.ABC):
         """The most numbers that one step holds for one chain."""
         return self.num_states
 
+    @property
+    def largest_matrix(self) -> int:
+        """The most states of a full matrix that one step multiplies by, or 0 if there is none."""
+        return self.num_states if self.is_dense else 0
+
     @abc.abstractmethod
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         """Return the function that moves values v, [K, n], across one transition A, given the step's inputs.
@@ -162,6 +167,10 @@ class Compound(Operator):
         """Return the compound of some operators."""
         weights = tuple(each.log_weights for each in operators)
         return cls(weights, tuple(each.replace(log_weights=None) for each in operators))
+
+    @property
+    def largest_matrix(self) -> int:
+        return max(each.largest_matrix for each in self.operators())
 
     def operators(self) -> list[Operator]:
         """Undo `of`."""

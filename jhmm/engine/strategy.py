@@ -167,9 +167,11 @@ def choose(semiring: Semiring, chain: Chain, data: Packed) -> Strategy:
     block_steps = max(length for length in range(1, max(most, 1) + 1) if num_steps % length == 0)
     if semiring is LOG or data.is_differentiated:
         return Strategy(semiring, block_steps, False, Loop.SCAN)
-    most_states = MOST_NATIVE_STATES if semiring is LINEAR else MOST_WRITTEN_OUT
-    is_native = layout.on_cpu() and (not chain.transition.is_dense or chain.num_states <= most_states)
-    return Strategy(semiring, block_steps, False, Loop.NATIVE if is_native else Loop.IN_PLACE)
+    if semiring is LINEAR:
+        is_native = chain.transition.largest_matrix <= MOST_NATIVE_STATES
+    else:  # no library has this product
+        is_native = not chain.transition.is_dense or chain.num_states <= MOST_WRITTEN_OUT
+    return Strategy(semiring, block_steps, False, Loop.NATIVE if is_native and layout.on_cpu() else Loop.IN_PLACE)
 
 
 def by_state(tree: Tree) -> Tree:

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jhmm.chain.definition import Chain
 from jhmm.chain.expectations import Expected
 from jhmm.chain.operators import Compound, Step
-from jhmm.chain.semirings import LINEAR, Semiring
+from jhmm.chain.semirings import Linear, Semiring
 from jhmm.chain.views import View
 from jhmm.data.containers import Steps
 from jhmm.emissions.base import Emission
@@ -41,13 +41,17 @@ class _Product(Compound):
     def num_states(self) -> int:
         return math.prod(chain.num_states for chain in self.operators())
 
+    @property
+    def largest_matrix(self) -> int:
+        return max(super().largest_matrix, min(self.num_states, MOST_MERGED))
+
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         stages: list[tuple[int, Step]] = []
         for chain in self.operators():
             size, move = chain.num_states, chain.step(semiring, reverse)
-            if semiring is LINEAR and stages and stages[-1][0] * size <= MOST_MERGED:
+            if isinstance(semiring, Linear) and stages and stages[-1][0] * size <= MOST_MERGED:
                 matrix = jnp.kron(*(apply(jnp.eye(count), None) for count, apply in (stages.pop(), (size, move))))
-                size, move = len(matrix), functools.partial(_times, matrix)
+                size, move = len(matrix), functools.partial(_times, semiring, matrix)
             stages.append((size, move))
 
         def move_all(values: Array, inputs: Tree) -> Array:
@@ -65,8 +69,8 @@ class _Product(Compound):
         return None if any(matrix is None for matrix in matrices) else matrices
 
 
-def _times(matrix: Array, values: Array, inputs: Tree) -> Array:
-    return LINEAR.matvec(matrix, values)
+def _times(semiring: Semiring, matrix: Array, values: Array, inputs: Tree) -> Array:
+    return semiring.matvec(matrix, values)
 
 
 def _joint_opening(view: View, openings: tuple[Any, ...], inputs: Steps) -> Array:

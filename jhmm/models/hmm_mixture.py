@@ -42,6 +42,10 @@ class _Blocks(Operator):
     def num_states(self) -> int:
         return self.log_weights[..., 0].size
 
+    @property
+    def largest_matrix(self) -> int:
+        return self.log_weights.shape[-1]
+
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         matrices = semiring.from_log(self.log_weights if reverse else self.log_weights.mT)
         return lambda values, inputs: jax.vmap(semiring.matvec)(

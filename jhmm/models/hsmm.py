@@ -58,6 +58,10 @@ class _Stays(Operator):
     def reads_inputs(self) -> bool:
         return self.jumps.reads_inputs
 
+    @property
+    def largest_matrix(self) -> int:
+        return self.jumps.replace(log_weights=self.log_weights[0]).largest_matrix
+
     def step(self, semiring: Semiring, reverse: bool = False) -> Step:
         jump = self.jumps.replace(log_weights=self.log_weights[0]).step(semiring, reverse)
         ending, going_on = semiring.from_log(self.log_weights[1])[..., None]

@@ -31,6 +31,10 @@ def test_seven_chains_agree_with_their_flattened_hmm():
     assert_log_close([smoothed.log_likelihood, jhmm.viterbi(model, x).log_prob], [solved.log_likelihood, solved.best])
     assert_probs_close(smoothed.marginals[5], solved.marginals.reshape(30, 32, 2, 2).sum((1, 3)))
     assert_probs_close(smoothed.transition_counts[6], solved.counts.reshape(64, 2, 64, 2).sum((0, 2)))
+    in_blocks = jhmm.smooth(model, jhmm.batch([x] * 48))
+    assert_log_close(in_blocks.log_likelihood, [solved.log_likelihood] * 48)
+    for m in (0, 6):
+        assert_probs_close(in_blocks.transition_counts[m] / 48, smoothed.transition_counts[m])
 
 
 def test_sixteen_chains_need_little_memory_and_forty_are_refused_at_once():
