@@ -1,5 +1,6 @@
 """Repeat a step until it is done, in stretches between which Python can hear Ctrl-C and show progress."""
 
+import contextvars
 import functools
 import time
 from collections.abc import Callable, Hashable
@@ -20,12 +21,34 @@ from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
 
+R = TypeVar("R")
 S = TypeVar("S")
 Step = Callable[..., tuple[S, Array]]
 """Maps (problem, state, static keyword arguments) to the next state, and whether any step is left to take."""
 
 STRETCH = 0.25  # seconds
 FEWEST_QUICK_STEPS = 60  # most fits take more, so a quick build that serves fewer is not made
+
+_may_give_way = contextvars.ContextVar("may_give_way", default=False)
+
+
+class _CompilingError(Exception):
+    """A loop has used up its quick steps, and its optimised build has only begun to compile."""
+
+
+def unless_compiling(job: Callable[[], R]) -> R | None:
+    """Run a job that has no effects, but give it up where a loop would stop to compile its optimised build.
+
+    That build then compiles on another thread while the caller does other work. To run the job again costs little, as
+    the quick steps take much less time than compiling does.
+    """
+    token = _may_give_way.set(True)
+    try:
+        return job()
+    except _CompilingError:
+        return None
+    finally:
+        _may_give_way.reset(token)
 
 
 def _run(problem: Tree, state: S, most: Array, *, step: Callable[..., Tree]) -> tuple[S, Array, Array]:
@@ -63,6 +86,7 @@ class _Loop:
         self._loop, self._builds = loop, dict[bool, Build]()
         self._effort: Effort | None = None
         self._uses_threads = False
+        self.stride = 1  # the steps that are known to fit in a stretch
 
     def stretch(self, problem: list[Tree], state: list[Tree], done: int, most: int) -> tuple[Build, int]:
         """Return the build for the next steps, and how many of the next `most` it is to take.
@@ -81,6 +105,9 @@ class _Loop:
         is_quick = break_even >= FEWEST_QUICK_STEPS and done < break_even
         if is_quick not in self._builds:
             self._builds[is_quick] = Build(self._loop, args, quick if is_quick else optimised)
+            if not is_quick and len(self._builds) > 1 and _may_give_way.get():
+                self._builds[is_quick].start_compiling()
+                raise _CompilingError
         return self._builds[is_quick], min(most, break_even - done) if is_quick else most
 
 
@@ -131,10 +158,10 @@ def _in_stretches(
     given = leaves[: len(leaves) - len(start)]
     for optimistic in (True, False):
         loop = kept(_Loop, step, tuple(fixed.items()), structure, shapes_of(leaves), optimistic)
-        current, done, stride, going, proved = start, taken, 1, True, True
+        current, done, going, proved = start, taken, True, True
         while going and proved:
             with ignoring_padding():
-                build, count = loop.stretch(given, current, done, stride)
+                build, count = loop.stretch(given, current, done, loop.stride)
                 if rehearsing.get():
                     return jax.tree.unflatten(form, build.start_compiling()[0])
                 began = time.perf_counter()
@@ -143,8 +170,10 @@ def _in_stretches(
             if report is not None and proved:
                 report(jax.tree.unflatten(form, current))
             done += count
-            if jax.process_count() == 1:  # several processes must all take the same stretches
-                stride = max(1, min(8 * stride, 1 << 24, int(count * STRETCH / (time.perf_counter() - began))))
+            # A stretch that ended early shows no pace, and several processes must all take the same stretches.
+            if going and proved and jax.process_count() == 1:
+                fitting = int(count * STRETCH / (time.perf_counter() - began))
+                loop.stride = max(1, min(8 * loop.stride, 1 << 24, fitting))
         if proved:
             break
     return jax.tree.unflatten(form, current)
