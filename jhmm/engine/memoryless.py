@@ -22,7 +22,7 @@ def independent_expectations(chain: Chain, data: Packed, summarize: Summarize | 
     def visit(_: None, block: Block, __: None) -> tuple[None, Tree, None]:
         marks = block.marks
         joint = block_scores(how, chain, block) + chain.log_start(to_columns(block.inputs))
-        log_marginals, log_totals = LOG.normalize(joint)
+        log_marginals, log_totals = how.apart(LOG.normalize)(joint)  # or XLA puts the few states on the last axis
         totals = block_totals(data, snapped(log_totals).reshape(marks.real.shape), marks)
         if summarize is None:
             return None, (totals, None), None
