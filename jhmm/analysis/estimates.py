@@ -165,8 +165,13 @@ def _trace(function: Callable[..., Tree], model: Model) -> tuple[_Traced, list[A
     shapes = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float_dtype() if leaf.dtype.kind == "f" else leaf.dtype), model
     )
-    # The new wrapper keeps JAX from answering with an earlier trace.
-    closed, results = jax.make_jaxpr(lambda model: function(model), return_shape=True)(shapes)
+    try:  # the new wrapper keeps JAX from answering with an earlier trace
+        closed, results = jax.make_jaxpr(functools.partial(function), return_shape=True)(shapes)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError(
+            "function must be differentiated, so write it with jax.numpy, and without NumPy, float() or an if on the "
+            "model's values. For any other function, use jhmm.bootstrap."
+        ) from error
     _require_numbers(results)
     dtypes = tuple(jax.typeof(each).dtype for each in closed.consts)
     return _Traced(function, str(closed.jaxpr), dtypes, closed.jaxpr), closed.consts, results

@@ -173,6 +173,7 @@ def split(
     if is_traced(lengths, by):
         raise ValueError("split needs concrete lengths or ids; call it outside jit, or use jhmm.batch(lengths=).")
     by_name = isinstance(by, str)
+    id_column = by if by_name else name_of(by)
     rows, by, labels, covariates, times = take_named(rows, by, labels, covariates, times)
     parts = {"by": by, "labels": labels, "covariates": covariates, "times": times}
     rows, by, labels, covariates, times = align_parts(rows, "rows", **parts)
@@ -194,7 +195,7 @@ def split(
         raise ValueError("There is no data: the table has no rows.")
     weights = read_weights(weights, len(sizes), ids)
     result = Table(steps, sizes, int(sizes.max()), None, weights, order, ids).checked().pack_to_keep()
-    origins[result] = origin = Origin(library=origin_of(rows).library, is_one_table=True)
+    origins[result] = origin = Origin(library=origin_of(rows).library, is_one_table=True, id_column=id_column)
     if (index := index_of_rows(rows)) is not None:
         index, ends = index if order is None else index[order], np.cumsum(sizes)
         origins[result] = origin._replace(index_at=lambda number: index[ends[number] - sizes[number] : ends[number]])

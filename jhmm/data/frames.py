@@ -109,6 +109,11 @@ def select_columns(frame: Native, names: Iterable[str], name: str) -> Native:
     return table.select(names).to_native()
 
 
+def take_rows(frame: Native, rows: np.ndarray, name: str) -> Native:
+    """Return some rows of a table, by their positions."""
+    return _table(frame, name)[rows].to_native()
+
+
 def keep_columns(data: Native, names: tuple[str, ...] | None) -> Native:
     """Drop from a table, or a list of them, the columns that a model does not read, whatever they hold."""
     if names is None:

@@ -21,6 +21,7 @@ class Origin(NamedTuple):
     index_at: Callable[[int], Native] = lambda number: None  # the pandas index of a sequence, by its number, if any
     library: ModuleType | None = None  # of the tables or columns, if they were any
     is_one_table: bool = False  # whether the sequences were split from one
+    id_column: str | None = None  # the name of the column that it was split by
 
 
 origins: weakref.WeakKeyDictionary[Struct, Origin] = weakref.WeakKeyDictionary()

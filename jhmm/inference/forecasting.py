@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jhmm.data.arrays import is_number, refuse, to_array
-from jhmm.data.containers import Batch, Steps
+from jhmm.data.arrays import refuse, to_array
+from jhmm.data.containers import Steps
 from jhmm.data.frames import Native, keep_columns
-from jhmm.data.indexes import by_id
 from jhmm.data.originals import may_be_rounded
+from jhmm.data.origins import origin_of
 from jhmm.data.reading import read
 from jhmm.data.table import cast
 from jhmm.emissions.base import encode_steps
@@ -25,12 +25,12 @@ from jhmm.inference.gaussian_sums import follow_autoregressions
 from jhmm.inference.outlook import Outlook, emission_covariates, last_gaps, look_ahead, mixtures, where_defined
 from jhmm.inference.quantiles import quantiles
 from jhmm.inference.simulation import continue_sequence
+from jhmm.inference.steps_ahead import read_ahead
 from jhmm.memory import require_room
 from jhmm.models.base import Model, Trained, model_in
-from jhmm.models.preparation import prepare, read_given
+from jhmm.models.preparation import prepare
 from jhmm.models.rounding import require_fine_precision
-from jhmm.models.timing import last_moments, require_continuation
-from jhmm.numerics import einsum, is_traced, logsumexp, namespace
+from jhmm.numerics import einsum, is_traced, logsumexp
 from jhmm.parameters.checks import read_count
 from jhmm.struct import Struct, Tree, describe
 from jhmm.transitions.continuous import without_exact
@@ -183,44 +183,6 @@ class Forecast(Struct):
         return describe("Forecast", {"marginals": self.marginals})
 
 
-def _listed(value: Native, batch: Batch, name: str) -> list[Native]:
-    """Return an argument about the steps ahead as a list: of one entry for each sequence, or of one for all."""
-    if isinstance(value, Mapping) and batch.ids and batch.ids[0] in value:
-        value = by_id(value, batch.ids, name)
-    if not isinstance(value, list) or batch.single or all(map(is_number, value)):
-        return [value]
-    if len(value) != len(batch):
-        raise ValueError(f"{name} has {len(value)} entries, but must have one for each of {len(batch)} sequences.")
-    return value
-
-
-def _read_ahead(
-    model: Model, batch: Batch, horizon: int | None, covariates: Native, times: Native
-) -> tuple[Steps, int]:
-    """Return what is given of the steps ahead, [N, H, ...], and H."""
-    if not batch.single and getattr(times, "ndim", 1) == 2:
-        times = list(times)
-    covariates, times = _listed(covariates, batch, "covariates"), _listed(times, batch, "times")
-    count = max(len(covariates), len(times))
-    pairs = zip(covariates * (count // len(covariates)), times * (count // len(times)), strict=True)
-    each = [read_given(model, *pair, begins=False) for pair in pairs]
-    lengths = {len(values) for values in jax.tree.leaves(each)}
-    horizon = read_count(max(lengths, default=1) if horizon is None else horizon, "horizon")
-    if lengths - {horizon}:
-        name = "covariates" if each[0].times is None else "times"
-        raise ValueError(f"{name} must have {horizon} rows, one a step ahead, for each of {len(batch)} sequences.")
-    xp = namespace(each)
-    ahead = jax.tree.map(lambda *own: xp.broadcast_to(xp.stack(own), (len(batch), *own[0].shape)), *each)
-
-    def place(index: tuple[int, ...]) -> str:
-        return "the first step ahead" + ("" if batch.single else f" of sequence {index[0]}")
-
-    if ahead.intervals is not None and not is_traced(batch):
-        packed = batch.packed.on_host()
-        require_continuation(last_moments(packed), ahead.times[:, 0], packed.lengths > 0, place)
-    return ahead, horizon
-
-
 def forecast(
     model: Model | Trained, data: Native, horizon: int | None = None, *, covariates: Native = None, times: Native = None
 ) -> Forecast:
@@ -228,8 +190,9 @@ def forecast(
 
     Args:
         horizon: The number of steps, H. By default it is 1, or the number of rows of `covariates` or `times`.
-        covariates: The covariates of the steps ahead, [H, P]. For many sequences, give one set for all, or one for
-            each in a list or in a dict by id.
+        covariates: The covariates of the steps ahead, [H, P]. In a dict, a single value holds for all of them. For many
+            sequences, give one set for all, or one for each: in a list, a dict by id, or a long table with the column
+            that the data were split by.
         times: For a model in continuous time, the times of the steps ahead, [H], on the clock of the data. For many
             sequences, give them as for `covariates`.
 
@@ -245,7 +208,7 @@ def forecast(
     """
     model = model_in(model)
     batch = prepare(model, data)
-    ahead, horizon = _read_ahead(model, batch, horizon, covariates, times)
+    ahead, horizon = read_ahead(model, batch, origin_of(data).id_column, horizon, covariates, times)
     # A last gap can be crossed only where the model needs to be told nothing about its steps.
     crosses = looks_back(model.observer) and not jax.tree.leaves(ahead) and not is_traced(batch)
     longest = int((skipped := last_gaps(batch.packed)).max()) if crosses else 0

@@ -242,7 +242,9 @@ def model_in(fit: Model | Trained) -> Model:
 def require_model(model: Any) -> None:
     """Refuse what is not one model."""
     if not isinstance(model, Model):
-        hint = "; pass its .model" if hasattr(model, "model") else ""
+        hint = (
+            "; pass its .model" if hasattr(model, "model") else "; pass its .fit.model" if hasattr(model, "fit") else ""
+        )
         raise ValueError(f"model is a {type(model).__name__}, but must be a model such as jhmm.HMM{hint}.")
     if model.is_stacked:
         raise ValueError("model holds several models along a leading axis; map over them with jax.vmap.")

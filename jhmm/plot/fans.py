@@ -122,7 +122,7 @@ def forecast(
             place the steps ahead too. By default it is a pandas index, the model's times or the step's number.
         feature: Which feature to draw, by the name or number of its column or channel, or a pair of both. By default
             it is the first.
-        sequence: Which sequence to draw, by its number or id, where `data` holds many.
+        sequence: Which sequence to draw, where `data` holds many: its id, or failing that its number.
     """
     to_rgb = style.matplotlib("colors").to_rgb  # a missing extra shows before any work
     levels = _read_levels(levels)

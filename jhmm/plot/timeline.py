@@ -83,7 +83,7 @@ def series(
         names: A name for each state.
         feature: Which to draw, by the name or number of its column or channel, or a pair of both; else the first.
         chain: Whose states to show, where there are several chains or variables; else the first.
-        sequence: Which to draw, by number or id, where `data` holds many.
+        sequence: Which to draw, where `data` holds many: its id, or failing that its number.
         axes: A pair of axes, for the upper and the lower panel.
     """
     style.matplotlib("dates")  # a missing extra shows before any work

@@ -101,6 +101,7 @@ def test_what_cannot_be_estimated_is_refused(apart):
     for arguments, cause in [
         ((fit, x, len), "function is a Fit"),
         ((lambda model: {"best": model.emission.means.argmax()}, fit, x), r"\['best'\] is of type int"),
+        ((lambda model: np.diff(model.emission.means), fit, x), "write it with jax.numpy"),
         ((lambda model: None, fit, x), "must return numbers"),
         ((lambda model: np.zeros(40_000), fit, x), "limited to 32,768"),
         ((jhmm.dwell_times, fit, x, 95), "level is 95"),

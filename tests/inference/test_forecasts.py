@@ -260,3 +260,21 @@ def test_draws_like_an_autoregression_start_from_its_first_values():
         shocks = (values[:, t] - INTERCEPTS[z] - (SLOPES[z] * values[:, [t - 1, t - 2]]).sum(1)) / SCALES[z]
         assert stats.kstest(shocks, "norm").pvalue > 1e-3
     assert_log_close(jhmm.log_likelihood(LAGGED, drawn.data)[7], jhmm.log_likelihood(LAGGED, values[7]))
+
+
+def test_covariates_ahead_come_from_a_long_table_or_as_single_values():
+    lines = jhmm.emissions.LinearRegression([[2]], [10], [1], columns=["temp"])
+    model = jhmm.HMM([1], jhmm.transitions.Continuous([[0]]), lines)
+    table = pd.DataFrame({"id": [1, 1, 2, 2], "y": [30, 31, 50, 51], "temp": [10, 11, 20, 21], "day": [0, 1, 5, 6]})
+    data = jhmm.split(table, by="id", covariates=["temp"], times="day")
+    ahead = pd.DataFrame({"id": [2, 1, 1, 2, 3], "temp": [100, 0, 1, 101, 7], "day": [7, 2, 3, 8, 0]})
+    for form in (ahead, ahead.to_dict("list")):
+        assert jhmm.forecast(model, data, covariates=form, times=ahead.day).mean.tolist() == [[10, 12], [210, 212]]
+    assert jhmm.forecast(model, data, covariates={"temp": 5}, times=[7, 8]).mean.tolist() == [[20, 20]] * 2
+    for given, covariates, cause in [
+        (data, ahead[ahead.id == 1], "no entry for the id 2"),
+        (data[0], ahead, "several ids"),
+        (data, None, "at the steps ahead"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            jhmm.forecast(model, given, covariates=covariates, times=[7, 8])
