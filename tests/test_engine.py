@@ -12,8 +12,6 @@ import jhmm
 from jhmm import emissions
 from jhmm.chain.semirings import LINEAR
 from jhmm.engine import compiler, loops, strategy
-from jhmm.learning import selection
-from jhmm.learning.fitting import fit_checked
 from jhmm.learning.starts import read_blueprint
 from tests.compilations import compilations
 from tests.models import BASE, KEY, gaussian_pair
@@ -56,26 +54,6 @@ def test_a_long_fit_goes_on_in_an_optimised_build(fresh_programs, monkeypatch):
     mixed, more = history()
     assert (count, more) == (1, 2)
     np.testing.assert_allclose(mixed, quick, rtol=1e-6)
-
-
-def test_select_turns_to_other_candidates_while_one_compiles(fresh_programs, monkeypatch):
-    fresh_programs()
-    monkeypatch.setattr(loops, "FEWEST_QUICK_STEPS", 1)
-    monkeypatch.setattr(loops, "effort_for", lambda *args: compiler.effort_for(*args)._replace(break_even=5))
-    begun, counts = [], [3, 4, 2, 3, 9, 7, 8, 5, 4, 2, 9, 6]
-
-    def recorded(key, blueprint, *args):
-        begun.append(blueprint.model.num_states)
-        return fit_checked(key, blueprint, *args)
-
-    monkeypatch.setattr(selection, "fit_checked", recorded)
-    options = {"max_steps": 8, "tol": -np.inf, "num_restarts": 2}
-    chosen = jhmm.select(KEY, emissions.Poisson, counts, [1, 2], **options)
-    assert begun == [2, 1, 2, 1]
-    fits = [jhmm.fit(KEY, emissions.Poisson, counts, k, **options) for k in (1, 2)]
-    chex.assert_trees_all_equal(chosen.fit.model, fits[chosen.num_states - 1].model)
-    np.testing.assert_array_equal(chosen.scores, [jhmm.bic(fit) for fit in fits])
-    fresh_programs()
 
 
 @pytest.mark.parametrize(("size", "loop"), [(4, strategy.Loop.NATIVE), (40, strategy.Loop.IN_PLACE)])

@@ -10,7 +10,7 @@ from jhmm.engine.calls import compiled, rehearse
 from jhmm.engine.draws import drawn_statistics
 from jhmm.engine.exact import filter_rows, for_derivatives, in_log_space, log_normalizers
 from jhmm.engine.layout import shared_size
-from jhmm.engine.loops import repeat, unless_compiling
+from jhmm.engine.loops import repeat
 from jhmm.engine.packing import Marks, Packed, pack
 from jhmm.engine.partition import log_partitions
 from jhmm.engine.paths import best_path, draw_paths, simulate_path
@@ -47,5 +47,4 @@ __all__ = [
     "simulate_path",
     "summed",
     "sums_over_rows",
-    "unless_compiling",
 ]

@@ -1,6 +1,5 @@
 """Repeat a step until it is done, in stretches between which Python can hear Ctrl-C and show progress."""
 
-import contextvars
 import functools
 import time
 from collections.abc import Callable, Hashable
@@ -21,34 +20,12 @@ from jhmm.engine.transforms import ignoring_padding, isolated
 from jhmm.numerics import float_dtype
 from jhmm.struct import Tree
 
-R = TypeVar("R")
 S = TypeVar("S")
 Step = Callable[..., tuple[S, Array]]
 """Maps (problem, state, static keyword arguments) to the next state, and whether any step is left to take."""
 
 STRETCH = 0.25  # seconds
 FEWEST_QUICK_STEPS = 60  # most fits take more, so a quick build that serves fewer is not made
-
-_may_give_way = contextvars.ContextVar("may_give_way", default=False)
-
-
-class _CompilingError(Exception):
-    """A loop has used up its quick steps, and its optimised build has only begun to compile."""
-
-
-def unless_compiling(job: Callable[[], R]) -> R | None:
-    """Run a job that has no effects, but give it up where a loop would stop to compile its optimised build.
-
-    That build then compiles on another thread while the caller does other work. To run the job again costs little, as
-    the quick steps take much less time than compiling does.
-    """
-    token = _may_give_way.set(True)
-    try:
-        return job()
-    except _CompilingError:
-        return None
-    finally:
-        _may_give_way.reset(token)
 
 
 def _run(problem: Tree, state: S, most: Array, *, step: Callable[..., Tree]) -> tuple[S, Array, Array]:
@@ -105,9 +82,6 @@ class _Loop:
         is_quick = break_even >= FEWEST_QUICK_STEPS and done < break_even
         if is_quick not in self._builds:
             self._builds[is_quick] = Build(self._loop, args, quick if is_quick else optimised)
-            if not is_quick and len(self._builds) > 1 and _may_give_way.get():
-                self._builds[is_quick].start_compiling()
-                raise _CompilingError
         return self._builds[is_quick], min(most, break_even - done) if is_quick else most
 
 

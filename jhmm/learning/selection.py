@@ -1,6 +1,5 @@
 """Choosing the number of states."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,21 +9,17 @@ import numpy as np
 from jax import Array
 
 from jhmm.data.arrays import to_float
-from jhmm.data.containers import Batch
-from jhmm.engine import Packed, unless_compiling
+from jhmm.engine import Packed
 from jhmm.learning.criteria import criterion_of
 from jhmm.learning.fitting import fit_checked, read_fit, rehearse_fit
 from jhmm.learning.floors import no_floors
 from jhmm.learning.outcome import Fit, Status
-from jhmm.learning.setup import Plan, total_log_likelihood
+from jhmm.learning.setup import total_log_likelihood
 from jhmm.learning.starts import read_sizes
-from jhmm.models.starts import Blueprint
 from jhmm.numerics import to_device
 from jhmm.parameters.checks import read_count
 from jhmm.parameters.prior_reading import read_priors, takes_pseudo_counts
 from jhmm.struct import Struct, static
-
-Size = int | tuple[int, ...]
 
 FOLD_PSEUDO_COUNT = 0.01  # or one unseen symbol or move would make a held-out score infinite for every K
 
@@ -61,20 +56,6 @@ def _training_sets(key: Array, packed: Packed, num_folds: int) -> Iterator[Packe
 def _compares(fit: Fit) -> bool:
     """Return whether its likelihood means something: it did not fail, or collapse in a family that has no floor."""
     return fit.status != Status.FAILED and (fit.status != Status.COLLAPSED or bool(no_floors(fit.model)))
-
-
-def _fit_all(key: Array, jobs: dict[Size, tuple[Blueprint, Batch, Plan]]) -> dict[Size, Fit]:
-    """Fit the candidates so that each one's programs compile while others are traced or run.
-
-    The largest go first, as they most often need an optimised build. A progress bar must not be drawn twice.
-    """
-    order, fits = sorted(jobs, key=lambda k: -jobs[k][0].model.view.size), {}
-    for place, k in enumerate(order):
-        for coming in order[place : place + 2]:
-            rehearse_fit(key, *jobs[coming])
-        job = functools.partial(fit_checked, key, *jobs[k])
-        fits[k] = job() if jobs[k][2].progress else unless_compiling(job)
-    return {k: fit_checked(key, *jobs[k]) if fit is None else fit for k, fit in fits.items()}
 
 
 def select(
@@ -119,7 +100,9 @@ def select(
             total += -held_out if _compares(fit) else np.inf
         return total
 
-    fits = {} if criterion == "cv" else _fit_all(key, jobs)
+    for job in jobs.values() if criterion != "cv" else ():
+        rehearse_fit(key, *job)
+    fits = {} if criterion == "cv" else {k: fit_checked(key, *jobs[k]) for k in candidates}
 
     def score(k: int) -> float:
         if criterion == "cv":
