@@ -1,10 +1,8 @@
 """A model's parameters as named rows."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,20 +10,16 @@ from jhmm.analysis.uncertainty import Spread, Uncertainty, measure
 from jhmm.data.frames import Native
 from jhmm.data.levels import Level
 from jhmm.emissions.grams import BEFORE_START
-from jhmm.engine import compiled
 from jhmm.extras import import_extra
-from jhmm.learning.criteria import Fitted, read_fitted
+from jhmm.learning.criteria import Fitted, read_fitted, structure_of
 from jhmm.learning.outcome import Fit
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
 from jhmm.numerics import is_traced
 from jhmm.parameters.linear import Sloped
 from jhmm.parameters.part import Field
-from jhmm.parameters.paths import fixed_entries
 from jhmm.parameters.prior_reading import PriorLike
 from jhmm.parameters.reading import PathsLike, TiesLike
-from jhmm.parameters.rules import Rules
-from jhmm.parameters.space import Space
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,19 +53,6 @@ def _entry_names(model: Model, path: str, places: np.ndarray) -> list[str]:
     return [f"{path}[{index}]" if labels else path for index in indices]
 
 
-@functools.partial(compiled, runs=1)
-def _structural_zeros(model: Model, rules: Rules, zeros: dict[str, Array]) -> dict[str, Array]:
-    """Return the entries that are 0, or -inf, by design: a forbidden move, its weights, or a reference's logit."""
-    estimated, fixed, found = Space.of(model, rules).estimated(zeros), fixed_entries(model), {}
-    constraints = model.constraints(rules)
-    for path, field in model.fields():
-        constraint = constraints[path]
-        is_held = constraint.pinned() & jnp.logical_not(estimated.get(path, False))
-        by_design = is_held | ~constraint.estimated() | fixed.get(path, False)
-        found[path] = by_design & ((field.value == 0) | (field.value == -jnp.inf))
-    return found
-
-
 class Entries(NamedTuple):
     """The entries of one field that are worth a row."""
 
@@ -84,7 +65,7 @@ def entries_by_field(fitted: Fitted, found: Uncertainty | None, most: int | None
     """Yield the `most` first entries of each field, and then of any random effects' scales."""
     model = fitted.model
     spreads, of_scales = ({}, {}) if found is None else (found.spreads, found.scales)
-    hidden = _structural_zeros(model, fitted.plan.rules.replace(priors={}), fitted.zeros)
+    hidden = structure_of(fitted).zeros
 
     def entries(path: str, values: Array, spread: Spread | None, shown: np.ndarray, prefix: str = "") -> Entries:
         columns = np.stack([values, *(spread or (np.zeros(values.shape), values, values))], -1, dtype=float)

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +19,7 @@ from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import prepare
 from jhmm.numerics import float_dtype, namespace, to_device
 from jhmm.parameters.checks import require
+from jhmm.parameters.paths import fixed_entries
 from jhmm.parameters.prior_reading import PriorLike
 from jhmm.parameters.reading import PathsLike, TiesLike, read_paths, read_ties
 from jhmm.parameters.rules import Rules
@@ -46,14 +48,32 @@ def read_fitted(
     return Fitted(model, plan, zeros, fit if isinstance(fit, RandomEffectsFit) else None)
 
 
+class Structure(NamedTuple):
+    """What a model's constraints and rules make of its entries."""
+
+    num_free: Array
+    zeros: dict[str, Array]  # that are 0, or -inf, by design: a forbidden move, its weights, or a reference's logit
+
+
 @functools.partial(compiled, runs=1)
-def _count(model: Model, rules: Rules, zeros: dict[str, Array]) -> Array:
-    return Space.of(model, rules).count(zeros)
+def _structure(model: Model, rules: Rules, zeros: dict[str, Array]) -> Structure:
+    space, fixed, constraints, found = Space.of(model, rules), fixed_entries(model), model.constraints(rules), {}
+    estimated = space.estimated(zeros)
+    for path, field in model.fields():
+        is_held = constraints[path].pinned() & jnp.logical_not(estimated.get(path, False))
+        by_design = is_held | ~constraints[path].estimated() | fixed.get(path, False)
+        found[path] = by_design & ((field.value == 0) | (field.value == -jnp.inf))
+    return Structure(space.count(zeros), found)
+
+
+def structure_of(fitted: Fitted) -> Structure:
+    """Return the number of free parameters and the structural zeros, which one program finds."""
+    return _structure(fitted.model, fitted.plan.rules.replace(priors={}), fitted.zeros)
 
 
 def count_parameters(fitted: Fitted) -> Any:
     """Do the work of `num_parameters`."""
-    total = _count(fitted.model, fitted.plan.rules.replace(priors={}), fitted.zeros)
+    total = structure_of(fitted).num_free
     scales = 0 if fitted.population is None else deviations_of(fitted.population, fitted.plan.rules).size
     return scales + (total if isinstance(total, jax.core.Tracer) else int(total))
 
