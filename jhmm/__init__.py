@@ -32,13 +32,14 @@ from jhmm.inference.sampling import Sample, sample, sample_posterior
 from jhmm.inference.streaming import FilterState, filter_start, filter_step, filter_update, fixed_lag_marginals
 from jhmm.initials.softmax import Softmax
 from jhmm.initials.stationary import Stationary
+from jhmm.learning.coordinates import unconstrain
 from jhmm.learning.counting import fit_markov_chain, fit_noisy_or
 from jhmm.learning.criteria import aic, bic, num_parameters
 from jhmm.learning.em import fit_em
 from jhmm.learning.em_steps import e_step, em_step, m_step
 from jhmm.learning.fitting import fit, fit_mixture, refit
 from jhmm.learning.gibbs import gibbs_step, sample_parameters
-from jhmm.learning.gradients import fit_gradient, unconstrain
+from jhmm.learning.gradients import fit_gradient
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.outcome import Fit, Status
 from jhmm.learning.random_effects import fit_random_effects

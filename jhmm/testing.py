@@ -21,8 +21,8 @@ from jhmm.emissions.diagonal import Normal
 from jhmm.engine import compiled
 from jhmm.inference.posterior import log_likelihood
 from jhmm.inference.sampling import sample
+from jhmm.learning.coordinates import unconstrain
 from jhmm.learning.em import fit_em
-from jhmm.learning.gradients import unconstrain
 from jhmm.models.base import Generative, as_generative
 from jhmm.models.hmm import HMM
 from jhmm.models.mixture import Mixture

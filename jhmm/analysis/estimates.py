@@ -17,8 +17,8 @@ from jhmm.analysis.hessian import Peak
 from jhmm.analysis.uncertainty import Uncertainty, measure, precisely
 from jhmm.data.frames import Native
 from jhmm.engine import Packed, compiled
+from jhmm.learning.coordinates import Coordinates
 from jhmm.learning.criteria import read_fitted
-from jhmm.learning.gradients import Coordinates
 from jhmm.learning.outcome import Fit
 from jhmm.learning.setup import with_ties_met
 from jhmm.memory import TooLargeError

@@ -18,8 +18,8 @@ from jhmm.data.containers import Batch
 from jhmm.data.frames import Native
 from jhmm.engine import Packed, compiled, for_derivatives, is_outermost, rehearse
 from jhmm.inference.queries import log_probs
+from jhmm.learning.coordinates import Coordinates
 from jhmm.learning.criteria import Fitted, read_fitted
-from jhmm.learning.gradients import Coordinates
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.laplace import approximate
 from jhmm.learning.outcome import Fit

@@ -21,7 +21,7 @@ from jax import Array
 from jhmm.data.containers import Batch
 from jhmm.engine import Packed, compiled
 from jhmm.inference.queries import log_probs
-from jhmm.learning.gradients import Coordinates
+from jhmm.learning.coordinates import Coordinates
 from jhmm.learning.groups import Groups, RandomEffectsFit
 from jhmm.models.base import Model
 from jhmm.parameters.deviations import Deviations

@@ -13,8 +13,9 @@ from jhmm.data.containers import Batch
 from jhmm.data.frames import Native
 from jhmm.data.indexes import by_id
 from jhmm.engine import compiled, is_outermost
+from jhmm.learning.coordinates import space_of
 from jhmm.learning.criteria import read_fitted
-from jhmm.learning.gradients import space_of, warm_start
+from jhmm.learning.gradients import warm_start
 from jhmm.learning.groups import RandomEffectsFit
 from jhmm.learning.identification import require_distinct_covariates
 from jhmm.learning.laplace import NO_MODES, Estimate, Laplace, Population

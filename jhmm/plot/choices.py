@@ -1,10 +1,11 @@
 """Pick the one feature, or the one chain, that a picture shows."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, KeyPath
 
 from jhmm.data.arrays import Columns
 from jhmm.data.containers import Steps
@@ -40,6 +41,11 @@ class Feature(NamedTuple):
             axis.set_major_formatter(lambda value, _: names.get(value, ""))
 
 
+def channel_path(keys: KeyPath) -> tuple[Hashable, ...]:
+    """Return the names and positions that lead to a channel, given its path in a pytree of dicts and tuples."""
+    return tuple(key.key if isinstance(key, DictKey) else key.idx for key in keys)
+
+
 def choose(options: Any, choice: Any, argument: str) -> Any:
     """Return an entry of a dict or a tuple, by default the first. Anything else is the only option."""
     if not isinstance(options, Mapping | tuple):
@@ -55,7 +61,7 @@ def choose_feature(emission: Emission, steps: Steps, feature: Any) -> Feature:
     features: dict[Any, Feature] = {}
     families = each_family(lambda family, own: [family, own], emission, steps)
     for keys, (family, own) in jax.tree.leaves_with_path(families, lambda node: isinstance(node, list)):
-        path = tuple(key.key if hasattr(key, "key") else key.idx for key in keys)
+        path = channel_path(keys)
         values = np.asarray(values_of(family, own)).reshape(own.num_rows, -1)
         names = family.feature_names or (own.observations.names if isinstance(own.observations, Columns) else None)
         for column, name in enumerate(names or range(values.shape[1])):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath
 
 from jhmm import control
 from jhmm.data.containers import Steps
@@ -23,7 +24,7 @@ from jhmm.models.base import Model, Trained, model_in
 from jhmm.models.preparation import prepare
 from jhmm.numerics import einsum
 from jhmm.plot import style
-from jhmm.plot.choices import choose_feature
+from jhmm.plot.choices import channel_path, choose_feature
 from jhmm.struct import Tree
 
 NUM_POINTS = 400
@@ -56,8 +57,8 @@ def _curves(
     observations = each_family(values_of, emission, steps)
 
     def at(value: Array) -> Array:
-        def alone(keys: Any, x: Any) -> Array:  # what is missing is marginalised out
-            own = tuple(key.key if hasattr(key, "key") else key.idx for key in keys) == path
+        def alone(keys: KeyPath, x: Array) -> Array:  # what is missing is marginalised out
+            own = channel_path(keys) == path
             return jnp.where(own & (np.arange(x[0].size) == column), value, jnp.nan).reshape(x.shape[1:])
 
         row = jax.tree.map_with_path(alone, observations)
