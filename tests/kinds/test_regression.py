@@ -81,7 +81,7 @@ def test_a_choice_agrees_with_mnlogit_and_so_do_its_errors():
     assert_log_close(jhmm.aic(fit), expected.aic)
     errors = jhmm.standard_errors(fit, data).emission.weights["probs"][0]
     np.testing.assert_allclose(errors, np.pad(expected.bse.T[:, :3], ((1, 0), (0, 0))), rtol=1e-3)
-    assert "emission.weights.probs[0, 2, site[b]]" in jhmm.summary(fit)
+    assert "emission.weights.probs[0, foot, site[b]]" in jhmm.summary(fit)
 
 
 def test_an_autoregression_with_inputs_takes_one_step_to_least_squares():
