@@ -11,7 +11,7 @@ from jhmm.data.frames import Native
 from jhmm.data.levels import Level
 from jhmm.emissions.grams import BEFORE_START
 from jhmm.extras import import_extra
-from jhmm.learning.criteria import Fitted, read_fitted, structure_of
+from jhmm.learning.criteria import Fitted, count_and_zeros, read_fitted
 from jhmm.learning.outcome import Fit
 from jhmm.models.base import Model
 from jhmm.models.markov import MarkovChain
@@ -65,7 +65,7 @@ def entries_by_field(fitted: Fitted, found: Uncertainty | None, most: int | None
     """Yield the `most` first entries of each field, and then of any random effects' scales."""
     model = fitted.model
     spreads, of_scales = ({}, {}) if found is None else (found.spreads, found.scales)
-    hidden = structure_of(fitted).zeros
+    _, hidden = count_and_zeros(fitted)
 
     def entries(path: str, values: Array, spread: Spread | None, shown: np.ndarray, prefix: str = "") -> Entries:
         columns = np.stack([values, *(spread or (np.zeros(values.shape), values, values))], -1, dtype=float)

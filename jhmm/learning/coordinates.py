@@ -11,10 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 
 from jhmm.data.arrays import to_float
-from jhmm.learning.setup import (
-    read_plan,
-    with_ties_met,
-)
+from jhmm.learning.setup import read_plan, with_ties_met
 from jhmm.models.base import Model, require_model
 from jhmm.models.preparation import read_covariates
 from jhmm.parameters.constraints import Scaling

@@ -48,32 +48,28 @@ def read_fitted(
     return Fitted(model, plan, zeros, fit if isinstance(fit, RandomEffectsFit) else None)
 
 
-class Structure(NamedTuple):
-    """What a model's constraints and rules make of its entries."""
-
-    num_free: Array
-    zeros: dict[str, Array]  # that are 0, or -inf, by design: a forbidden move, its weights, or a reference's logit
-
-
 @functools.partial(compiled, runs=1)
-def _structure(model: Model, rules: Rules, zeros: dict[str, Array]) -> Structure:
+def _count_and_zeros(model: Model, rules: Rules, zeros: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
     space, fixed, constraints, found = Space.of(model, rules), fixed_entries(model), model.constraints(rules), {}
     estimated = space.estimated(zeros)
     for path, field in model.fields():
         is_held = constraints[path].pinned() & jnp.logical_not(estimated.get(path, False))
         by_design = is_held | ~constraints[path].estimated() | fixed.get(path, False)
         found[path] = by_design & ((field.value == 0) | (field.value == -jnp.inf))
-    return Structure(space.count(zeros), found)
+    return space.count(zeros), found
 
 
-def structure_of(fitted: Fitted) -> Structure:
-    """Return the number of free parameters and the structural zeros, which one program finds."""
-    return _structure(fitted.model, fitted.plan.rules.replace(priors={}), fitted.zeros)
+def count_and_zeros(fitted: Fitted) -> tuple[Array, dict[str, Array]]:
+    """Return the number of free parameters, and by path the entries that are 0, or -inf, by design.
+
+    Those are a forbidden move, its weights, or a reference's logit. A summary needs both, so one program finds them.
+    """
+    return _count_and_zeros(fitted.model, fitted.plan.rules.replace(priors={}), fitted.zeros)
 
 
 def count_parameters(fitted: Fitted) -> Any:
     """Do the work of `num_parameters`."""
-    total = structure_of(fitted).num_free
+    total, _ = count_and_zeros(fitted)
     scales = 0 if fitted.population is None else deviations_of(fitted.population, fitted.plan.rules).size
     return scales + (total if isinstance(total, jax.core.Tracer) else int(total))
 
